@@ -1,0 +1,1 @@
+"""Reads a scheduled function into a frozen Plan: tiles, placement, and bytes for each memory level."""

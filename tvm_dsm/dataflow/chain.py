@@ -1,0 +1,224 @@
+"""Recognises a GEMM, or a chain of two, in any function, scheduled or not."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ..errors import PatternError
+from ..schedule.nest import Buffer, Expr, Nest, contains, find, uses
+from .expressions import HALVES, cast, dtype_of, evaluate, flat_index, substitute, unflatten
+from .graph import Graph, axes_at, linear_form, shape_of
+from .sizes import TMA_ALIGNMENT, ChainSize, GemmSize, Matrix, round_up
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """result[row, col] = epilogue(x @ weights[0]', x @ weights[1]')"""
+
+    x: Matrix | None
+    """None when the input is the result of the stage before."""
+    weights: tuple[Matrix, ...]
+    rows: int
+    operand_dtype: str
+    epilogue: Expr
+    """In terms of `sums`, `row`, `col` and loads of parameters."""
+    sums: tuple[Expr, ...]
+    row: Expr
+    col: Expr
+    products: tuple[Nest, ...]
+
+    @property
+    def cols(self) -> int:
+        return self.weights[0].rows
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.epilogue)
+
+    @property
+    def weights_need_repacking(self) -> bool:
+        return not (all(w.row_major for w in self.weights) or all(w.col_major for w in self.weights))
+
+    @property
+    def size(self) -> GemmSize:
+        repacked = list(self.weights) if self.weights_need_repacking else []
+        repacked += [self.x] if self.x and not self.x.row_major else []
+        return GemmSize(
+            self.rows,
+            self.cols,
+            depth=self.weights[0].cols,
+            branches=len(self.weights),
+            transposed=not self.weights_need_repacking and not all(w.row_major for w in self.weights),
+            repacked_bytes=sum(2 * matrix.rows * matrix.cols for matrix in repacked),
+            out_bytes=tvm.DataType(self.dtype).bits // 8,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    graph: Graph
+    stages: tuple[Stage, ...]
+    output: int
+
+    @property
+    def size(self) -> ChainSize:
+        return tuple(stage.size for stage in self.stages)
+
+    def result_block(self, index: int) -> Nest | None:
+        """The elementwise block that holds a stage's result, unless there is none to hold it."""
+        if index == len(self.stages) - 1:
+            holders = [self.graph.writers[self.graph.params[self.output]]]
+        else:
+            reader, products = self.stages[index + 1].products[0], self.stages[index].products
+            holders = [n for n in self.graph.nests if reader.reads_from(n) and self._follows(n, products)]
+        return holders[0] if len(holders) == 1 and not holders[0].reduced else None
+
+    def _follows(self, nest: Nest, sources: tuple[Nest, ...]) -> bool:
+        return nest in sources or any(self._follows(n, sources) for n in self.graph.nests if nest.reads_from(n))
+
+
+def read_chain(func: tirx.PrimFunc) -> Chain:
+    """Raises PatternError, with the reason, for a function that is no chain."""
+    graph = Graph(func)
+    if len(graph.outputs) != 1:
+        raise PatternError(f"it has {len(graph.outputs)} outputs, not one")
+    out = graph.outputs[0]
+    shape = shape_of(out)
+    if not shape:
+        raise PatternError("its output is a scalar")
+    reader = _Reader(graph, math.prod(shape[:-1]))
+    element = tirx.BufferLoad(out, [*unflatten(reader.row, shape[:-1]), reader.col])
+    stages = reader.stages(graph.expand(element), shape[-1])
+    if len(stages) > 2:
+        raise PatternError(f"it chains {len(stages)} products, and at most two are fused")
+    if len(stages) == 2 and len(stages[1].weights) > 1:
+        raise PatternError("its second product is gated")
+    if stages[-1].dtype not in (*HALVES, "float32"):
+        raise PatternError(f"its output is {stages[-1].dtype}")
+    return Chain(graph, stages, _position(graph.params, out))
+
+
+class _Reader:
+    def __init__(self, graph: Graph, rows: int) -> None:
+        self.graph, self.rows = graph, rows
+        dtype = next((dtype_of(axis.var) for nest in graph.nests for axis in nest.spatial), "int32")
+        self.row, self.col, self.term = (tvm.ir.Var(name, dtype) for name in ("row", "col", "term"))
+
+    def stages(self, result: Expr, cols: int) -> tuple[Stage, ...]:
+        """The stage whose result is this expression of `row` and `col`, after those that feed it."""
+        found: dict[tuple[Nest, int, int], Expr] = {}
+
+        def take_sum(load: Expr) -> Expr:
+            product = self.graph.writers.get(load.source)
+            if product is None:
+                return load
+            key = (product, *self._slice(product, load, cols))
+            return cast(dtype_of(load), found.setdefault(key, tvm.ir.Var(f"sum{len(found)}", "float32")))
+
+        epilogue = tvm_ffi.structural_map(result, (tvm.ir.TensorLoad, take_sum))
+        if len(found) not in (1, 2):
+            raise PatternError(f"it combines {len(found)} matrix products elementwise, not one or two")
+        sums = tuple(found.values())
+        self._check_elementwise(epilogue, sums)
+        inputs, weights, dtypes = zip(*(self._product(*key, cols) for key in found), strict=True)
+        if not tvm_ffi.structural_equal(inputs[0], inputs[-1]) or weights[0].cols != weights[-1].cols:
+            raise PatternError("its two products have different inputs")
+        before, x = self._input(inputs[0], weights[0].cols)
+        products = tuple(dict.fromkeys(product for product, _, _ in found))
+        return (*before, Stage(x, weights, self.rows, dtypes[0], epilogue, sums, self.row, self.col, products))
+
+    def _check_elementwise(self, epilogue: Expr, sums: tuple[Expr, ...]) -> None:
+        values = {var: np.ones(1) for var in (*sums, *self.graph.params)}
+        evaluate(epilogue, values | {self.row: np.array(0), self.col: np.array(0)})
+
+    def _slice(self, product: Nest, load: Expr, cols: int) -> tuple[int, int]:
+        """The first column of the product that this load takes, and the step to the next."""
+        width = shape_of(load.source)[-1] if len(load.source.shape) else 1
+        form = linear_form(flat_index(load.source, load.indices), [(self.row, self.rows), (self.col, cols)])
+        if form and (self.rows == 1 or form[0] == width) and math.prod(shape_of(load.source)) == self.rows * width:
+            step, first = form[1] if cols > 1 else 1, form[2]
+            if step > 0 and first >= 0 and first + step * (cols - 1) < width:
+                return first, step
+        raise PatternError(f"the result of {product.name} is not used row by row")
+
+    def _product(self, nest: Nest, first: int, step: int, cols: int) -> tuple[Expr, Matrix, str]:
+        """The input of a product as an expression of `row` and `term`, its weights, and their type."""
+        store = nest.block.body
+        if not len(store.buffer.shape):
+            raise PatternError(f"block {nest.name} is not a matrix product")
+        at = [*unflatten(self.row, shape_of(store.buffer)[:-1]), self.col * step + first]
+        factors = _factors(nest)
+        axes = [*axes_at(nest, at), (nest.reduced[0].var, self.term)]
+        a, b = (_unwidened(self.graph.expand(substitute(factor, axes))) for factor in factors)
+        if uses(a, self.col) or (uses(b, self.row) and not uses(a, self.row)):
+            a, b = b, a
+        if dtype_of(a) != dtype_of(b) or dtype_of(a) not in HALVES:
+            raise PatternError(
+                f"block {nest.name} multiplies {dtype_of(a)} by {dtype_of(b)}, and the tensor-core plans need "
+                "both to be float16, or both bfloat16"
+            )
+        depth = int(nest.reduced[0].dom.extent)
+        weights = self._matrix(b, self.col, cols, depth)
+        if weights is None or (cols > 1 and uses(a, self.col)):
+            raise PatternError(f"block {nest.name} does not multiply every row by one stored matrix")
+        return substitute(a, [(self.col, 0)]), weights, dtype_of(a)
+
+    def _input(self, x: Expr, depth: int) -> tuple[tuple[Stage, ...], Matrix | None]:
+        if any(load.source in self.graph.writers for load in find(x, tvm.ir.TensorLoad)):
+            return self.stages(substitute(x, [(self.term, self.col)]), depth), None
+        matrix = self._matrix(x, self.row, self.rows, depth)
+        if matrix is None:
+            raise PatternError("the input of its first product is computed, not a stored matrix")
+        return (), matrix
+
+    def _matrix(self, load: Expr, index: Expr, extent: int, depth: int) -> Matrix | None:
+        if not isinstance(load, tvm.ir.TensorLoad) or load.source in self.graph.writers:
+            return None
+        flat = flat_index(load.source, load.indices)
+        if self.rows == 1:
+            flat = substitute(flat, [(self.row, 0)])
+        form = linear_form(flat, [(index, extent), (self.term, depth)])
+        if form is None or min(form) < 0:
+            return None
+        matrix = Matrix(_position(self.graph.params, load.source), extent, depth, *form)
+        if form[0] * (extent - 1) + form[1] * (depth - 1) + form[2] >= math.prod(shape_of(load.source)):
+            return None
+        if extent == 1:
+            matrix = replace(matrix, row_stride=round_up(depth, TMA_ALIGNMENT))
+        return replace(matrix, col_stride=1) if depth == 1 else matrix
+
+
+def _factors(nest: Nest) -> tuple[Expr, Expr]:
+    store, init = nest.block.body, nest.block.init
+    starts_at_zero = (
+        isinstance(init, tirx.BufferStore)
+        and isinstance(init.value, tirx.FloatImm)
+        and init.value.value == 0
+        and init.buffer.same_as(store.buffer)
+        and tvm_ffi.structural_equal(init.indices, store.indices)
+    )
+    if starts_at_zero and len(nest.reduced) == 1 and isinstance(store.value, tirx.Add):
+        own = tirx.BufferLoad(store.buffer, store.indices)
+        for total, term in ((store.value.a, store.value.b), (store.value.b, store.value.a)):
+            term = _unwidened(term)
+            reads_itself = contains([load.source for load in find(term, tvm.ir.TensorLoad)], store.buffer)
+            exact_enough = dtype_of(store.buffer) in (*HALVES, "float32")
+            if tvm_ffi.structural_equal(total, own) and isinstance(term, tirx.Mul) and not reads_itself:
+                if not exact_enough:
+                    raise PatternError(f"block {nest.name} accumulates in {dtype_of(store.buffer)}")
+                return term.a, term.b
+    raise PatternError(f"block {nest.name} is not a matrix product")
+
+
+def _unwidened(expr: Expr) -> Expr:
+    while isinstance(expr, tirx.Cast) and dtype_of(expr) == "float32" and dtype_of(expr.value) in HALVES:
+        expr = expr.value
+    return expr
+
+
+def _position(params: list[Buffer], buffer: Buffer) -> int:
+    return next(i for i, param in enumerate(params) if param.same_as(buffer))

@@ -1,0 +1,189 @@
+"""Fits a plan to the device: its grid, ring depths, shared memory and registers. What overflows is pruned."""
+
+from dataclasses import dataclass
+
+from ..errors import ResourceError, ScheduleError
+from ..hardware import H100
+from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Plan, Release
+from .sizes import ChainSize, GemmSize, ceil_div, round_up
+
+TILE_ROWS = (16, 32, 64, 128)
+MMA_ROWS = 64  # a warpgroup always multiplies this many; with a shorter tile it ignores the rest
+MMA_MAX_COLS = 256
+MAX_STAGES = 24
+BARRIER_BYTES = 1024
+TILE_ALIGNMENT = 1024  # the period of the 128-byte swizzle
+_ADDRESS_REGISTERS = 30  # what a consumer needs beside its accumulators, read from ptxas
+
+
+@dataclass(frozen=True)
+class RingSize:
+    steps: int
+    stage_bytes: int
+    stages: int
+    bytes: int
+    """More than its stages need, if a larger inbox takes it over."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one kernel occupies."""
+
+    row_clusters: int
+    col_clusters: int
+    ctas: int
+    warps: int
+    rings: tuple[RingSize, ...]
+    inbox_in_ring: bool
+    """Whether the reduce-scatter's inbox reuses the first ring, once that has drained."""
+    shared_bytes: int
+    registers: int
+
+    @property
+    def per_sm(self) -> int:
+        """How many such CTAs fit on one SM."""
+        by_shared = H100.shared_per_sm // (self.shared_bytes + H100.shared_reserved_per_cta)
+        by_registers = H100.registers_per_partition // (32 * round_up(self.registers, 8)) * 4 // self.warps
+        return max(1, min(by_shared, by_registers, 64 // self.warps))
+
+
+def footprints(size: ChainSize, plan: Plan) -> tuple[Footprint, ...]:
+    """One for each kernel. Raises ScheduleError if the plan is illegal or does not fit."""
+    if isinstance(plan, GlobalPlan):
+        if len(size) == 2 and plan.kernels[0].pipeline.release == Release.AT_START:
+            raise ScheduleError(
+                "The first of two kernels cannot release the second at its start, because the second loads its "
+                "weights at once. Use a dsm.release of 1 or 2."
+            )
+        return tuple(gemm_footprint(*pair) for pair in zip(size, plan.kernels, strict=True))
+    return (fused_footprint(size, plan),)
+
+
+def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
+    _check_tile(plan, plan.cols, size.col_unit, size.branches)
+    steps = ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
+    stage = tile_bytes(plan.rows, plan.depth) + tile_bytes(size.branches * plan.cols, plan.depth)
+    return _fit(plan, size, plan.cols, [(steps, stage)], 0, size.branches * plan.cols // 2)
+
+
+def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
+    up, down = size
+    branches = up.branches // plan.branch_ctas
+    _check_fused(up, plan)
+    _check_tile(plan, plan.hidden, 16, branches)
+    _check_tile(plan, plan.cols, down.col_unit, 1)
+    slices = plan.shufflers * plan.strip
+    up_steps = plan.rounds * plan.strip * ceil_div(up.depth, plan.depth * plan.exchangers)
+    rings = [
+        (up_steps, tile_bytes(plan.rows, plan.depth) + tile_bytes(branches * plan.hidden, plan.depth)),
+        (plan.rounds * plan.col_steps * slices, tile_bytes(plan.cols, plan.hidden)),
+    ]
+    held = 0 if plan.placement == "register" else slices * tile_bytes(plan.rows, plan.hidden)
+    peers = plan.exchangers * plan.branch_ctas
+    held += peers * 4 * plan.rows * plan.hidden * branches if peers > 1 else 0
+    first = up.branches * plan.hidden // 2
+    fragments = plan.hidden // 4 if plan.placement == "register" else 0
+    second = plan.cols // 2
+    live = second + first + fragments // 2 if plan.rounds > 1 else max(first + fragments // 2, second + fragments)
+    return _fit(plan, down, plan.cols * plan.col_steps, rings, held, live)
+
+
+def tile_bytes(rows: int, depth: int) -> int:
+    return round_up(2 * rows * depth, TILE_ALIGNMENT)
+
+
+def share_bytes(plan: GemmPlan | FusedPlan, branches: int) -> int:
+    """The float32 columns that one CTA owns after a reduce-scatter: whole groups of 8."""
+    return 4 * plan.rows * 8 * ceil_div(plan.cols // 8, plan.reducers) * branches
+
+
+def overread_bytes(rows: int) -> int:
+    """Room after the last tile, into which wgmma reads the rows that a short tile lacks."""
+    return max(0, MMA_ROWS - rows) * 128
+
+
+def _fit(
+    plan: GemmPlan | FusedPlan, out: GemmSize, cols: int, rings: list[tuple[int, int]], held: int, live: int
+) -> Footprint:
+    if plan.cluster > H100.max_cluster:
+        raise ResourceError(f"The cluster has {plan.cluster} CTAs, and at most {H100.max_cluster} fit. Shrink it.")
+    warps = 4 * ceil_div(plan.rows, MMA_ROWS) + len(rings)
+    registers = live + _ADDRESS_REGISTERS
+    limit = min(255, H100.registers_per_partition // ceil_div(warps, 4) // 32 // 8 * 8)
+    if registers > limit:
+        raise ResourceError(f"The tiles need {registers} registers a thread, and there are {limit}. Narrow them.")
+    share = share_bytes(plan, out.branches)
+    inbox = round_up(plan.reducers * share, TILE_ALIGNMENT) if plan.reducers > 1 else 0
+    staging = round_up(share, TILE_ALIGNMENT) if plan.atomic else 0
+    fixed = BARRIER_BYTES + overread_bytes(plan.rows) + held + staging
+    room = _budget(plan.pipeline) - fixed
+    sizes = _deal(rings, room - inbox, 0)
+    shared, aliased = fixed + inbox + sum(ring.bytes for ring in sizes), False
+    if inbox:
+        deeper = _deal(rings, room, inbox)
+        if shared > fixed + room or sum(ring.stages for ring in deeper) > sum(ring.stages for ring in sizes):
+            sizes, shared, aliased = deeper, fixed + sum(ring.bytes for ring in deeper), True
+    if shared > _budget(plan.pipeline):
+        raise ResourceError(
+            f"The plan needs {ceil_div(shared, 1024)} KB of shared memory, and a CTA has "
+            f"{plan.pipeline.shared_kb} KB. Use smaller tiles."
+        )
+    row_clusters = ceil_div(out.rows, plan.rows * plan.cluster_rows)
+    col_clusters = ceil_div(out.cols, cols * plan.cluster_cols)
+    ctas = row_clusters * col_clusters * plan.splits * plan.cluster
+    return Footprint(row_clusters, col_clusters, ctas, warps, sizes, aliased, shared, registers)
+
+
+def _deal(rings: list[tuple[int, int]], room: int, first_at_least: int) -> tuple[RingSize, ...]:
+    """Gives each ring two stages, and then one more at a time to the smallest, while there is room."""
+    stages = [min(steps, 2) for steps, _ in rings]
+    if len(rings) == 1:
+        stages = [max(stages[0], min(rings[0][0], MAX_STAGES, room // rings[0][1]))]
+    else:
+        growing = [0, 1]
+        while growing:
+            i = min(growing, key=lambda i: stages[i] * rings[i][1])
+            stages[i] += 1
+            used = max(first_at_least, stages[0] * rings[0][1]) + stages[1] * rings[1][1]
+            if stages[i] > min(rings[i][0], MAX_STAGES) or used > room:
+                stages[i] -= 1
+                growing.remove(i)
+    return tuple(
+        RingSize(steps, stage, count, max(count * stage, 0 if i else first_at_least))
+        for i, ((steps, stage), count) in enumerate(zip(rings, stages, strict=True))
+    )
+
+
+def _budget(pipeline: Pipeline) -> int:
+    if not 0 < pipeline.shared_kb << 10 <= H100.shared_per_cta or pipeline.prefetch < 0:
+        raise ResourceError(
+            f"dsm.shared_kb must be from 1 to {H100.shared_per_cta >> 10}, and dsm.prefetch not negative."
+        )
+    return pipeline.shared_kb << 10
+
+
+def _check_tile(plan: GemmPlan | FusedPlan, cols: int, unit: int, branches: int) -> None:
+    if plan.rows not in TILE_ROWS:
+        raise ScheduleError(f"A tile has {plan.rows} rows. Split the rows by one of {TILE_ROWS}.")
+    if cols % unit or cols * branches > MMA_MAX_COLS:
+        raise ScheduleError(
+            f"A tile has {cols} columns. Split them by a multiple of {unit}, up to {MMA_MAX_COLS // branches}."
+        )
+    if plan.depth % 16 or plan.depth > 256:
+        raise ScheduleError(f"A step sums {plan.depth} terms. Split the sum by a multiple of 16, up to 256.")
+
+
+def _check_fused(up: GemmSize, plan: FusedPlan) -> None:
+    if plan.branch_ctas > up.branches:
+        raise ScheduleError("dsm_all_exchange without a loop needs a gated chain.")
+    if plan.rounds > 1 and plan.col_steps > 1:
+        raise ScheduleError(
+            "A CTA cannot take several rounds over the hidden axis and several tiles of the output, because only "
+            "one tile of partial sums fits in registers. Move one of the two loops to the grid."
+        )
+    if (plan.placement == "dsm") != (plan.shufflers > 1):
+        raise ScheduleError('The hidden layer is in "dsm" exactly when a dsm_shuffle of two or more CTAs moves it.')
+    if plan.placement == "register" and plan.strip > 1:
+        raise ResourceError(f'Registers hold one tile of the hidden layer, not {plan.strip}. Place it in "shared".')
+    if plan.splits * plan.reducers * plan.rounds * plan.shufflers * plan.strip * plan.hidden < up.cols:
+        raise ScheduleError("The tiles of the two products do not line up along the hidden axis.")

@@ -1,0 +1,63 @@
+"""The sizes and layouts of a chain: all that planning needs to know of it."""
+
+from dataclasses import dataclass
+
+TMA_ALIGNMENT = 8  # elements: TMA wants each row of a 16-bit matrix to start on 16 bytes
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A two-dimensional view of a parameter. For an operand, `cols` is the summed axis."""
+
+    buffer: int
+    rows: int
+    cols: int
+    row_stride: int
+    col_stride: int = 1
+    offset: int = 0
+
+    @property
+    def row_major(self) -> bool:
+        """Whether TMA can read it row by row."""
+        return self.col_stride == 1 and self._addressable(self.row_stride, self.cols)
+
+    @property
+    def col_major(self) -> bool:
+        return self.row_stride == 1 and self._addressable(self.col_stride, self.rows)
+
+    def _addressable(self, stride: int, length: int) -> bool:
+        return stride >= length and stride % TMA_ALIGNMENT == 0 and self.offset % TMA_ALIGNMENT == 0
+
+
+@dataclass(frozen=True)
+class GemmSize:
+    rows: int
+    cols: int
+    depth: int
+    branches: int = 1
+    """2 when gate and up weights multiply the same input."""
+    transposed: bool = False
+    """Whether the weights reach the tensor cores as [depth, cols]."""
+    repacked_bytes: int = 0
+    """Operands that are first copied to a layout that TMA can address."""
+    out_bytes: int = 2
+
+    @property
+    def weight_bytes(self) -> int:
+        return 2 * self.branches * self.cols * self.depth
+
+    @property
+    def col_unit(self) -> int:
+        """A tile's columns are a multiple of this: wgmma's 8, or the narrowest swizzled row."""
+        return 16 if self.transposed else 8
+
+
+ChainSize = tuple[GemmSize, ...]

@@ -1,0 +1,46 @@
+"""Small launches that prepare global memory for a kernel."""
+
+from collections.abc import Callable
+
+from ..dataflow.expressions import dtype_of
+from ..dataflow.sizes import Matrix, ceil_div, round_up
+from ..schedule.nest import Expr
+from .cta import Cta
+from .host import Host
+
+_THREADS, _PER_THREAD = 256, 8
+
+
+def padded_matrix(host: Host, name: str, rows: int, cols: int, dtype: str) -> Matrix:
+    """Scratch whose rows start on cache lines. TMA never reads the padding."""
+    stride = round_up(cols, 64)
+    return Matrix(host.scratch(name, rows * stride, dtype), rows, cols, stride)
+
+
+def repack(host: Host, matrix: Matrix) -> Matrix:
+    """A copy of a matrix whose own strides TMA cannot address."""
+    source = host.arrays[matrix.buffer]
+    packed = padded_matrix(host, "repacked operand", matrix.rows, matrix.cols, dtype_of(source))
+
+    def copy(cta: Cta, i: Expr, zero: Expr) -> None:
+        row, col = i // matrix.cols, i % matrix.cols
+        value = source[matrix.offset + row * matrix.row_stride + col * matrix.col_stride + zero]
+        cta.store(host.arrays[packed.buffer], row * packed.row_stride + col, value)
+
+    _for_each(host, matrix.rows * matrix.cols, copy)
+    return packed
+
+
+def fill_with_zeros(host: Host, array: int) -> None:
+    _for_each(host, int(host.arrays[array].shape[0]), lambda cta, i, _: cta.store(host.arrays[array], i, 0))
+
+
+def _for_each(host: Host, count: int, body: Callable[[Cta, Expr, Expr], None]) -> None:
+    with host.launch({"chunk": ceil_div(count, _THREADS * _PER_THREAD)}, {}, _THREADS) as cta:
+        cta.wait_for_previous_launch()
+        cta.release_next_launch()
+        zero = cta.zero_after_wait()
+        with cta.loop("i", _PER_THREAD, unroll=True) as i:
+            index = (cta.in_grid["chunk"] * _PER_THREAD + i) * _THREADS + cta.thread
+            with cta.when(index < count):
+                body(cta, index, zero)

@@ -1,0 +1,112 @@
+"""The function that the caller sees: its arrays, its hidden scratch, and its launches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import tvm
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ..dataflow.expressions import dtype_of
+from ..dataflow.graph import MAX_ELEMENTS, Graph, shape_of
+from ..dataflow.sizes import Matrix
+from ..errors import ResourceError
+from ..runtime.signature import Param, Signature
+from ..schedule.nest import Buffer, Expr, contains
+from ..target import HOPPER
+from .cta import Cta
+from .emit import Code, new_buffer
+
+_ALIGNMENT = 16  # bytes, for TMA and vector stores
+_SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}
+_PROMOTE_TO_256_BYTES = 3  # a tile row is half a DRAM burst pair; the next step wants the other half
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function that is ready for one of TVM's lowering pipelines."""
+
+    func: tirx.PrimFunc
+    pipeline: str
+    signature: Signature
+
+
+class Host:
+    def __init__(self, graph: Graph) -> None:
+        self._code = Code()
+        self._originals = graph.params
+        self._params = [
+            Param(str(param.name), shape_of(param), dtype_of(param), contains(graph.outputs, param))
+            for param in graph.params
+        ]
+        self._scratch: list[Param] = []
+        self._buffers: list[Buffer] = []
+        self.arrays: list[Buffer] = []
+        """A flat view of each parameter, and then of each scratch array."""
+        for param in graph.params:
+            self._declare(shape_of(param), dtype_of(param))
+
+    def array_of(self, original: Buffer) -> Buffer:
+        return next(array for array, param in zip(self.arrays, self._originals, strict=False) if param.same_as(original))
+
+    def scratch(self, name: str, elements: int, dtype: str) -> int:
+        if elements > MAX_ELEMENTS:
+            raise ResourceError(f"The plan needs {elements} elements for its {name}, and the limit is 2**31 - 1.")
+        self._scratch.append(Param(name, (elements,), dtype))
+        self._declare((elements,), dtype)
+        return len(self.arrays) - 1
+
+    def tensor_map(self, matrix: Matrix, box: Sequence[int], transposed: bool) -> Expr:
+        """A TMA descriptor. `box` is innermost first; what it covers outside the matrix reads as zero."""
+        array = self.arrays[matrix.buffer]
+        extents = (matrix.rows, matrix.cols) if transposed else (matrix.cols, matrix.rows)
+        stride = tirx.const(2 * (matrix.col_stride if transposed else matrix.row_stride), "int64")
+        descriptor = self._code.let("map", T.tvm_stack_alloca("tensormap", 1))
+        start = tirx.handle_add_byte_offset(array.data, tirx.const(2 * matrix.offset, "int64"))
+        encode = tirx.call_packed(
+            "runtime.cuTensorMapEncodeTiled",
+            *(descriptor, dtype_of(array), 2, start, *extents, stride, *box, 1, 1),
+            *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_256_BYTES, 0),
+        )
+        self._code.do(encode)
+        return descriptor
+
+    @contextmanager
+    def launch(self, grid: dict[str, int], cluster: dict[str, int], threads: int, per_sm: int = 1) -> Iterator[Cta]:
+        """One kernel. Both dicts give named axes, the fastest last; `grid` counts clusters."""
+        cta = Cta(grid, cluster, threads)
+        yield cta
+        self._code.add(cta.finish(per_sm))
+
+    def program(self) -> Program:
+        attrs = {"global_symbol": "main", "tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
+        func = tirx.PrimFunc(self._buffers, self._code.body()).with_attr(attrs)
+        return Program(func, PIPELINE, Signature(tuple(self._params), tuple(self._scratch), HOPPER, _ALIGNMENT))
+
+    def _declare(self, shape: tuple[int, ...], dtype: str) -> None:
+        name = f"array{len(self.arrays)}"  # never the user's name, which need not be an identifier
+        buffer = new_buffer(name, shape, dtype, data_alignment=_ALIGNMENT)
+        flat = new_buffer(f"{name}_flat", [math.prod(shape)], dtype, data_alignment=_ALIGNMENT)
+        self._code.add(tirx.DeclBuffer(flat, data=buffer.data))
+        self._buffers.append(buffer)
+        self.arrays.append(flat)
+
+
+def _pipeline() -> tuple:
+    """TIRx's own last passes. Our statements are already at their level, and NVRTC does the unrolling."""
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline("tirx")
+    passes = [
+        tirx.transform.StmtSimplify(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.AnnotateEntryFunc(),
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+        tirx.transform.BF16StorageLegalize(),  # for the host, where LLVM has no such type
+    ]
+    return tvm.transform.Sequential(passes), finalize_host, finalize_device
+
+
+PIPELINE = "tvm_dsm"
+tirx.register_tir_pipeline(PIPELINE, _pipeline)

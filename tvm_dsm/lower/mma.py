@@ -1,0 +1,103 @@
+"""Accumulators in registers, and the wgmma loop that fills one from a ring."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..dataflow.expressions import cast
+from ..schedule.nest import Buffer, Expr
+from .cta import Cta
+from .emit import u32
+from .ring import Ring
+from .roles import Consumers
+from .tile import Tile
+
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+_SHALLOW_RING = 4
+
+
+@dataclass(frozen=True)
+class Sums:
+    """A thread's float32 sums: four for each group of 8 columns of each branch."""
+
+    registers: Buffer
+    groups: int
+    branches: int = 1
+
+    @staticmethod
+    def new(cta: Cta, name: str, groups: int, branches: int = 1) -> "Sums":
+        return Sums(cta.registers(name, 4 * groups * branches), groups, branches)
+
+    @property
+    def count(self) -> int:
+        return 4 * self.groups * self.branches
+
+    def quad(self, group: Expr, branch: Expr = 0) -> list[Expr]:
+        return [self.registers[(branch * self.groups + group) * 4 + i] for i in range(4)]
+
+    def clear(self, cta: Cta) -> None:
+        with cta.loop("i", self.count, unroll=True) as i:
+            cta.store(self.registers, i, 0)
+
+
+Left = Callable[[Expr], Callable[[int], list[Expr]]]
+"""The left operand at a step, as the wgmma operands for the 16 terms from a given one."""
+
+
+def left_in_shared(consumers: Consumers, tile: Tile, address: Callable[[Expr], Expr]) -> Left:
+    def at_step(step: Expr) -> Callable[[int], list[Expr]]:
+        descriptor = _descriptor(consumers.cta, tile, address(step) + tile.offset(0, consumers.first_mma_row))
+        return lambda term: [descriptor(term)]
+
+    return at_step
+
+
+def left_in_registers(cta: Cta, words: Buffer) -> Left:
+    """An accumulator's layout, packed in pairs, is also that of wgmma's register operand."""
+    with cta.loop("i", int(words.shape[0]), unroll=True) as i:
+        cta.touch(words[i])
+    return lambda step: lambda term: [words[term // 4 + i] for i in range(4)]
+
+
+def accumulate(cta: Cta, sums: Sums, left: Left, ring: Ring, first: Expr, steps: int, dtype: str) -> None:
+    """Adds `steps` steps of the ring, from `first`. The weights are the ring's last operand."""
+    tile, kind = ring.operands[-1].tile, PTX_TYPES[dtype]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.count}k16.f32.{kind}.{kind}"
+    accumulator = [sums.registers[i] for i in range(sums.count)]
+    # Overlapping two steps holds a stage for longer, which a shallow ring cannot afford.
+    lag = int(ring.size.stages > _SHALLOW_RING)
+    _pin(cta, sums)
+    with cta.loop("k", steps) as k:
+        step = first + k
+        a, b = left(k), _descriptor(cta, tile, ring.tile_address(len(ring.operands) - 1, step))
+        ring.wait(step)
+        cta.ptx("wgmma.fence.sync.aligned")
+        for term in range(0, tile.depth, 16):
+            operands = a(term)
+            transposes = [0] * (len(operands) == 1) + [int(tile.transposed)]
+            cta.ptx(instruction, *accumulator, *operands, b(term), cast("bool", 1), 1, 1, *transposes)
+        cta.ptx("wgmma.commit_group.sync.aligned")
+        if ring.refills:
+            cta.ptx("wgmma.wait_group.sync.aligned", lag)
+            with cta.when(not lag or k > 0):
+                ring.release(step - lag)
+    cta.ptx("wgmma.wait_group.sync.aligned", 0)
+    _pin(cta, sums)
+    if lag:
+        ring.release(first + steps - 1)
+
+
+def _pin(cta: Cta, sums: Sums) -> None:
+    with cta.loop("i", sums.count, unroll=True) as i:
+        cta.touch(sums.registers[i])
+
+
+def _descriptor(cta: Cta, tile: Tile, address: Expr) -> Callable[[int], Expr]:
+    low, high = tile.descriptor_bits
+    start = cta.let("descriptor", u32(((address & 0x3FFFF) >> 4) + low))
+
+    def at(term: int) -> Expr:
+        whole = cta.registers("matrix", 1, "uint64")
+        cta.ptx("mov.b64", whole[0], start + u32(tile.offset(term) >> 4), u32(high))
+        return whole[0]
+
+    return at

@@ -1,0 +1,136 @@
+"""The TMA ring: one producer thread keeps stages of operand tiles filled ahead of the consumers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ..dataflow.footprint import RingSize
+from ..schedule.nest import Expr
+from .cta import Cta, Group
+from .emit import all_of, equal, u32
+from .tile import Tile
+
+_LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_PREFETCH = "cp.async.bulk.prefetch.tensor.2d.L2.global"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A matrix that fills one part of a tile, in the CTAs where `condition` holds."""
+
+    tensor_map: Expr
+    part: int = 0
+    condition: Expr | bool = True
+
+
+@dataclass(frozen=True)
+class Operand:
+    tile: Tile
+    sources: Sequence[Source]
+    origin: Callable[[Expr], tuple[Expr, Expr]]
+    """The first row and the first term of the tile, at a step."""
+    sharers: Group
+    """The CTAs that one load serves, by multicast."""
+    prefetches: Expr | bool = False
+    """Whether this CTA is the one that fetches the operand into L2."""
+    settled: bool = False
+    """Whether no running launch can be writing it, so that it may be loaded at once."""
+
+
+class Ring:
+    """Each stage has a fixed loader among an operand's sharers.
+
+    So a stage's barrier always counts the same warps, and each of them depends on this CTA's next load,
+    which stops a fast peer from arriving twice in one phase.
+    """
+
+    def __init__(
+        self, cta: Cta, operands: Sequence[Operand], size: RingSize, consumer_warps: int, prefetch: int
+    ) -> None:
+        self._cta, self.operands, self.size, self._prefetch = cta, operands, size, prefetch
+        self.memory = cta.allocate(size.bytes)
+        self._shared = [operand.sharers for operand in operands if operand.sharers.size > 1]
+
+        def readers(stage: Expr) -> Expr:
+            peers = (tirx.Select(self._loads(group, stage), group.size - 1, 0) for group in self._shared)
+            return consumer_warps * sum(peers, 1)
+
+        self._full = cta.barriers(size.stages)
+        self._empty = cta.barriers(size.stages, readers) if self.refills else self._full
+
+    @property
+    def refills(self) -> bool:
+        return self.size.steps > self.size.stages
+
+    def tile_address(self, operand: int, step: Expr) -> Expr:
+        before = sum(other.tile.bytes for other in self.operands[:operand])
+        return self.memory + step % self.size.stages * self.size.stage_bytes + before
+
+    def prime(self) -> None:
+        """The producer's work before the previous launch has finished."""
+        cta, stages = self._cta, self.size.stages
+        for operand in self.operands:
+            for source in operand.sources:
+                cta.ptx("prefetch.tensormap", T.address_of(source.tensor_map))
+        with cta.loop("stage", stages) as stage:
+            self._expect(stage)
+            self._load(stage, settled=True)
+        for operand in self.operands:
+            last = min(self.size.steps, stages + self._prefetch)
+            with cta.when(operand.prefetches), cta.loop("step", last, start=stages if operand.settled else 0) as step:
+                self._fetch_into_l2(operand, step)
+
+    def produce(self) -> None:
+        cta, stages = self._cta, self.size.stages
+        with cta.loop("stage", stages) as stage:
+            self._load(stage, settled=False)
+        with cta.loop("step", self.size.steps, start=stages) as step:
+            self._empty.wait(step % stages, step // stages - 1)
+            self._expect(step)
+            self._load(step)
+            for operand in self.operands if self._prefetch else ():
+                with cta.when(all_of(operand.prefetches, step + self._prefetch < self.size.steps)):
+                    self._fetch_into_l2(operand, step + self._prefetch)
+
+    def wait(self, step: Expr) -> None:
+        self._full.wait(step % self.size.stages, step // self.size.stages)
+
+    def release(self, step: Expr) -> None:
+        """A consumer warp has read this step. Only a stage that will be refilled is signalled, so a
+        signal never goes to a CTA that may have exited."""
+        if not self.refills:
+            return
+        cta, stage = self._cta, step % self.size.stages
+        with cta.when(all_of(step + self.size.stages < self.size.steps, equal(cta.lane, 0))):
+            self._empty.arrive(stage)
+            for group in self._shared:
+                with cta.when(tirx.Not(self._loads(group, stage))):
+                    self._empty.arrive_at(stage, group.rank(stage % group.size))
+
+    @staticmethod
+    def _loads(group: Group, stage: Expr) -> Expr | bool:
+        return group.includes_me_as(stage % group.size)
+
+    def _expect(self, step: Expr) -> None:
+        self._full.expect(step % self.size.stages, sum(operand.tile.loaded_bytes for operand in self.operands))
+
+    def _load(self, step: Expr, settled: bool | None = None) -> None:
+        stage = step % self.size.stages
+        for index, operand in enumerate(self.operands):
+            if settled not in (None, operand.settled):
+                continue
+            group, tile = operand.sharers, self.tile_address(index, step)
+            suffix, mask = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
+            for source in operand.sources:
+                with self._cta.when(all_of(self._loads(group, stage), source.condition)):
+                    for offset, at in operand.tile.boxes(source.part, *operand.origin(step)):
+                        where = (u32(tile + offset), T.address_of(source.tensor_map), *at)
+                        self._cta.ptx(_LOAD + suffix, *where, self._full.address(stage), *mask)
+
+    def _fetch_into_l2(self, operand: Operand, step: Expr) -> None:
+        for source in operand.sources:
+            with self._cta.when(source.condition):
+                for _, at in operand.tile.boxes(source.part, *operand.origin(step)):
+                    self._cta.ptx(_PREFETCH, T.address_of(source.tensor_map), *at)

@@ -1,0 +1,42 @@
+"""What a compiled function takes. It is stored with an exported kernel."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from ..errors import FormatError
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    shape: tuple[int | str, ...] | None
+    """A name stands for an extent that is known only at the call. None means a scalar."""
+    dtype: str
+    is_output: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    params: tuple[Param, ...]
+    scratch: tuple[Param, ...]
+    """Arrays that the function takes after `params`, and that the caller never sees."""
+    architecture: str | None
+    """The GPU that it was built for, or None for the CPU."""
+    alignment: int
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)})
+
+    @staticmethod
+    def from_json(text: str) -> "Signature":
+        fields = json.loads(text)
+        if (version := fields.pop("format")) > FORMAT:
+            raise FormatError(f"The kernel has format {version}, and this release reads {FORMAT}. Upgrade tvm_dsm.")
+        for key in ("params", "scratch"):
+            fields[key] = tuple(
+                Param(**{**each, "shape": None if each["shape"] is None else tuple(each["shape"])})
+                for each in fields[key]
+            )
+        return Signature(**fields)
