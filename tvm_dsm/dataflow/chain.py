@@ -111,13 +111,14 @@ class _Reader:
     def stages(self, result: Expr, cols: int) -> tuple[Stage, ...]:
         """The stage whose result is this expression of `row` and `col`, after those that feed it."""
         found: dict[tuple[Nest, int, int], Expr] = {}
+        taken = []
+        for load in find(result, tvm.ir.TensorLoad):
+            if product := self.graph.writers.get(load.source):
+                key = (product, *self._slice(product, load, cols))
+                taken.append((load, found.setdefault(key, tvm.ir.Var(f"sum{len(found)}", "float32"))))
 
         def take_sum(load: Expr) -> Expr:
-            product = self.graph.writers.get(load.source)
-            if product is None:
-                return load
-            key = (product, *self._slice(product, load, cols))
-            return cast(dtype_of(load), found.setdefault(key, tvm.ir.Var(f"sum{len(found)}", "float32")))
+            return next((cast(dtype_of(load), var) for old, var in taken if tvm_ffi.structural_equal(old, load)), load)
 
         epilogue = tvm_ffi.structural_map(result, (tvm.ir.TensorLoad, take_sum))
         if len(found) not in (1, 2):

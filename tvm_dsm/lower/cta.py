@@ -1,7 +1,8 @@
 """One CTA's view of a launch: where it is, its shared memory, and its barriers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import tvm
 from tvm import tirx
@@ -24,6 +25,7 @@ class Cta(Code):
         self._extents = {"blockIdx.x": math.prod(grid.values()) * self.cluster_size, "threadIdx.x": threads}
         self._block, self.thread = (tvm.ir.Var(tag.replace(".", "_"), "int32") for tag in self._extents)
         self.lane = self.thread % 32
+        self.warp = self.uniform("warp", self.thread // 32)
         self.rank = self._block % self.cluster_size if self.cluster_size > 1 else 0
         self.in_grid = self._coordinates("grid", self._block // self.cluster_size, grid)
         self.in_cluster = self._coordinates("cluster", self.rank, cluster)
@@ -45,7 +47,7 @@ class Cta(Code):
         self.shared_bytes = start + nbytes
         return self.shared + start
 
-    def barriers(self, count: int, arrivals: object = 1) -> "Barriers":
+    def barriers(self, count: int, arrivals: int | Callable[[Expr], Expr] = 1) -> "Barriers":
         """`arrivals` is a number, or a function of the barrier's index."""
         self.shared_bytes = max(self.shared_bytes, BARRIER_BYTES)
         self._arrivals.append((self._barrier_bytes, count, arrivals))
@@ -55,10 +57,11 @@ class Cta(Code):
 
     def start(self) -> None:
         """Sets up the barriers. After this, every peer is running and may be written to."""
-        for offset, count, arrivals in self._arrivals:
-            with self.when(self.thread < count):
-                expected = arrivals(self.thread) if callable(arrivals) else arrivals
-                self.ptx("mbarrier.init.shared.b64", u32(self.shared + offset + 8 * self.thread), u32(expected))
+        warps = self._extents["threadIdx.x"] // 32
+        for n, (offset, count, arrivals) in enumerate(self._arrivals):
+            with self.one_thread_of(n % warps), self.loop("i", count, unroll=True) as i:
+                expected = arrivals(i) if callable(arrivals) else arrivals
+                self.ptx("mbarrier.init.shared.b64", u32(self.shared + offset + 8 * i), u32(expected))
         self.ptx("fence.mbarrier_init.release.cluster")
         self.do(T.cuda.cta_sync())
         if self.cluster_size > 1:
@@ -82,6 +85,11 @@ class Cta(Code):
     def uniform(self, name: str, value: Expr) -> Expr:
         """A value that a warp shares, in a form that tells the compiler so."""
         return self.let(name, T.tvm_warp_shuffle(u32(0xFFFFFFFF), value, 0, 32, 32))
+
+    @contextmanager
+    def one_thread_of(self, warp: int) -> Iterator[None]:
+        with self.when(equal(self.warp, warp)), self.when(T.cuda.elect_sync() != u32(0)):
+            yield
 
     def group(self, *axes: str) -> "Group":
         return Group(self, axes)

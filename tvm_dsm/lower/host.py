@@ -38,7 +38,7 @@ class Host:
         self._code = Code()
         self._originals = graph.params
         self._params = [
-            Param(str(param.name), shape_of(param), dtype_of(param), contains(graph.outputs, param))
+            Param(str(param.name), shape_of(param), dtype_of(param), "output" if contains(graph.outputs, param) else "input")
             for param in graph.params
         ]
         self._scratch: list[Param] = []

@@ -14,6 +14,7 @@ from .tile import Tile
 
 _LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _PREFETCH = "cp.async.bulk.prefetch.tensor.2d.L2.global"
+EVICT = False
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ class Ring:
                 continue
             group, tile = operand.sharers, self.tile_address(index, step)
             suffix, mask = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
+            if EVICT and operand.prefetches is not False:
+                suffix, mask = suffix + ".L2::cache_hint", [*mask, tirx.const(0x12F0000000000000, "uint64")]
             for source in operand.sources:
                 with self._cta.when(all_of(self._loads(group, stage), source.condition)):
                     for offset, at in operand.tile.boxes(source.part, *operand.origin(step)):

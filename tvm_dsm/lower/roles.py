@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tvm.script import tirx as T
-
 from ..dataflow.footprint import MMA_ROWS
 from ..dataflow.plan import Release
 from ..dataflow.sizes import ceil_div
 from ..schedule.nest import Expr
 from .cta import Cta
-from .emit import equal, u32
+from .emit import u32
 from .ring import Ring
 
 _CONSUMER_BARRIER = 1
@@ -32,7 +30,7 @@ class Consumers:
         self.col = cta.lane % 4 * 2
         self.first_mma_row: Expr = 0
         if self.warps > 4:
-            self.first_mma_row = cta.uniform("warpgroup", cta.thread // 128) * MMA_ROWS
+            self.first_mma_row = (cta.warp >> 2) * MMA_ROWS
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -50,10 +48,9 @@ def specialise(consumers: Consumers, rings: Sequence[Ring], release: Release) ->
     if release == Release.AT_START:
         cta.release_next_launch()
     cta.start()
-    warp = cta.uniform("warp", cta.thread // 32)
-    with cta.when(warp >= consumers.warps):
+    with cta.when(cta.warp >= consumers.warps):
         for index, ring in enumerate(rings):
-            with cta.when(equal(warp, consumers.warps + index)), cta.when(T.cuda.elect_sync() != u32(0)):
+            with cta.one_thread_of(consumers.warps + index):
                 ring.prime()
                 cta.wait_for_previous_launch()
                 if release == Release.AFTER_WAIT:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from ..errors import FormatError
 
@@ -14,7 +15,7 @@ class Param:
     shape: tuple[int | str, ...] | None
     """A name stands for an extent that is known only at the call. None means a scalar."""
     dtype: str
-    is_output: bool = False
+    role: Literal["input", "output", "inout"] = "input"
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 
+from . import marks
 from .nest import entry, private_copy
 
 
@@ -16,5 +17,11 @@ def as_serial(mod: tvm.IRModule) -> tvm.IRModule:
     def unbind(loop: tirx.For) -> tirx.For:
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
+    def unmark(block: s_tir.SBlock) -> s_tir.SBlock:
+        kept = {key: value for key, value in block.annotations.items() if not key.startswith(marks.PREFIX)}
+        parts = (block.body, block.init, block.alloc_buffers, block.match_buffers)
+        return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, *parts, kept)
+
     func = entry(private_copy(mod))
-    return tvm.IRModule({"main": func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, unbind)))})
+    body = tvm_ffi.structural_map(func.body, [(tirx.For, unbind), (s_tir.SBlock, unmark)])
+    return tvm.IRModule({"main": func.with_body(body)})

@@ -1,0 +1,7 @@
+"""ScheduleRules, Postprocs and Mutators for MetaSchedule."""
+
+from .mutators import MutateDecision
+from .postprocs import VerifyPlan
+from .rules import FuseChain
+
+__all__ = ["FuseChain", "MutateDecision", "VerifyPlan"]

@@ -1,0 +1,63 @@
+"""Chains as the tuner sees them: a space, a problem to time, and a description."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import ScheduleError as StockScheduleError
+from tvm.target import Target
+
+from tvm_dsm.dataflow.analyzer import analyze
+from tvm_dsm.dataflow.chain import read_chain
+from tvm_dsm.dataflow.expressions import dtype_of
+from tvm_dsm.dataflow.graph import shape_of
+from tvm_dsm.dataflow.plan import Plan
+from tvm_dsm.dataflow.reference import chain_reference
+from tvm_dsm.dataflow.traffic import Traffic, floor_us, traffic
+from tvm_dsm.errors import PatternError
+from tvm_dsm.measure.problem import Case, random_array
+from tvm_dsm.runtime.signature import Param
+from tvm_dsm.schedule.nest import entry, private_copy, thread_tag
+from tvm_dsm.search.family import Family
+from tvm_dsm.target import HOPPER, gpu_architecture
+
+from .chain_sketches import normalise
+from .chain_space import ChainSpace
+
+
+def chain_family(mod: tvm.IRModule, target: Target, pins: Mapping[str, Any] | None, deterministic: bool) -> Family:
+    if gpu_architecture(target) != HOPPER:
+        raise PatternError(f"the plans for dense chains need the target {HOPPER}")
+    chain = read_chain(entry(mod))
+    if any(thread_tag(loop) or len(loop.annotations) for nest in chain.graph.nests for loop in nest.loops):
+        raise PatternError("it is already scheduled")
+    try:
+        normalise(Schedule(private_copy(mod)), chain)
+    except StockScheduleError:
+        raise PatternError("TVM cannot inline its elementwise blocks, or flatten its batch axes") from None
+    return Family(ChainSpace(chain, pins, deterministic), ChainProblem(mod), floor_us(chain.size), _describe)
+
+
+def _describe(func: tirx.PrimFunc) -> tuple[Plan, Traffic]:
+    chain = read_chain(func)
+    plan = analyze(chain)
+    return plan, traffic(chain.size, plan)
+
+
+@dataclass(frozen=True)
+class ChainProblem:
+    """Random operands, scaled so that each sum stays near 1. The weights are cold, as in a whole model."""
+
+    mod: tvm.IRModule
+
+    def case(self) -> Case:
+        chain = read_chain(entry(self.mod))
+        scales = {weights.buffer: weights.cols**-0.5 for stage in chain.stages for weights in stage.weights}
+        arrays = [
+            random_array(Param(param.name, shape_of(param), dtype_of(param)), i, scales.get(i, 1.0))
+            for i, param in enumerate(chain.graph.params)
+        ]
+        return Case(arrays, {chain.output: chain_reference(chain, arrays)}, set(scales))

@@ -1,0 +1,225 @@
+"""The knobs of a chain, and the plan that each choice of them means."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm.s_tir import Schedule
+
+from tvm_dsm.cost.analytical import predict_kernel_us, predict_us
+from tvm_dsm.dataflow.chain import Chain
+from tvm_dsm.dataflow.footprint import MMA_MAX_COLS, TILE_ROWS, footprints
+from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Plan, Release
+from tvm_dsm.dataflow.sizes import GemmSize, ceil_div
+from tvm_dsm.errors import OptionError, ScheduleError
+from tvm_dsm.hardware import H100
+from tvm_dsm.schedule import place
+from tvm_dsm.schedule.nest import Expr
+from tvm_dsm.search.space import Choice, Knobs
+
+from .chain_sketches import fuse_in_cluster, normalise, tile_gemm
+from .chain_starts import fused_starts, gemm_starts
+
+_SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
+_PREFETCH = (0, 2, 4, 8, 16, 32)
+_STARTS = 60
+_PAIRS_OF_BEST = 4
+
+
+class ChainSpace:
+    """The sketch "global" has a kernel for each stage. The others fuse both, and name the hidden layer's level."""
+
+    version = "chain1"
+
+    def __init__(self, chain: Chain, pins: Mapping[str, Any] | None = None, deterministic: bool = True) -> None:
+        self.chain, self.size = chain, chain.size
+        self._parts = ("up.", "down.") if len(self.size) == 2 else ("",)
+        shared = {"atomic": (0,) if deterministic else (0, 1), "shared_kb": _SHARED_KB, "prefetch": _PREFETCH}
+        sketches: dict[str, dict[str, tuple[int, ...]]] = {"global": {}}
+        for part, size in zip(self._parts, self.size, strict=True):
+            knobs = _gemm_knobs(size) | shared | {"release": (1, 2) if part == "up." else (0, 1, 2)}
+            sketches["global"] |= {part + name: options for name, options in knobs.items()}
+        for level in ("register", "shared", "dsm") if len(self.size) == 2 else ():
+            for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
+                sketches[name] = _fused_knobs(*self.size, level) | shared | {"release": (0, 1, 2)}
+        sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
+        self._clusters: Sequence[int] = range(1, H100.max_cluster + 1)
+        self.sketches: Mapping[str, Knobs] = self._narrowed(sketches, dict(pins or {}))
+
+    def plan(self, choice: Choice) -> Plan:
+        plan = self._unchecked(choice)
+        footprints(self.size, plan)
+        return plan
+
+    def predict_us(self, choice: Choice) -> float:
+        return predict_us(self.size, self._unchecked(choice))
+
+    def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
+        stages = normalise(sch, self.chain)
+        if sketch != "global":
+            level, _, apart = sketch.partition("+")
+            fuse_in_cluster(sch, stages[0], stages[1], knobs, level, 2 if apart else 1)
+            return
+        for part, blocks in zip(self._parts, stages, strict=True):
+            tile_gemm(sch, blocks, _of_part(knobs, part))
+        if len(stages) == 2:
+            place(sch, stages[0].result, "global")
+
+    def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
+        plan = self._unchecked(choice)
+        kernels = plan.kernels if isinstance(plan, GlobalPlan) else (plan,)
+        parts = self._parts if isinstance(plan, GlobalPlan) else ("fused",)
+        found = {}
+        for part, kernel, footprint in zip(parts, kernels, footprints(self.size, plan), strict=True):
+            counts = [kernel.rows, kernel.cols, kernel.depth, kernel.cluster_rows, kernel.cluster_cols]
+            counts += [kernel.reducers, kernel.splits**2, footprint.ctas**2, footprint.shared_bytes**2]
+            counts += [1 + kernel.pipeline.prefetch / 4, min(footprint.per_sm, 3) ** 2]
+            flags = [kernel.multicast_input, kernel.atomic, *(kernel.pipeline.release == each for each in Release)]
+            if isinstance(kernel, FusedPlan):
+                counts += [kernel.hidden, kernel.shufflers, kernel.exchangers, kernel.col_steps, kernel.rounds]
+                flags += [kernel.placement == "register"]
+            found[part] = np.array([*map(math.log2, counts), *flags], float)
+        return found
+
+    def starts(self) -> Sequence[Choice]:
+        return self._starts
+
+    @functools.cached_property
+    def _starts(self) -> list[Choice]:
+        found = []
+        for sketch in self.sketches:
+            if sketch == "global":
+                choices = self._global_starts()
+            else:
+                fused = fused_starts(self.size, self.sketches[sketch], 2 if "+" in sketch else 1, self._clusters)
+                choices = (Choice.of(sketch, values) for values in fused)
+            timed = {}
+            for choice in choices:
+                try:
+                    timed[choice] = self.predict_us(choice)
+                except ScheduleError:
+                    continue
+            found += sorted(timed, key=timed.__getitem__)[: 4 * _STARTS if sketch == "global" else _STARTS]
+        if not found:
+            raise OptionError("No plan in the given space fits the GPU. Pin fewer decisions, or other values.")
+        return found
+
+    def _unchecked(self, choice: Choice) -> Plan:
+        values = dict(choice.values)
+        if choice.sketch == "global":
+            plan: Plan = GlobalPlan(tuple(_gemm_plan(_of_part(values, part)) for part in self._parts))
+            kernels: Sequence[GemmPlan | FusedPlan] = plan.kernels  # type: ignore[union-attr]
+        else:
+            plan = _fused_plan(self.size[0], choice.sketch, values)
+            kernels = [plan]
+        if any(kernel.cluster not in self._clusters for kernel in kernels):
+            raise ScheduleError(f"The space allows clusters of {list(self._clusters)} CTAs.")
+        return plan
+
+    def _global_starts(self) -> Iterator[Choice]:
+        """The kernels are ranked apart, and then paired."""
+        ranked = []
+        for i, (part, size) in enumerate(zip(self._parts, self.size, strict=True)):
+            timed = []
+            for values in gemm_starts(size, _of_part(self.sketches["global"], part), self._clusters):
+                try:
+                    timed.append((predict_kernel_us(size, _gemm_plan(values), i > 0), values))
+                except ScheduleError:
+                    continue
+            timed.sort(key=lambda pair: pair[0])
+            ranked.append([{part + name: value for name, value in each.items()} for _, each in timed[:_STARTS]])
+        for places in itertools.product(*(range(len(each)) for each in ranked)):
+            if min(places) < _PAIRS_OF_BEST:
+                parts = [each[i] for each, i in zip(ranked, places, strict=True)]
+                yield Choice.of("global", parts[0] | parts[-1])
+
+    def _narrowed(self, sketches: dict[str, dict[str, tuple[int, ...]]], pins: dict[str, Any]) -> dict[str, Knobs]:
+        known = {name for knobs in sketches.values() for name in knobs}
+        known |= {name.rpartition(".")[2] for name in known} | {"placement", "cluster"}
+        for pin, wanted in pins.items():
+            if pin not in known:
+                raise OptionError(f"space: {pin!r} is not a decision of this function. They are {sorted(known)}.")
+            values = list(wanted) if isinstance(wanted, list | tuple | set | range) else [wanted]
+            if pin == "cluster":
+                self._clusters = [size for size in self._clusters if size in values]
+                continue
+            offered: set[Any] = set()
+            for sketch, knobs in list(sketches.items()):
+                names = [name for name in knobs if pin in (name, name.rpartition(".")[2])]
+                offered |= {sketch.partition("+")[0]} if pin == "placement" else {v for n in names for v in knobs[n]}
+                for name in names:
+                    knobs[name] = tuple(option for option in knobs[name] if option in values)
+                kept = sketch.partition("+")[0] in values if pin == "placement" else names and all(knobs.values())
+                if not kept:
+                    del sketches[sketch]
+            if not sketches:
+                raise OptionError(f"space: no plan has {pin} = {wanted!r}. It can be {sorted(offered)}.")
+        return dict(sketches)
+
+
+def _upto(options: Sequence[int], needed: int) -> tuple[int, ...]:
+    """The options as far as the first that covers what is needed."""
+    return tuple(option for before, option in zip((0, *options), options, strict=False) if before < needed)
+
+
+def _gemm_knobs(size: GemmSize) -> dict[str, tuple[int, ...]]:
+    return {
+        "rows": _upto(TILE_ROWS, size.rows),
+        "cols": _upto(range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit), size.cols),
+        "depth": _upto((32, 64, 128), size.depth) if size.depth > 16 else (16,),
+        "cluster_rows": _upto((1, 2, 4), ceil_div(size.rows, 16)),
+        "cluster_cols": _upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
+        "reducers": _upto((1, 2, 3, 4, 5, 6, 8, 12, 16), ceil_div(size.depth, 32)),
+        "splits": _upto((1, 2, 4, 8), ceil_div(size.depth, 32)),
+    }
+
+
+def _fused_knobs(up: GemmSize, down: GemmSize, level: str) -> dict[str, tuple[int, ...]]:
+    first, slices = _gemm_knobs(up), ceil_div(up.cols, 16)
+    cols = [n for n in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256) if n % down.col_unit == 0]
+    return {
+        "rows": first["rows"],
+        "hidden": _upto((16, 32, 48, 64, 96, 128, 192, 256), up.cols),
+        "cols": _upto(cols, down.cols),
+        "depth": first["depth"],
+        "cluster_rows": first["cluster_rows"][:2],
+        "reducers": _upto((1, 2, 3, 4, 6, 8, 12, 16), slices),
+        "shufflers": _upto((1, 2, 3, 4, 6, 8, 12, 16), min(slices, down.cols))[1:] if level == "dsm" else (1,),
+        "exchangers": _upto((1, 2, 4), min(ceil_div(up.depth, 32), down.cols)),
+        "splits": _upto((1, 2, 4, 8), slices),
+        "strip": (1,) if level == "register" else _upto((1, 2, 3, 4), slices),
+        "col_steps": _upto((1, 2, 3, 4), ceil_div(down.cols, 16)),
+        "multicast": (0, 1),
+    }
+
+
+def _of_part(knobs: Mapping[str, Any], part: str) -> dict[str, Any]:
+    return {name.removeprefix(part): value for name, value in knobs.items() if name.startswith(part)}
+
+
+def _common(v: Mapping[str, int]) -> dict[str, Any]:
+    return {name: v[name] for name in ("rows", "cols", "depth", "cluster_rows", "reducers", "splits")} | {
+        "atomic": bool(v["atomic"]) and v["splits"] > 1,
+        "multicast_weights": v["cluster_rows"] > 1,
+        "pipeline": Pipeline(v["shared_kb"], v["prefetch"], Release(v["release"])),
+    }
+
+
+def _gemm_plan(v: Mapping[str, int]) -> GemmPlan:
+    return GemmPlan(**_common(v), cluster_cols=v["cluster_cols"], multicast_input=v["cluster_cols"] > 1)
+
+
+def _fused_plan(up: GemmSize, sketch: str, v: Mapping[str, int]) -> FusedPlan:
+    level, _, apart = sketch.partition("+")
+    own = {name: v[name] for name in ("hidden", "shufflers", "exchangers", "strip", "col_steps")}
+    return FusedPlan(
+        **_common(v),
+        **own,
+        placement=level,
+        branch_ctas=2 if apart else 1,
+        rounds=ceil_div(up.cols, v["splits"] * v["reducers"] * v["shufflers"] * v["strip"] * v["hidden"]),
+        multicast_input=bool(v["multicast"]) and v["reducers"] * v["shufflers"] > 1,
+    )

@@ -1,0 +1,207 @@
+"""The time of a chain's plan, from its byte counts and a few rates and latencies."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from ..dataflow.footprint import MMA_ROWS, Footprint, RingSize, footprints, fused_footprint, gemm_footprint
+from ..dataflow.plan import FusedPlan, GemmPlan, Plan, Release
+from ..dataflow.sizes import ChainSize, GemmSize, ceil_div, round_up
+from ..dataflow.traffic import floor_us, fused_traffic, gemm_traffic
+from ..hardware import H100
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Microseconds, and bytes for each microsecond."""
+
+    launch: float = 1.3
+    cold_start: float = 1.0
+    cluster: float = 0.1
+    per_cta: float = 0.002
+    l2: float = 5.5e6
+    sm_intake: float = 9e4
+    dram: float = 2.9e6
+    cycle: float = 1 / 1700
+    step: float = 0.03
+    tma_box: float = 0.02
+    refill: float = 0.7
+    refill_from_dram: float = 0.4
+    exchange: float = 0.3
+    exchange_rate: float = 4e4
+    exchange_peer: float = 0.02
+    handover: float = 0.2
+    store_rate: float = 3e4
+    finish: float = 1.6
+    second_product: float = 0.25
+    held: float = 0.1
+    crowding: float = 0.1
+    narrow: float = 0.1
+    prefetch_window: float = 8e6
+    early_overlap: float = 0.7
+    softness: float = 3.0
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a kernel's slowest SM does, with no rates applied."""
+
+    plan: GemmPlan | FusedPlan
+    footprint: Footprint
+    ctas_per_sm: int
+    weight_bytes: int
+    prefetchable: float
+    l2_bytes: float
+    intake_bytes: float
+    preloaded: float
+    """The share of the loads that can come before the wait."""
+    mma_cycles: float
+    boxes: int
+    exchanges: int
+    exchange_bytes: int
+    store_bytes: float
+    partial_bytes: int
+
+
+def predict_us(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> float:  # noqa: B008
+    """The time for each call in a stream of calls with cold weights. Raises ScheduleError for an illegal plan."""
+    if isinstance(plan, FusedPlan):
+        works = [_fused_work(size, plan)]
+    else:
+        if plan.kernels[0].pipeline.release == Release.AT_START:
+            footprints(size, plan)
+        works = [_gemm_work(stage, each, i > 0) for i, (stage, each) in enumerate(zip(size, plan.kernels, strict=True))]
+    total = sum(_kernel_us(work, works[i - 1], rates) for i, work in enumerate(works))
+    total += sum(rates.finish + 2 * stage.repacked_bytes / rates.dram for stage in size if stage.repacked_bytes)
+    return max(total, floor_us(size))
+
+
+def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = Rates()) -> float:  # noqa: B008
+    """One kernel of a plan, as if the kernel before it were the same size."""
+    work = _gemm_work(size, plan, second)
+    return _kernel_us(work, work, rates)
+
+
+def _kernel_us(work: _Work, before: _Work, rates: Rates) -> float:
+    plan, footprint, load = work.plan, work.footprint, work.ctas_per_sm
+    hidden = _overlap(footprint, before.footprint) if before.plan.splits == 1 else 1.0
+    timely = 1.0 if before.plan.pipeline.release == Release.AFTER_LOADS else rates.early_overlap
+    fetched = hidden * timely * min(work.prefetchable, rates.prefetch_window)
+    cold = 1 - fetched / work.weight_bytes
+    early = 1 - hidden * work.preloaded
+    waves = ceil_div(load, footprint.per_sm)
+    steps = sum(ring.steps for ring in footprint.rings)
+    refill = rates.refill + (0 if plan.pipeline.prefetch else rates.refill_from_dram * cold)
+    narrow = 1 + rates.narrow * (plan.depth < 64)
+    limits = (
+        cold * work.weight_bytes / rates.dram,
+        early * narrow * work.l2_bytes / rates.l2,
+        early * narrow * load * work.intake_bytes / rates.sm_intake,
+        load * work.mma_cycles * rates.cycle + waves * steps * rates.step,
+        early * waves * work.boxes * rates.tma_box,
+        waves * max(_refills(ring) for ring in footprint.rings) * refill,
+    )
+    stream = sum(limit**rates.softness for limit in limits) ** (1 / rates.softness)
+    tail = work.exchanges * (rates.exchange + rates.exchange_peer * plan.cluster)
+    tail += rates.handover * footprint.inbox_in_ring
+    if isinstance(plan, FusedPlan):
+        tail += plan.rounds * plan.col_steps * rates.second_product
+        tail += plan.rounds * plan.strip * rates.held * (plan.placement != "register")
+    tail = waves * tail + load * (work.exchange_bytes / rates.exchange_rate + work.store_bytes / rates.store_rate)
+    start = rates.launch + rates.cluster * (plan.cluster > 1) + rates.per_cta * footprint.ctas
+    start += (waves - hidden) * rates.cold_start
+    finish = rates.finish * (1 + plan.atomic) + work.partial_bytes / rates.l2 if plan.splits > 1 else 0
+    # Where two CTAs fit on an SM, some land together while other SMs stay idle.
+    crowding = 1 + rates.crowding * (footprint.per_sm > load) * min(1.0, footprint.ctas / H100.sms)
+    return start + crowding * (stream + tail) + finish
+
+
+def _refills(ring: RingSize) -> float:
+    return (ring.steps - ring.stages) / max(1, ring.stages - 1)
+
+
+def _overlap(footprint: Footprint, before: Footprint) -> float:
+    """The share of a kernel's CTAs that find room while the kernel before still runs."""
+    shared = [each.shared_bytes + H100.shared_reserved_per_cta for each in (footprint, before)]
+    registers = [each.warps * 32 * round_up(each.registers, 8) for each in (footprint, before)]
+    others = ceil_div(before.ctas, H100.sms)
+    beside = min(
+        (H100.shared_per_sm - others * shared[1]) // shared[0],
+        (4 * H100.registers_per_partition - others * registers[1]) // registers[0],
+    )
+    idle = max(0, H100.sms - before.ctas)
+    return min(1.0, (idle * footprint.per_sm + (H100.sms - idle) * max(0, beside)) / footprint.ctas)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
+    footprint = gemm_footprint(size, plan)
+    (ring,) = footprint.rings
+    cols = size.branches * plan.cols
+    weight_share = cols / (cols + plan.rows)
+    return _Work(
+        plan,
+        footprint,
+        _ctas_per_sm(footprint, plan.cluster),
+        size.weight_bytes,
+        prefetchable=size.weight_bytes * min(1, (ring.stages + plan.pipeline.prefetch) / ring.steps),
+        l2_bytes=gemm_traffic(size, plan, footprint).l2,
+        intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + cols),
+        preloaded=second * weight_share * ring.stages / ring.steps,
+        mma_cycles=_mma_cycles(plan.rows, cols, ring.steps * plan.depth),
+        boxes=ring.steps * _boxes(size, plan.cols, plan.depth, 1 / plan.cluster_cols),
+        exchanges=plan.reducers > 1,
+        exchange_bytes=4 * plan.rows * cols * (plan.reducers - 1) // plan.reducers,
+        store_bytes=_store_bytes(size, plan),
+        partial_bytes=4 * size.branches * size.rows * size.cols * plan.splits,
+    )
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
+    up, down = size
+    footprint = fused_footprint(size, plan)
+    first, second = footprint.rings
+    cols, tiles = up.branches // plan.branch_ctas * plan.hidden, plan.rounds * plan.strip
+    joiners = plan.exchangers * plan.branch_ctas
+    exchanged = tiles * plan.rows * (4 * cols * (joiners - 1) + 2 * plan.hidden * (plan.shufflers - 1))
+    scattered = plan.col_steps * 4 * plan.rows * plan.cols * (plan.reducers - 1) // plan.reducers
+    return _Work(
+        plan,
+        footprint,
+        _ctas_per_sm(footprint, plan.cluster),
+        up.weight_bytes + down.weight_bytes,
+        prefetchable=sum(
+            stage.weight_bytes * min(1, (ring.stages + plan.pipeline.prefetch) / ring.steps)
+            for stage, ring in zip(size, footprint.rings, strict=True)
+        ),
+        l2_bytes=fused_traffic(size, plan, footprint).l2,
+        intake_bytes=2 * (first.steps * plan.depth * (plan.rows + cols) + second.steps * plan.hidden * plan.cols),
+        preloaded=0,
+        mma_cycles=_mma_cycles(plan.rows, cols, first.steps * plan.depth)
+        + _mma_cycles(plan.rows, plan.cols, second.steps * plan.hidden),
+        boxes=first.steps * _boxes(up, plan.hidden, plan.depth, 1) + second.steps * _boxes(down, plan.cols, plan.hidden, 0),
+        exchanges=tiles * (joiners > 1) + plan.rounds * (plan.shufflers > 1) + plan.col_steps * (plan.reducers > 1),
+        exchange_bytes=exchanged + scattered,
+        store_bytes=plan.col_steps * _store_bytes(down, plan) + tiles * plan.rows * cols,
+        partial_bytes=4 * down.rows * down.cols * plan.splits,
+    )
+
+
+def _ctas_per_sm(footprint: Footprint, cluster: int) -> int:
+    return ceil_div(footprint.ctas // cluster, H100.clusters_at_once[cluster - 1])
+
+
+def _mma_cycles(rows: int, cols: int, depth: int) -> float:
+    """A wgmma is limited by the tensor cores, or by reading its operands at 128 bytes a cycle."""
+    return ceil_div(rows, MMA_ROWS) * depth / 16 * max(cols / 2, 16 + cols / 4)
+
+
+def _boxes(size: GemmSize, cols: int, depth: int, inputs: float) -> int:
+    panels = depth // math.gcd(depth, 64)
+    return round(inputs * panels + size.branches * (cols // math.gcd(cols, 64) if size.transposed else panels))
+
+
+def _store_bytes(size: GemmSize, plan: GemmPlan | FusedPlan) -> float:
+    owned = 8 * ceil_div(plan.cols // 8, plan.reducers)
+    return plan.rows * owned * size.branches * (4 if plan.splits > 1 else size.out_bytes)

@@ -1,0 +1,118 @@
+"""A built kernel: building, calling, exporting and loading it."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.s_tir import Schedule
+from tvm.target import Target
+
+from .errors import ArgumentError, DeviceError, OptionError
+from .lower import binary
+from .lower.dispatch import lower
+from .runtime import driver
+from .runtime.arguments import Call, bind, sized
+from .runtime.signature import Param
+from .schedule.nest import entry
+from .target import parse_target
+
+# A CUDA graph can be replayed at any time, so the code and the scratch that it captured are never freed.
+_captured: dict[tuple[int, int, int], tuple[Any, list[Any]]] = {}
+
+
+class Kernel:
+    """Call it with its parameters in order or by name. An output that is left out is allocated."""
+
+    def __init__(self, built: binary.Binary) -> None:
+        self._binary = built
+        self._function: Any = None
+        self._of_thread = threading.local()
+
+    @property
+    def params(self) -> tuple[Param, ...]:
+        return self._binary.signature.params
+
+    @property
+    def source(self) -> str:
+        """The generated CUDA, or LLVM IR for a CPU."""
+        return self._binary.source
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes a shared library that `tvm_dsm.load` opens."""
+        binary.export(self._binary, Path(path))
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        signature = self._binary.signature
+        call = bind(signature, args, named)
+        passed, copies = list(call.values), {}
+        for i, each in call.arrays.items():
+            if each.layout.direct and each.layout.address % signature.alignment == 0:
+                passed[i] = each.library.passed(each.value)
+            else:
+                copies[i] = each.library.dense_copy(each.value)
+                passed[i] = each.library.passed_copy(copies[i])
+        if self._function is None:
+            self._function = self._binary.module["main"]
+        try:
+            if signature.architecture:
+                self._launch(call, passed)
+            else:
+                self._function(*passed)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(str(error)) from None
+        outputs = [i for i, param in enumerate(self.params) if param.role != "input"]
+        for i in copies.keys() & outputs:
+            call.arrays[i].library.copy_back(call.values[i], copies[i])
+        return call.values[outputs[0]] if len(outputs) == 1 else tuple(call.values[i] for i in outputs)
+
+    def __repr__(self) -> str:
+        params = ", ".join(f"{param.name}: {param.dtype}{list(param.shape or ())}" for param in self.params)
+        return f"Kernel({params}) for {self._binary.signature.architecture or 'the CPU'}"
+
+    def _launch(self, call: Call, passed: list[Any]) -> None:
+        device = tvm.cuda(int(call.device.removeprefix("cuda:")))
+        streams = (each.library.stream(device.index) for each in call.arrays.values())
+        stream = next((each for each in streams if each is not None), None)
+        stream = tvm_ffi.get_raw_stream(device) if stream is None else stream
+        context = driver.api().cuCtxGetCurrent()[1]
+        try:
+            scratch = self._scratch(call, device, stream)
+            with tvm_ffi.use_raw_stream(device, stream):
+                self._function(*passed, *scratch)
+        except RuntimeError as error:
+            raise DeviceError(f"The launch failed: {str(error).partition('// func_name')[0]}") from None
+        finally:
+            if context is not None and int(context):  # TVM leaves the arrays' device as the current one
+                driver.api().cuCtxSetCurrent(context)
+
+    def _scratch(self, call: Call, device: tvm.runtime.Device, stream: int) -> list[Any]:
+        """Launches that can overlap never share scratch: each thread, stream and captured graph has its own."""
+        shapes = [sized(param, call.extents) for param in self._binary.signature.scratch]
+        capture = driver.capture_id(stream)
+        if capture is None:
+            store, key = vars(self._of_thread), f"{device.index} {stream}"
+        else:
+            store, key = _captured, (id(self), capture, hash((stream, *shapes)))
+        if key not in store or [tuple(array.shape) for array in store[key][1]] != shapes:
+            with driver.allocating():
+                pairs = zip(shapes, self._binary.signature.scratch, strict=True)
+                arrays = [tvm.runtime.empty(shape, param.dtype, device) for shape, param in pairs]
+            store[key] = (self if capture is not None else None, arrays)
+        return store[key][1]
+
+
+def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -> Kernel:
+    """Builds a schedule, or a scheduled module, as it stands. It needs no GPU."""
+    mod = sch.mod if isinstance(sch, Schedule) else sch
+    if not isinstance(mod, tvm.IRModule) or not mod.functions:
+        raise OptionError(f"build takes a Schedule or an IRModule with a function, not {type(sch).__name__}.")
+    parsed = parse_target(target)
+    return Kernel(binary.generate(lower(entry(mod), parsed), parsed))
+
+
+def load(path: str | os.PathLike[str]) -> Kernel:
+    """Opens what `Kernel.export` wrote. The file is native code, so load only those that you trust."""
+    return Kernel(binary.load_exported(Path(path)))

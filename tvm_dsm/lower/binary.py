@@ -1,0 +1,156 @@
+"""Runs TVM's code generator on a Program, and moves the result between processes and files."""
+
+import shutil
+import struct
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import Target
+
+from ..errors import BuildError, DeviceError, Error, FormatError
+from ..runtime.signature import Signature
+from ..target import HOPPER
+from .host import Program
+from .nvrtc import compile_cubin
+
+_COMPILE = "tvm_callback_cuda_compile"
+_DESCRIBE, _DESCRIPTION = "tvm_dsm_describe", "tvm_dsm.description"
+_global_functions = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Binary:
+    module: tvm.runtime.Module
+    signature: Signature
+    source: str
+    library: bytes | None = None
+    """The exported file that it was loaded from."""
+
+
+def generate(program: Program, target: Target) -> Binary:
+    """Needs no GPU. CUDA is compiled all the same, so that an error shows now."""
+    architecture = program.signature.architecture
+    try:
+        with _compiling_for(architecture), target:
+            module = tirx.build(tvm.IRModule({"main": program.func}), target, program.pipeline)
+    except Error:
+        raise
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise BuildError(f"TVM could not generate code for the function: {error}") from error
+    if architecture is None or not module.imports:
+        return Binary(module, program.signature, module.inspect_source("ll"))
+    source = module.imports[0].inspect_source()
+    compile_cubin(source, architecture)
+    return Binary(module, program.signature, source)
+
+
+def stash(binary: Binary, folder: Path) -> None:
+    """Leaves it for `unstash` in another process, with no need for a linker."""
+    folder.mkdir()
+    binary.module.write_to_file(str(folder / "host.ll"))
+    (folder / "signature.json").write_text(binary.signature.to_json())
+    if binary.module.imports:
+        (folder / "device.bin").write_bytes(_device_bytes(binary.module))
+
+
+def unstash(folder: Path) -> Binary:
+    signature = Signature.from_json((folder / "signature.json").read_text())
+    module = tvm.runtime.load_module(str(folder / "host.ll"))
+    if (folder / "device.bin").exists():
+        with _compiling_for(signature.architecture):
+            load = tvm.get_global_func("ffi.Module.load_from_bytes.cuda")
+            module.import_module(load((folder / "device.bin").read_bytes()))
+    return Binary(module, signature, "")
+
+
+def export(binary: Binary, path: Path) -> None:
+    """A stock TVM library, plus a function that reports the signature and the source."""
+    if not path.parent.is_dir() or path.is_dir():
+        raise FormatError(f"Cannot export to {path}: give the name of a file in a folder that exists.")
+    try:
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir=path.parent) as beside:
+            made = Path(folder, "kernel.so")
+            if binary.library is None:
+                _link(binary, made)
+            else:
+                made.write_bytes(binary.library)
+            Path(shutil.copy(made, beside)).replace(path)
+    except OSError as error:
+        raise FormatError(f"Cannot export to {path}: {error.strerror}.") from None
+
+
+def _link(binary: Binary, path: Path) -> None:
+    report = tirx.Evaluate(tirx.call_packed(_DESCRIPTION, binary.signature.to_json(), binary.source))
+    library = tirx.build(tirx.PrimFunc([], report).with_attr("global_symbol", _DESCRIBE), "llvm")
+    library.import_module(binary.module)
+    try:
+        library.export_library(str(path))
+    except (RuntimeError, ValueError, TypeError, OSError) as error:
+        raise BuildError(f"Exporting needs a C++ compiler, such as g++, to link with: {error}") from error
+
+
+def load_exported(path: Path) -> Binary:
+    try:
+        library = path.read_bytes()
+    except OSError as error:
+        raise FormatError(f"Cannot read {path}: {error.strerror}.") from None
+    if _DESCRIBE.encode() not in library or _is_cut_short(library):
+        raise FormatError(f"{path} is not a whole kernel that tvm_dsm exported.")
+    # From a copy, as the dynamic loader would hand back an earlier file of the same name.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.so").write_bytes(library)
+        try:
+            with _compiling_for(_architecture_in(library)):
+                module = tvm.runtime.load_module(str(Path(folder, "kernel.so")))
+        except (RuntimeError, ValueError) as error:
+            if "load_from_bytes.cuda" in str(error) or "{cuda}" in str(error):
+                raise DeviceError(f"{path} holds a GPU kernel, and loads only where there is a CUDA driver.") from None
+            raise FormatError(f"Cannot load {path}: {error}") from None
+    description: list[str] = []
+    with _replaced(_DESCRIPTION, lambda *texts: description.extend(map(str, texts))):
+        module[_DESCRIBE]()
+    return Binary(module, Signature.from_json(description[0]), description[1], library)
+
+
+def _is_cut_short(library: bytes) -> bool:
+    """The loader would crash on such a file. An ELF file ends with its section headers."""
+    if not library.startswith(b"\x7fELF"):
+        return False
+    start, size, count = struct.unpack_from("<Q10xHH", library.ljust(64), 40)
+    return start + size * count > len(library)
+
+
+def _architecture_in(library: bytes) -> str:
+    """An export that was made without a GPU holds source, which TVM compiles before we can ask for this."""
+    _, found, rest = library.partition(b'"architecture": "')
+    return rest[: rest.index(b'"')].decode() if found else HOPPER
+
+
+def _device_bytes(module: tvm.runtime.Module) -> bytes:
+    """The CUDA module's serialised form. TVM packs it last, after its kind and its length."""
+    packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
+    return packed.partition(struct.pack("<Q", 4) + b"cuda")[2][8:]
+
+
+def _compiling_for(architecture: str | None) -> Any:
+    return _replaced(_COMPILE, lambda source, *_: bytearray(compile_cubin(str(source), architecture or HOPPER)))
+
+
+@contextmanager
+def _replaced(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    with _global_functions:
+        before = tvm_ffi.get_global_func(name, allow_missing=True)
+        tvm_ffi.register_global_func(name, function, override=True)
+        try:
+            yield
+        finally:
+            if before is not None:
+                tvm_ffi.register_global_func(name, before, override=True)

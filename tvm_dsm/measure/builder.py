@@ -1,0 +1,48 @@
+"""The MetaSchedule Builder."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from ..lower import binary
+from ..lower.dispatch import lower
+from ..schedule.nest import entry
+from .workers import Failure, Workers
+
+_TIMEOUT = 120
+
+
+@derived_object
+class ParallelBuilder(ms.builder.PyBuilder):
+    """Lowers and compiles in long-lived processes. An artifact is a folder under `folder`."""
+
+    def __init__(self, folder: Path, processes: int) -> None:
+        super().__init__()
+        self.workers = Workers(processes, _warm_up)
+        self._paths = (folder / str(i) for i in itertools.count())
+
+    def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
+        paths = [next(self._paths) for _ in build_inputs]
+        jobs = [
+            self.workers.submit(_build, each.mod, str(each.target), path, timeout=_TIMEOUT)
+            for each, path in zip(build_inputs, paths, strict=True)
+        ]
+        results = [job.result() for job in jobs]
+        return [
+            ms.builder.BuilderResult(*((None, result.reason) if isinstance(result, Failure) else (str(path), None)))
+            for result, path in zip(results, paths, strict=True)
+        ]
+
+
+def _warm_up() -> None:
+    """Unpickling this function imports all that a build needs."""
+
+
+def _build(mod: tvm.IRModule, target: str, path: Path) -> None:
+    parsed = Target(target)
+    binary.stash(binary.generate(lower(entry(mod), parsed), parsed), path)

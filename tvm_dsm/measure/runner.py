@@ -1,0 +1,59 @@
+"""The MetaSchedule Runner."""
+
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+from ..lower.binary import unstash
+from .bench import Bench, GpuBench
+from .problem import Problem
+from .workers import Failure, Workers
+
+_bench: Bench  # in the worker
+
+
+@derived_object
+class VerifyingRunner(ms.runner.PyRunner):
+    """Runs candidates one at a time in another process. A time counts only with a right result."""
+
+    def __init__(self, problem: Problem, on_gpu: bool, timeout: float) -> None:
+        super().__init__()
+        self.workers = Workers(1, _prepare, problem, on_gpu)
+        self._on_gpu, self._timeout = on_gpu, timeout
+
+    def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
+        # A failed candidate may have broken the CUDA context, or written over the inputs.
+        paths = [Path(each.artifact_path) for each in runner_inputs]
+        return [_Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in paths]
+
+
+@derived_object
+class _Pending(ms.runner.PyRunnerFuture):
+    def __init__(self, future: Future) -> None:
+        super().__init__()
+        self._future = future
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def result(self) -> ms.runner.RunnerResult:
+        outcome = self._future.result()
+        if isinstance(outcome, Failure):
+            return ms.runner.RunnerResult(None, outcome.reason)
+        return ms.runner.RunnerResult([outcome / 1e6], None)
+
+
+def _prepare(problem: Problem, on_gpu: bool) -> None:
+    global _bench
+    _bench = GpuBench(problem.case()) if on_gpu else Bench(problem.case(), tvm.cpu())
+
+
+def _run(path: Path) -> float:
+    binary = unstash(path)
+    shutil.rmtree(path)
+    return _bench.time_us(binary)

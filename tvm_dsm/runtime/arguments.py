@@ -1,0 +1,132 @@
+"""Matches a call's arguments to a signature, and refuses what would give a wrong result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ArgumentError, DeviceError
+from . import driver
+from .arrays import Layout, Library, library_of
+from .signature import Param, Signature
+
+
+@dataclass(frozen=True)
+class Argument:
+    param: Param
+    value: Any
+    library: Library
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Call:
+    values: list[Any]
+    """One for each parameter."""
+    arrays: dict[int, Argument]
+    extents: dict[str, int]
+    device: str
+
+
+def bind(signature: Signature, args: tuple[Any, ...], named: dict[str, Any]) -> Call:
+    """Allocates the outputs that were left out."""
+    params = signature.params
+    values = _in_order(params, args, named)
+    arrays: dict[int, Argument] = {}
+    extents: dict[str, int] = {}
+    for i, (param, value) in enumerate(zip(params, values, strict=True)):
+        if value is None and param.role != "output":
+            raise ArgumentError(f"{param.name} is missing. The kernel takes {_names(params)}.")
+        if value is not None and param.shape is None:
+            if library_of(value) or not isinstance(value, int | float):
+                raise ArgumentError(f"{param.name} must be a number, not {type(value).__name__}.")
+            extents[param.name] = int(value) if param.dtype.startswith("int") else 0
+        elif value is not None:
+            arrays[i] = _checked(param, value, extents)
+    if not arrays:
+        raise ArgumentError(f"Give at least one array, which says where to run. The kernel takes {_names(params)}.")
+    first = next(iter(arrays.values()))
+    _check_device(signature, first, arrays)
+    for i, param in enumerate(params):
+        if values[i] is None:
+            values[i] = first.library.empty_like(first.value, sized(param, extents), param.dtype)
+            arrays[i] = _checked(param, values[i], extents)
+    _check_writes(list(arrays.values()))
+    return Call(values, arrays, extents, first.layout.device)
+
+
+def sized(param: Param, extents: dict[str, int]) -> tuple[int, ...]:
+    try:
+        return tuple(extents[extent] if isinstance(extent, str) else extent for extent in param.shape or ())
+    except KeyError as unknown:
+        raise ArgumentError(f"The inputs do not give the extent {unknown} of {param.name}. Pass that array.") from None
+
+
+def _in_order(params: tuple[Param, ...], args: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+    if len(args) > len(params):
+        raise ArgumentError(f"The kernel takes {len(params)} arguments, {_names(params)}, but got {len(args)}.")
+    values = [*args, *[None] * (len(params) - len(args))]
+    for name, value in named.items():
+        matches = [i for i, param in enumerate(params) if param.name == name]
+        if name == "out" and not matches:
+            matches = [i for i, param in enumerate(params) if param.role == "output"]
+        if len(matches) != 1:
+            raise ArgumentError(f"{name!r} does not name one parameter. The kernel takes {_names(params)}.")
+        if values[matches[0]] is not None:
+            raise ArgumentError(f"{params[matches[0]].name} was given twice.")
+        values[matches[0]] = value
+    return values
+
+
+def _checked(param: Param, value: Any, extents: dict[str, int]) -> Argument:
+    library = library_of(value)
+    if library is None:
+        raise ArgumentError(f"{param.name} must be a NumPy, PyTorch, CuPy or TVM array, not {type(value).__name__}.")
+    layout = library.layout(value)
+    if layout.dtype != param.dtype:
+        raise ArgumentError(f"{param.name} must be {param.dtype}, not {layout.dtype}. Convert it, or tune for that type.")
+    if layout.shape != param.shape:
+        pairs = zip(param.shape or (), layout.shape, strict=False)
+        wanted = tuple(extents.setdefault(want, got) if isinstance(want, str) else want for want, got in pairs)
+        if wanted != layout.shape or len(layout.shape) != len(param.shape or ()):
+            raise ArgumentError(
+                f"{param.name} must have the shape {param.shape}, not {layout.shape}. Tune a kernel for that shape."
+            )
+    return Argument(param, value, library, layout)
+
+
+def _check_device(signature: Signature, first: Argument, arrays: dict[int, Argument]) -> None:
+    built_for = signature.architecture
+    if built_for and driver.compute_version(0) is None:
+        raise DeviceError(f"The kernel was built for an {built_for} GPU, and this machine has no CUDA GPU.")
+    for each in arrays.values():
+        device = each.layout.device
+        if not device.startswith("cuda:" if built_for else "cpu"):
+            raise ArgumentError(
+                f"{each.param.name} is on {device}, and the kernel runs on {'a GPU' if built_for else 'the CPU'}. "
+                "Move the array there."
+            )
+        if device != first.layout.device:
+            raise ArgumentError(f"{each.param.name} is on {device}, but {first.param.name} on {first.layout.device}.")
+    if built_for and not driver.can_run(built_for, index := int(first.layout.device[5:])):
+        major, minor = driver.compute_version(index) or (0, 0)
+        raise DeviceError(
+            f"The kernel was built for {built_for}, and {first.layout.device} is sm_{major}{minor}. "
+            f'Tune it again with target="cuda -arch=sm_{major}{minor}".'
+        )
+
+
+def _check_writes(arrays: list[Argument]) -> None:
+    spans = [each.layout.span for each in arrays]
+    for out, (low, high) in zip(arrays, spans, strict=True):
+        if out.param.role == "input":
+            continue
+        layout = out.layout
+        repeats = any(stride == 0 and n > 1 for stride, n in zip(layout.byte_strides, layout.shape, strict=True))
+        if not layout.writable or (repeats and 0 not in layout.shape):
+            raise ArgumentError(f"The output {out.param.name} is read-only or broadcast. Give an array of its own.")
+        for other, (start, end) in zip(arrays, spans, strict=True):
+            if other is not out and low < end and start < high:
+                raise ArgumentError(f"The output {out.param.name} overlaps {other.param.name}. Give it its own memory.")
+
+
+def _names(params: tuple[Param, ...]) -> str:
+    return f"({', '.join(param.name for param in params)})"

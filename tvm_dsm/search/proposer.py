@@ -1,0 +1,93 @@
+"""Proposes choices: the model's best, their neighbours, and crosses of the fastest measured ones."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..cost.residual import Residuals
+from ..errors import ScheduleError
+from .space import Choice, Space, neighbours
+
+_CLIMBERS, _CLIMBS = 12, 6
+_PARENTS = 6
+_SHORTLIST = 900
+_OPTIMISM = 1.2  # standard deviations
+
+
+class Proposer:
+    def __init__(self, space: Space, residuals: Residuals, seed: int, hints: Sequence[Choice] = ()) -> None:
+        """The first few `hints` are proposed before anything else."""
+        self._space, self._residuals, self._random = space, residuals, np.random.default_rng(seed)
+        self._predicted: dict[Choice, float] = {}
+        self._seen: set[Choice] = set()
+        self._plans: dict[Choice, Any] = {}
+        self._tried: set[Any] = set()
+        self._hints = list(hints[:_PARENTS])
+        self._consider([*space.starts(), *self._hints])
+        expanded: set[Choice] = set()
+        for _ in range(_CLIMBS):
+            climbers = [choice for choice in self._ranked() if choice not in expanded][:_CLIMBERS]
+            expanded.update(climbers)
+            self._consider(itertools.chain.from_iterable(neighbours(space, choice) for choice in climbers))
+
+    @property
+    def best(self) -> Choice:
+        """By prediction alone."""
+        return self._ranked()[0]
+
+    def exclude(self, choice: Choice) -> None:
+        """Never proposes this choice's plan."""
+        self._tried.add(self._space.plan(choice))
+
+    def propose(self, count: int) -> list[Choice]:
+        """Each pick is the most promising one, given that those before it will have been measured."""
+        choices = self._shortlist()
+        if not choices:
+            return []
+        mean, covariance = self._residuals.posterior(choices)
+        picked: list[int] = []
+        for n in range(min(count, len(choices))):
+            spread = np.sqrt(np.maximum(np.diag(covariance), 1e-9))
+            hope = mean - (_OPTIMISM if n % 4 else 0) * spread + 1e-6 * self._random.random(len(choices))
+            hope[[choice in self._hints for choice in choices]] = -np.inf
+            hope[picked] = np.inf
+            picked.append(best := int(hope.argmin()))
+            covariance = covariance - np.outer(covariance[best], covariance[best] / (spread[best] ** 2 + 1e-4))
+        return [choices[i] for i in picked]
+
+    def _shortlist(self) -> list[Choice]:
+        times = self._residuals.times_us
+        parents = sorted(times, key=times.__getitem__)[:_PARENTS]
+        near = [self._cross(a, b) for a, b in itertools.permutations(parents, 2) if a.sketch == b.sketch]
+        near += [other for parent in parents for other in neighbours(self._space, parent)]
+        self._consider(near)
+        ranked = self._ranked()
+        leaders = [c for sketch in self._space.sketches for c in [c for c in ranked if c.sketch == sketch][:40]]
+        distinct: dict[Any, Choice] = {}
+        for choice in itertools.chain(self._hints, near, leaders, ranked[: _SHORTLIST // 3], self._space.starts(), ranked):
+            if choice in self._predicted and len(distinct) < _SHORTLIST:
+                if choice not in self._plans:
+                    self._plans[choice] = self._space.plan(choice)
+                if self._plans[choice] not in self._tried:
+                    distinct.setdefault(self._plans[choice], choice)
+        return list(distinct.values())
+
+    @staticmethod
+    def _cross(a: Choice, b: Choice) -> Choice:
+        """The first part of one, and the rest of the other. Knobs of a part share a prefix, as in up.rows."""
+        first = a.values[0][0].rpartition(".")[0]
+        return b.but({name: value for name, value in a.values if name.rpartition(".")[0] == first})
+
+    def _consider(self, choices: Iterable[Choice]) -> None:
+        for choice in choices:
+            if choice not in self._seen:
+                self._seen.add(choice)
+                try:
+                    self._predicted[choice] = self._space.predict_us(choice)
+                except ScheduleError:
+                    continue
+
+    def _ranked(self) -> list[Choice]:
+        return sorted(self._predicted, key=self._predicted.__getitem__)

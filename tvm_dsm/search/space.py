@@ -1,0 +1,95 @@
+"""What the tuner needs of an operator family, and how a trace records a point of its space."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from tvm.s_tir import Schedule, Trace
+
+from ..schedule.nest import Expr, entry
+
+Knobs = Mapping[str, tuple[int, ...]]
+
+_RECORD = "tvm_dsm.choice"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A point of a space: a sketch, which fixes the trace's instructions, and a value for each of its knobs."""
+
+    sketch: str
+    values: tuple[tuple[str, int], ...]
+
+    @staticmethod
+    def of(sketch: str, values: Mapping[str, int]) -> "Choice":
+        return Choice(sketch, tuple(values.items()))
+
+    def but(self, changes: Mapping[str, int]) -> "Choice":
+        return Choice.of(self.sketch, dict(self.values) | dict(changes))
+
+
+class Space(Protocol):
+    """The choices for one function on one target."""
+
+    version: str
+    """It changes with the meaning of a choice, after which old times no longer count."""
+
+    sketches: Mapping[str, Knobs]
+
+    def starts(self) -> Sequence[Choice]:
+        """Legal choices to start from, with at least one of each sketch that has any."""
+
+    def plan(self, choice: Choice) -> Any:
+        """What the choice means, with no scheduling. Raises ScheduleError if it is illegal or excluded."""
+
+    def predict_us(self, choice: Choice) -> float:
+        """Raises ScheduleError as `plan` does."""
+
+    def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
+        """A vector for each part of the plan whose time varies on its own. A distance of 1 is a small change."""
+
+    def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
+        """Applies a sketch, whose knobs are sampled variables."""
+
+
+def apply(space: Space, choice: Choice, sch: Schedule) -> Schedule:
+    """Schedules a choice. Each knob becomes a decision of the trace, and a last annotation names them."""
+    knobs = {}
+    for name, value in choice.values:
+        options = list(space.sketches[choice.sketch][name])
+        knobs[name] = sch.sample_categorical(options, [1 / len(options)] * len(options), options.index(value))
+    space.schedule(sch, knobs, choice.sketch)
+    root = sch.get_sblock(entry(sch.mod).body.block.name_hint)
+    sch.annotate(root, _RECORD, " ".join([space.version, choice.sketch, *knobs]))
+    return sch
+
+
+def recorded(trace: Trace) -> tuple[str, Choice] | None:
+    """The version of the space and the choice that `apply` left in a trace, or None for another trace."""
+    notes = [inst for inst in trace.insts if inst.kind.name == "Annotate" and inst.attrs[0] == _RECORD]
+    if not notes:
+        return None
+    note = notes[-1].inputs[1]
+    version, sketch, *names = str(getattr(note, "value", note)).split()
+    samples = [inst for inst in trace.insts if inst.kind.name == "SampleCategorical"][: len(names)]
+    decisions = [trace.get_decision(inst) for inst in samples]
+    if len(samples) < len(names) or any(decision is None for decision in decisions):
+        return None
+    values = [int(inst.attrs[0][int(index)]) for inst, index in zip(samples, decisions, strict=True)]
+    return version, Choice(sketch, tuple(zip(names, values, strict=True)))
+
+
+def belongs(space: Space, choice: Choice) -> bool:
+    knobs = space.sketches.get(choice.sketch, {})
+    return list(knobs) == [name for name, _ in choice.values] and all(v in knobs[n] for n, v in choice.values)
+
+
+def neighbours(space: Space, choice: Choice) -> Iterator[Choice]:
+    """One knob moved by one or two places."""
+    for name, value in choice.values:
+        options = space.sketches[choice.sketch][name]
+        at = options.index(value)
+        for other in options[max(0, at - 2) : at + 3]:
+            if other != value:
+                yield choice.but({name: other})

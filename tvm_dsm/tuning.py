@@ -1,0 +1,199 @@
+"""`tune`: from a module to its best schedule."""
+
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Literal
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from .cost.residual import ResidualModel, Residuals
+from .errors import CacheMissError, OptionError, PatternError, ScheduleError, TuningError
+from .lower.stock import has_threads, stock_schedule
+from .measure.problem import AnyFunction
+from .meta_schedule_rules import FuseChain
+from .records import Record, Records
+from .result import Result
+from .runtime.driver import can_run
+from .schedule.nest import entry, private_copy
+from .search.family import Family
+from .search.proposer import Proposer
+from .search.space import Choice, apply, belongs, recorded
+from .search.strategy import GuidedSearch
+from .target import gpu_architecture, parse_target
+from .trials import Trials
+
+
+def tune(
+    mod: tvm.IRModule | tirx.PrimFunc,
+    target: str | dict[str, Any] | Target,
+    *,
+    max_trials: int = 64,
+    time_budget: float | None = None,
+    seed: int = 0,
+    work_dir: str | os.PathLike[str] | None = None,
+    cache: Literal["use", "refresh", "only"] = "use",
+    space: Mapping[str, Any] | None = None,
+    rules: Sequence[ms.ScheduleRule] | None = None,
+    strategy: ms.SearchStrategy | None = None,
+    cost_model: ms.CostModel | None = None,
+    deterministic: bool = True,
+    allow_tf32: bool = False,
+) -> Result:
+    """Finds a fast schedule for a function. docs/api.md describes each option."""
+    started = time.monotonic()
+    _check_options(max_trials, time_budget, seed, work_dir, cache, space)
+    _check_parts(rules, strategy, cost_model)
+    task = _Task.of(_as_module(mod), parse_target(target), rules, space, deterministic)
+    with Records(Path(work_dir) if work_dir is not None else None, task.mod, task.target) as store:
+        if not task.rules:
+            return task.fallback(store)
+        stored = store.stored()
+        records = [record for record in stored if task.is_current(record)]
+        if cache == "refresh" and max_trials and task.has_device:
+            records = []
+        if not any(record.time_us for record in records):
+            if cache == "only":
+                raise CacheMissError(f'{store.folder} has no record for this function and target. Tune with cache="use".')
+            records = []  # the failures may have been the machine's
+        count = max_trials - len(records) if cache != "only" and task.has_device and time_budget != 0 else 0
+        if count > 0:
+            problem = task.family.problem if task.family else AnyFunction(task.mod)
+            with Trials(task.mod, task.target, problem, count) as trials:
+                guided, models = task.search_parts(records, stored, cost_model, seed)
+                deadline = math.inf if time_budget is None else started + time_budget
+                trials.run(task.rules, strategy or guided, models, store, seed, deadline)
+            records += trials.records
+            if not any(record.time_us for record in records):
+                reason = trials.failures[0] if trials.failures else "The rules gave no legal schedule."
+                raise TuningError(f"None of {len(trials.records)} candidates worked. The first failure: {reason}")
+        return task.best(records, store, seed)
+
+
+@dataclass(frozen=True)
+class _Task:
+    mod: tvm.IRModule
+    target: Target
+    rules: Sequence[Sequence[ms.ScheduleRule]]
+    """The family's rule, and then the others, in two groups. Empty when nothing but the stock rules applies."""
+    has_foreign_rules: bool
+    family: Family | None
+    reason: str
+
+    @staticmethod
+    def of(mod: tvm.IRModule, target: Target, rules: Any, pins: Any, deterministic: bool) -> "_Task":
+        given = [FuseChain()] if rules is None else list(rules)
+        foreign = [rule for rule in given if not hasattr(rule, "family")]
+        others, reason = [foreign] if foreign else [], "no rule was given"
+        for rule in (rule for rule in given if hasattr(rule, "family")):
+            try:
+                family = rule.family(mod, target, pins, deterministic)
+            except PatternError as error:
+                reason = str(error)
+                continue
+            return _Task(mod, target, [[rule.within(family.space)], *others], bool(foreign), family, "")
+        if pins:
+            raise OptionError(f"space has no decision to pin, as tvm_dsm has no plan for this function: {reason}.")
+        return _Task(mod, target, others, bool(foreign), None, reason)
+
+    @property
+    def has_device(self) -> bool:
+        architecture = gpu_architecture(self.target)
+        return architecture is None or can_run(architecture)
+
+    def choice_of(self, record: Record) -> Choice | None:
+        """The record's choice, if the space still allows it."""
+        found = recorded(record.trace)
+        if found is None or self.family is None or not belongs(self.family.space, found[1]):
+            return None
+        try:
+            self.family.space.plan(found[1])
+        except ScheduleError:
+            return None
+        return found[1]
+
+    def is_current(self, record: Record) -> bool:
+        found = recorded(record.trace)
+        if found is None or self.family is None:
+            return found is None and self.has_foreign_rules
+        return found[0] == self.family.space.version and self.choice_of(record) is not None
+
+    def search_parts(self, records: list[Record], stored: list[Record], model: Any, seed: int) -> tuple[Any, list[Any]]:
+        if self.family is None:
+            return GuidedSearch(None, None, model is not None, seed), [model or ms.cost_model.RandomModel(seed=seed)]
+        residuals = Residuals(self.family.space)
+        # The best of the records that no longer count are where the search starts.
+        stale = [self.choice_of(record) for record in stored if record.time_us and record not in records]
+        proposer = Proposer(self.family.space, residuals, seed, [choice for choice in stale if choice])
+        for record in records:
+            if choice := self.choice_of(record):
+                proposer.exclude(choice)
+                if record.time_us:
+                    residuals.times_us[choice] = record.time_us
+        models = [ResidualModel(residuals)] if model is None else [model, ResidualModel(residuals)]
+        return GuidedSearch(self.family.space, proposer, model is not None, seed), models
+
+    def best(self, records: list[Record], store: Records, seed: int) -> Result:
+        sch = Schedule(private_copy(self.mod))
+        timed = [record for record in records if record.time_us]
+        if timed:
+            best = min(timed, key=lambda record: record.time_us or 0)
+            best.trace.apply_to_schedule(sch, remove_postproc=True)
+            time_us, ours = best.time_us, recorded(best.trace) is not None
+        elif self.family:
+            space = self.family.space
+            choice = Proposer(space, Residuals(space), seed).best
+            sch, time_us, ours = apply(space, choice, sch), space.predict_us(choice), True
+        else:
+            return self.fallback(store)
+        plan, traffic = self.family.describe(entry(sch.mod)) if self.family and ours else (None, None)
+        floor = self.family.floor_us if self.family else None
+        return Result(plan, sch, self.target, store.database, time_us, floor, len(records), bool(timed), None, traffic)
+
+    def fallback(self, store: Records) -> Result:
+        sch = stock_schedule(self.mod, self.target)
+        reason = self.reason
+        if gpu_architecture(self.target) and not has_threads(entry(sch.mod)):
+            reason += "; none of those rules takes it either, so it runs on one thread"
+        return Result(None, sch, self.target, store.database, None, None, 0, False, reason)
+
+
+def _as_module(mod: object) -> tvm.IRModule:
+    if isinstance(mod, tirx.PrimFunc):
+        mod = tvm.IRModule({"main": mod})
+    if not isinstance(mod, tvm.IRModule):
+        raise OptionError(f"tune takes an IRModule or a PrimFunc, not {type(mod).__name__}.")
+    if len(mod.functions) != 1 or not isinstance(entry(mod), tirx.PrimFunc):
+        names = [var.name_hint for var in mod.functions]
+        raise OptionError(f"tune takes a module with one TensorIR function, and this one has {names}. Pass one of them.")
+    return private_copy(mod)
+
+
+def _check_options(max_trials: Any, time_budget: Any, seed: Any, work_dir: Any, cache: Any, space: Any) -> None:
+    checks = (
+        ("max_trials", max_trials, isinstance(max_trials, Integral) and 0 <= int(max_trials) < 2**31, "0 or more"),
+        ("time_budget", time_budget, time_budget is None or (isinstance(time_budget, Real) and float(time_budget) >= 0), "seconds"),
+        ("seed", seed, isinstance(seed, int) and seed >= 0, "an integer, 0 or more"),
+        ("work_dir", work_dir, work_dir is None or isinstance(work_dir, str | os.PathLike), "a path"),
+        ("cache", cache, cache in ("use", "refresh", "only"), '"use", "refresh" or "only"'),
+        ("space", space, space is None or isinstance(space, Mapping), 'a dict, such as {"cluster": [2, 4]}'),
+    )
+    for name, value, is_valid, expected in checks:
+        if not is_valid:
+            raise OptionError(f"{name} must be {expected}, not {value!r}.")
+
+
+def _check_parts(rules: Any, strategy: Any, cost_model: Any) -> None:
+    if rules is not None and not (isinstance(rules, Sequence) and all(isinstance(r, ms.ScheduleRule) for r in rules)):
+        raise OptionError("rules must be a list of MetaSchedule ScheduleRules.")
+    for name, part, kind in (("strategy", strategy, ms.SearchStrategy), ("cost_model", cost_model, ms.CostModel)):
+        if part is not None and not isinstance(part, kind):
+            raise OptionError(f"{name} must be a MetaSchedule {kind.__name__}, not {type(part).__name__}.")
