@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from .chain_starts import fused_starts, gemm_starts
 _SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
 _PREFETCH = (0, 2, 4, 8, 16, 32)
 _STARTS = 60
+_PER_CUT = 4
 _PAIRS_OF_BEST = 4
 
 
@@ -130,7 +132,7 @@ class ChainSpace:
                 except ScheduleError:
                     continue
             timed.sort(key=lambda pair: pair[0])
-            ranked.append([{part + name: value for name, value in each.items()} for _, each in timed[:_STARTS]])
+            ranked.append([{part + name: value for name, value in each.items()} for _, each in _varied(timed)])
         for places in itertools.product(*(range(len(each)) for each in ranked)):
             if min(places) < _PAIRS_OF_BEST:
                 parts = [each[i] for each, i in zip(ranked, places, strict=True)]
@@ -158,6 +160,17 @@ class ChainSpace:
             if not sketches:
                 raise OptionError(f"space: no plan has {pin} = {wanted!r}. It can be {sorted(offered)}.")
         return dict(sketches)
+
+
+def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict[str, int]]]:
+    """The best few of each way to cut the rows and the sum. Many differ only in their multicast."""
+    counts: Counter[tuple[int, ...]] = Counter()
+    kept = []
+    for time_us, v in timed:
+        counts[cut := (v["rows"], v["reducers"], v["splits"], v["shared_kb"])] += 1
+        if counts[cut] <= _PER_CUT:
+            kept.append((time_us, v))
+    return kept[:_STARTS]
 
 
 def _upto(options: Sequence[int], needed: int) -> tuple[int, ...]:

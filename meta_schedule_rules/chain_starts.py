@@ -7,7 +7,7 @@ from tvm_dsm.dataflow.sizes import ChainSize, GemmSize, ceil_div
 from tvm_dsm.hardware import H100
 from tvm_dsm.search.space import Knobs
 
-_USUAL = {"depth": 64, "prefetch": 8, "release": 2, "shared_kb": 113}
+_USUAL = {"depth": 64, "prefetch": 4, "release": 2, "shared_kb": 113}
 
 Values = dict[str, int]
 
@@ -50,8 +50,8 @@ def _grid(knobs: Knobs, varied: str) -> Iterator[Values]:
 
 def _budgets(knobs: Knobs, values: Values) -> Iterator[Values]:
     """Half an SM lets the next kernel start beside this one, and a whole one gives deeper rings."""
-    for shared_kb in sorted({values["shared_kb"], knobs["shared_kb"][-1]}):
-        yield values | {"shared_kb": shared_kb}
+    yield values
+    yield values | {"shared_kb": knobs["shared_kb"][-1]}
 
 
 def _covering(options: tuple[int, ...], needed: int) -> int:

@@ -11,6 +11,7 @@ from tvm import te, topi
 
 import tvm_dsm
 from tvm_dsm.schedule import as_serial
+from tvm_dsm.schedule.nest import entry
 
 HOPPER = "cuda -arch=sm_90a"
 
@@ -41,7 +42,7 @@ class Program:
     def inputs(self, seed=0):
         rng = np.random.default_rng(seed)
         arrays = []
-        for param in list(self.mod["main"].params)[:-1]:
+        for param in list(entry(self.mod).params)[:-1]:
             shape = [int(extent) for extent in param.shape]
             scale = max(shape) ** -0.5 if param.name.startswith("W") else 1
             arrays.append((rng.standard_normal(shape) * scale).astype(numpy_dtype(str(param.dtype))))

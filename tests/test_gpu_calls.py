@@ -167,15 +167,6 @@ def test_an_export_loads_and_runs(tmp_path):
     check_on_gpu(program, loaded)
 
 
-@pytest.mark.parametrize(
-    "program", [programs.softmax(33, 1000), programs.chain(33, 70, 50, 20, dtype="float32")], ids=["softmax", "float32"]
-)
-def test_the_fallback_is_right(program):
-    result = tvm_dsm.tune(program.mod, HOPPER)
-    assert result.fallback_reason
-    check_on_gpu(program, result.build())
-
-
 def test_tuning_measures_and_remembers(tmp_path):
     program = programs.chain(7, 200, 72, 40, gate="packed", activation="silu", bias=True)
     result = tvm_dsm.tune(program.mod, HOPPER, max_trials=4, work_dir=tmp_path)

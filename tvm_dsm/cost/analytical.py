@@ -15,31 +15,36 @@ from ..hardware import H100
 class Rates:
     """Microseconds, and bytes for each microsecond."""
 
-    launch: float = 1.3
-    cold_start: float = 1.0
-    cluster: float = 0.1
-    per_cta: float = 0.002
-    l2: float = 5.5e6
-    sm_intake: float = 9e4
-    dram: float = 2.9e6
-    cycle: float = 1 / 1700
-    step: float = 0.03
-    tma_box: float = 0.02
-    refill: float = 0.7
-    refill_from_dram: float = 0.4
-    exchange: float = 0.3
-    exchange_rate: float = 4e4
-    exchange_peer: float = 0.02
-    handover: float = 0.2
-    store_rate: float = 3e4
-    finish: float = 1.6
-    second_product: float = 0.25
-    held: float = 0.1
-    crowding: float = 0.1
-    narrow: float = 0.1
-    prefetch_window: float = 8e6
-    early_overlap: float = 0.7
-    softness: float = 3.0
+    launch: float = 0.959
+    cold_start: float = 0.552
+    cluster: float = 0.0552
+    per_cta: float = 0.00224
+    l2: float = 1.12e+07
+    sm_intake: float = 1.75e+05
+    dram: float = 3.06e+06
+    dram_latency: float = 0.172
+    cycle: float = 0.00051
+    step: float = 0.00312
+    tma_box: float = 0.0175
+    refill: float = 0.976
+    refill_from_dram: float = 0.205
+    refill_in_lockstep: float = 0.0642
+    exchange: float = 0.0606
+    exchange_rate: float = 1.99e+04
+    exchange_peer: float = 0.00248
+    handover: float = 0.211
+    store_rate: float = 1.49e+05
+    finish: float = 1.8
+    second_product: float = 0.117
+    held: float = 0.11
+    crowding: float = 0.0728
+    narrow: float = 0.3
+    prefetch_window: float = 4e6
+    prefetch_excess: float = 0.578
+    early_release: float = 0.322
+    late_release: float = 0.0325
+    head_start: float = 0.312
+    softness: float = 4.3
 
 
 @dataclass(frozen=True)
@@ -85,13 +90,13 @@ def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates
 def _kernel_us(work: _Work, before: _Work, rates: Rates) -> float:
     plan, footprint, load = work.plan, work.footprint, work.ctas_per_sm
     hidden = _overlap(footprint, before.footprint) if before.plan.splits == 1 else 1.0
-    timely = 1.0 if before.plan.pipeline.release == Release.AFTER_LOADS else rates.early_overlap
-    fetched = hidden * timely * min(work.prefetchable, rates.prefetch_window)
+    fetched = min(work.prefetchable, rates.prefetch_window) * (hidden + (1 - hidden) * min(1.0, rates.head_start))
     cold = 1 - fetched / work.weight_bytes
     early = 1 - hidden * work.preloaded
     waves = ceil_div(load, footprint.per_sm)
     steps = sum(ring.steps for ring in footprint.rings)
-    refill = rates.refill + (0 if plan.pipeline.prefetch else rates.refill_from_dram * cold)
+    sharers = (plan.cluster_cols if plan.multicast_input else 1) * plan.cluster_rows
+    refill = rates.refill + rates.refill_from_dram * cold + rates.refill_in_lockstep * math.log2(sharers)
     narrow = 1 + rates.narrow * (plan.depth < 64)
     limits = (
         cold * work.weight_bytes / rates.dram,
@@ -109,7 +114,12 @@ def _kernel_us(work: _Work, before: _Work, rates: Rates) -> float:
         tail += plan.rounds * plan.strip * rates.held * (plan.placement != "register")
     tail = waves * tail + load * (work.exchange_bytes / rates.exchange_rate + work.store_bytes / rates.store_rate)
     start = rates.launch + rates.cluster * (plan.cluster > 1) + rates.per_cta * footprint.ctas
-    start += (waves - hidden) * rates.cold_start
+    start += (waves - hidden) * rates.cold_start + rates.dram_latency * min(1.0, 4 * cold)
+    start += rates.prefetch_excess * (work.prefetchable - fetched) / rates.dram
+    if plan.pipeline.release == Release.AFTER_LOADS:
+        start += rates.late_release
+    else:  # the next kernel's CTAs take room, and their prefetches take bandwidth
+        start += rates.early_release * (stream / 10 + (plan.pipeline.release == Release.AT_START))
     finish = rates.finish * (1 + plan.atomic) + work.partial_bytes / rates.l2 if plan.splits > 1 else 0
     # Where two CTAs fit on an SM, some land together while other SMs stay idle.
     crowding = 1 + rates.crowding * (footprint.per_sm > load) * min(1.0, footprint.ctas / H100.sms)
@@ -144,7 +154,7 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
         footprint,
         _ctas_per_sm(footprint, plan.cluster),
         size.weight_bytes,
-        prefetchable=size.weight_bytes * min(1, (ring.stages + plan.pipeline.prefetch) / ring.steps),
+        prefetchable=size.weight_bytes * min(1, (second * ring.stages + plan.pipeline.prefetch) / ring.steps),
         l2_bytes=gemm_traffic(size, plan, footprint).l2,
         intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + cols),
         preloaded=second * weight_share * ring.stages / ring.steps,
@@ -172,7 +182,7 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
         _ctas_per_sm(footprint, plan.cluster),
         up.weight_bytes + down.weight_bytes,
         prefetchable=sum(
-            stage.weight_bytes * min(1, (ring.stages + plan.pipeline.prefetch) / ring.steps)
+            stage.weight_bytes * min(1, plan.pipeline.prefetch / ring.steps)
             for stage, ring in zip(size, footprint.rings, strict=True)
         ),
         l2_bytes=fused_traffic(size, plan, footprint).l2,

@@ -138,6 +138,7 @@ class _Reader:
 
     def _slice(self, product: Nest, load: Expr, cols: int) -> tuple[int, int]:
         """The first column of the product that this load takes, and the step to the next."""
+        _factors(product)
         width = shape_of(load.source)[-1] if len(load.source.shape) else 1
         form = linear_form(flat_index(load.source, load.indices), [(self.row, self.rows), (self.col, cols)])
         if form and (self.rows == 1 or form[0] == width) and math.prod(shape_of(load.source)) == self.rows * width:

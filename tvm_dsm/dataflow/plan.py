@@ -16,8 +16,8 @@ class Release(IntEnum):
 class Pipeline:
     shared_kb: int = 227
     """The shared memory that a CTA may use. The rings get what the rest leaves."""
-    prefetch: int = 0
-    """How many steps beyond the ring the weights are fetched into L2."""
+    prefetch: int = 4
+    """How many steps of the weights are fetched into L2 while the launch before is still running."""
     release: Release = Release.AFTER_WAIT
 
 

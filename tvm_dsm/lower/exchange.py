@@ -13,7 +13,7 @@ from .tile import Tile
 
 _SEND = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
 _SEND_TILE = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
-ROTATE = False
+_LARGE_EXCHANGE = 32 << 10  # bytes
 
 
 class Mailbox:
@@ -93,11 +93,13 @@ class ReduceScatter:
             mailbox.vacate()
         with cta.when(use + self._handovers > 0):
             mailbox.wait_until_vacant(use + self._handovers - 1)
-        for later in (True, False) if ROTATE else (None,):
+        # With much to send, each CTA starts at its successor, so that they do not all queue at one SM.
+        rotates = sums.count // 4 * inbox.slot_bytes >= _LARGE_EXCHANGE
+        for is_due in (lambda m: group.index < m, lambda m: group.index >= m) if rotates else (lambda m: True,):
             for member in range(ceil_div(sums.groups, share)):
                 owned = range(min(share, sums.groups - member * share))
                 quads = [(b * share + g, sums.quad(member * share + g, b)) for b in range(sums.branches) for g in owned]
-                with cta.when(True if later is None else group.index < member if later else group.index >= member):
+                with cta.when(is_due(member)):
                     inbox.send(member, quads)
         mine = tirx.max(0, tirx.min(share, sums.groups - self.first_group))
         mailbox.receive(use, (group.size - 1) * sums.branches * inbox.slot_bytes * mine)

@@ -21,7 +21,7 @@ from .emit import Code, new_buffer
 
 _ALIGNMENT = 16  # bytes, for TMA and vector stores
 _SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}
-_PROMOTE_TO_256_BYTES = 3  # a tile row is half a DRAM burst pair; the next step wants the other half
+_PROMOTE_TO_128_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Host:
         encode = tirx.call_packed(
             "runtime.cuTensorMapEncodeTiled",
             *(descriptor, dtype_of(array), 2, start, *extents, stride, *box, 1, 1),
-            *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_256_BYTES, 0),
+            *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_128_BYTES, 0),
         )
         self._code.do(encode)
         return descriptor

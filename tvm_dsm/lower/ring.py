@@ -14,7 +14,6 @@ from .tile import Tile
 
 _LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _PREFETCH = "cp.async.bulk.prefetch.tensor.2d.L2.global"
-EVICT = False
 
 
 @dataclass(frozen=True)
@@ -79,8 +78,9 @@ class Ring:
             self._expect(stage)
             self._load(stage, settled=True)
         for operand in self.operands:
-            last = min(self.size.steps, stages + self._prefetch)
-            with cta.when(operand.prefetches), cta.loop("step", last, start=stages if operand.settled else 0) as step:
+            first = stages if operand.settled else 0
+            last = min(self.size.steps, first + self._prefetch)
+            with cta.when(operand.prefetches), cta.loop("step", last, start=first) as step:
                 self._fetch_into_l2(operand, step)
 
     def produce(self) -> None:
@@ -91,9 +91,6 @@ class Ring:
             self._empty.wait(step % stages, step // stages - 1)
             self._expect(step)
             self._load(step)
-            for operand in self.operands if self._prefetch else ():
-                with cta.when(all_of(operand.prefetches, step + self._prefetch < self.size.steps)):
-                    self._fetch_into_l2(operand, step + self._prefetch)
 
     def wait(self, step: Expr) -> None:
         self._full.wait(step % self.size.stages, step // self.size.stages)
@@ -124,8 +121,6 @@ class Ring:
                 continue
             group, tile = operand.sharers, self.tile_address(index, step)
             suffix, mask = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
-            if EVICT and operand.prefetches is not False:
-                suffix, mask = suffix + ".L2::cache_hint", [*mask, tirx.const(0x12F0000000000000, "uint64")]
             for source in operand.sources:
                 with self._cta.when(all_of(self._loads(group, stage), source.condition)):
                     for offset, at in operand.tile.boxes(source.part, *operand.origin(step)):

@@ -1,6 +1,7 @@
 """Proposes choices: the model's best, their neighbours, and crosses of the fastest measured ones."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,10 +11,10 @@ from ..cost.residual import Residuals
 from ..errors import ScheduleError
 from .space import Choice, Space, neighbours
 
-_CLIMBERS, _CLIMBS = 12, 6
+_CLIMBERS, _CLIMBS = 20, 6
 _PARENTS = 6
 _SHORTLIST = 900
-_OPTIMISM = 1.2  # standard deviations
+_OPTIMISM = 2.0  # standard deviations
 
 
 class Proposer:
@@ -26,11 +27,15 @@ class Proposer:
         self._tried: set[Any] = set()
         self._hints = list(hints[:_PARENTS])
         self._consider([*space.starts(), *self._hints])
-        expanded: set[Choice] = set()
-        for _ in range(_CLIMBS):
-            climbers = [choice for choice in self._ranked() if choice not in expanded][:_CLIMBERS]
-            expanded.update(climbers)
-            self._consider(itertools.chain.from_iterable(neighbours(space, choice) for choice in climbers))
+        # Each climb keeps to one start, so that the pool does not collapse round a single plan.
+        for choice in self._diverse(self._ranked()[:_SHORTLIST], _CLIMBERS):
+            for _ in range(_CLIMBS):
+                around = [choice, *neighbours(space, choice)]
+                self._consider(around)
+                best = min(around, key=lambda each: self._predicted.get(each, math.inf))
+                if best == choice:
+                    break
+                choice = best
 
     @property
     def best(self) -> Choice:
@@ -42,16 +47,19 @@ class Proposer:
         self._tried.add(self._space.plan(choice))
 
     def propose(self, count: int) -> list[Choice]:
+        return self._diverse(self._shortlist(), count)
+
+    def _diverse(self, choices: list[Choice], count: int) -> list[Choice]:
         """Each pick is the most promising one, given that those before it will have been measured."""
-        choices = self._shortlist()
         if not choices:
             return []
         mean, covariance = self._residuals.posterior(choices)
+        hinted = [choice in self._hints for choice in choices]
         picked: list[int] = []
         for n in range(min(count, len(choices))):
             spread = np.sqrt(np.maximum(np.diag(covariance), 1e-9))
             hope = mean - (_OPTIMISM if n % 4 else 0) * spread + 1e-6 * self._random.random(len(choices))
-            hope[[choice in self._hints for choice in choices]] = -np.inf
+            hope[hinted] = -np.inf
             hope[picked] = np.inf
             picked.append(best := int(hope.argmin()))
             covariance = covariance - np.outer(covariance[best], covariance[best] / (spread[best] ** 2 + 1e-4))
