@@ -37,4 +37,6 @@ def parse(name):
 def module(name, dtype="float16"):
     gated, rows, hidden, width, out_width = parse(name)
     activation = "silu" if gated else "relu"
-    return tvm_dsm.workloads.ffn(rows, width, hidden, out_width=out_width, gated=gated, activation=activation, dtype=dtype)
+    return tvm_dsm.workloads.ffn(
+        rows, width, hidden, out_width=out_width, gated=gated, activation=activation, dtype=dtype
+    )

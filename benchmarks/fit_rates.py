@@ -54,7 +54,7 @@ def main():
         print(f"    {field.name}: float = {value:.3g}")
     for (name, _, _, times), error in zip(chains, errors(fitted), strict=True):
         favourite = times[np.argmin(error + np.log(times))] / times.min()
-        print(f"{name:28} {len(times):4} plans  bias {error.mean():+.2f}  spread {error.std():.2f}  favourite {favourite:.2f}")
+        print(f"{name:20} {len(times)} plans  bias {error.mean():+.2f}  spread {error.std():.2f}  pick {favourite:.2f}")
 
 
 if __name__ == "__main__":

@@ -135,14 +135,17 @@ def _flatten(sch: Schedule, handle: SBlockRV) -> None:
     """Gives a block the loops (row, column), and then its term if it is a product."""
     block = sch.get(handle)
     store = block.body
-    *batch, cols = shape_of(store.buffer)
+    batch = shape_of(store.buffer)[:-1]
     axes = list(block.iter_vars)
     terms = [axis for axis in axes if axis.iter_type == tirx.IterVar.CommReduce]
     in_order = len(axes) == 2 + len(terms) and all(a.var.same_as(i) for a, i in zip(axes, store.indices, strict=False))
     loops = sch.get_loops(handle)
     values = next(n for n in _realizes(sch) if n.block.same_as(block)).iter_values
-    if len(batch) == 1 and in_order and len(loops) == len(axes) and all(
-        sch.get(loop).loop_var.same_as(value) for loop, value in zip(loops, values, strict=True)
+    if (
+        len(batch) == 1
+        and in_order
+        and len(loops) == len(axes)
+        and all(sch.get(loop).loop_var.same_as(value) for loop, value in zip(loops, values, strict=True))
     ):
         return
     if any(int(axis.dom.extent) == 1 for axis in terms):

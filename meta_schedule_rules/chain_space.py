@@ -46,7 +46,7 @@ class ChainSpace:
             sketches["global"] |= {part + name: options for name, options in knobs.items()}
         for level in ("register", "shared", "dsm") if len(self.size) == 2 else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
-                sketches[name] = _fused_knobs(*self.size, level) | shared | {"release": (0, 1, 2)}
+                sketches[name] = _fused_knobs(self.size[0], self.size[1], level) | shared | {"release": (0, 1, 2)}
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
         self._clusters: Sequence[int] = range(1, H100.max_cluster + 1)
         self.sketches: Mapping[str, Knobs] = self._narrowed(sketches, dict(pins or {}))
@@ -72,16 +72,17 @@ class ChainSpace:
 
     def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
         plan = self._unchecked(choice)
-        kernels = plan.kernels if isinstance(plan, GlobalPlan) else (plan,)
         parts = self._parts if isinstance(plan, GlobalPlan) else ("fused",)
         found = {}
+        kernels: Sequence[GemmPlan | FusedPlan] = plan.kernels
         for part, kernel, footprint in zip(parts, kernels, footprints(self.size, plan), strict=True):
-            counts = [kernel.rows, kernel.cols, kernel.depth, kernel.cluster_rows, kernel.cluster_cols]
-            counts += [kernel.reducers, kernel.splits**2, footprint.ctas**2, footprint.shared_bytes**2]
-            counts += [1 + kernel.pipeline.prefetch / 4, min(footprint.per_sm, 3) ** 2]
+            ahead = max(ring.steps - ring.stages * (part == "down.") for ring in footprint.rings)
+            counts: list[float] = [kernel.rows, kernel.cols, kernel.depth, kernel.cluster_rows, kernel.cluster_cols]
+            counts += [kernel.reducers**2, kernel.splits**2, footprint.ctas**2, footprint.shared_bytes**2]
+            counts += [1 + min(ahead, kernel.pipeline.prefetch) / 2, min(footprint.per_sm, 3) ** 2]
             flags = [kernel.multicast_input, kernel.atomic, *(kernel.pipeline.release == each for each in Release)]
             if isinstance(kernel, FusedPlan):
-                counts += [kernel.hidden, kernel.shufflers, kernel.exchangers, kernel.col_steps, kernel.rounds]
+                counts += [kernel.hidden, kernel.shufflers, kernel.exchangers, kernel.col_steps, kernel.strip]
                 flags += [kernel.placement == "register"]
             found[part] = np.array([*map(math.log2, counts), *flags], float)
         return found
@@ -113,11 +114,9 @@ class ChainSpace:
         values = dict(choice.values)
         if choice.sketch == "global":
             plan: Plan = GlobalPlan(tuple(_gemm_plan(_of_part(values, part)) for part in self._parts))
-            kernels: Sequence[GemmPlan | FusedPlan] = plan.kernels  # type: ignore[union-attr]
         else:
             plan = _fused_plan(self.size[0], choice.sketch, values)
-            kernels = [plan]
-        if any(kernel.cluster not in self._clusters for kernel in kernels):
+        if any(kernel.cluster not in self._clusters for kernel in plan.kernels):
             raise ScheduleError(f"The space allows clusters of {list(self._clusters)} CTAs.")
         return plan
 
@@ -227,7 +226,7 @@ def _gemm_plan(v: Mapping[str, int]) -> GemmPlan:
 
 def _fused_plan(up: GemmSize, sketch: str, v: Mapping[str, int]) -> FusedPlan:
     level, _, apart = sketch.partition("+")
-    own = {name: v[name] for name in ("hidden", "shufflers", "exchangers", "strip", "col_steps")}
+    own: dict[str, Any] = {name: v[name] for name in ("hidden", "shufflers", "exchangers", "strip", "col_steps")}
     return FusedPlan(
         **_common(v),
         **own,

@@ -9,12 +9,15 @@ import pytest
 import tvm
 from programs import HOPPER
 from tvm import te
+from tvm.support.cc import get_cc
 
 import tvm_dsm
 from tvm_dsm.errors import ArgumentError, DeviceError, FormatError
 from tvm_dsm.runtime import driver
 
 PROGRAM = programs.chain(8, 16, 8, 8)
+
+needs_linker = pytest.mark.skipif(not get_cc(), reason="exporting needs a C++ compiler")
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +70,9 @@ def test_a_wrong_call_is_refused(kernel, call, message):
         call(kernel, *PROGRAM.inputs())
 
 
-@pytest.mark.parametrize(("version", "error", "message"), [(None, DeviceError, "no CUDA GPU"), ((9, 0), ArgumentError, "X is on cpu")])
+@pytest.mark.parametrize(
+    ("version", "error", "message"), [(None, DeviceError, "no CUDA GPU"), ((9, 0), ArgumentError, "X is on cpu")]
+)
 def test_a_gpu_kernel_refuses_the_cpu(monkeypatch, version, error, message):
     kernel = tvm_dsm.tune(PROGRAM.mod, HOPPER, max_trials=0).build()
     monkeypatch.setattr(driver, "compute_version", lambda device: version)
@@ -77,7 +82,13 @@ def test_a_gpu_kernel_refuses_the_cpu(monkeypatch, version, error, message):
 
 @pytest.mark.parametrize(
     ("architecture", "version", "runs"),
-    [("sm_90a", (9, 0), True), ("sm_90a", (10, 0), False), ("sm_90a", (8, 9), False), ("sm_80", (8, 6), True), ("sm_86", (8, 0), False)],
+    [
+        ("sm_90a", (9, 0), True),
+        ("sm_90a", (10, 0), False),
+        ("sm_90a", (8, 9), False),
+        ("sm_80", (8, 6), True),
+        ("sm_86", (8, 0), False),
+    ],
 )
 def test_which_gpus_run_a_kernel(monkeypatch, architecture, version, runs):
     monkeypatch.setattr(driver, "compute_version", lambda device: version)
@@ -92,13 +103,16 @@ def test_a_symbolic_shape_and_two_outputs():
     assert (a.tolist(), b.tolist()) == ([1, 2, 3], [0, 2, 4])
 
 
+@needs_linker
 def test_an_export_loads_in_a_new_process(kernel, tmp_path):
     path = tmp_path / "an ffn; $(echo).so"
     kernel.export(path)
-    script = "import sys, numpy, tvm_dsm; k = tvm_dsm.load(sys.argv[1]); print(k(*(numpy.ones(p.shape, p.dtype) for p in k.params[:3]))[0, 0])"
+    script = "import sys, numpy, tvm_dsm; k = tvm_dsm.load(sys.argv[1]);"
+    script += "print(k(*(numpy.ones(p.shape, p.dtype) for p in k.params[:3]))[0, 0])"
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True).strip() == "128.0"
 
 
+@needs_linker
 def test_a_file_that_was_exported_over_loads_anew(kernel, tmp_path):
     path, other = tmp_path / "k.so", programs.chain(8, 16, 8, 8, activation="silu")
     kernel.export(path)
@@ -110,6 +124,7 @@ def test_a_file_that_was_exported_over_loads_anew(kernel, tmp_path):
     PROGRAM.check(tvm_dsm.load(path)(*PROGRAM.inputs()), PROGRAM.inputs())
 
 
+@needs_linker
 def test_a_missing_foreign_cut_or_later_file_is_refused(kernel, tmp_path):
     kernel.export(tmp_path / "whole.so")
     whole = (tmp_path / "whole.so").read_bytes()

@@ -27,8 +27,14 @@ def scripted(X: T.Buffer((20, 32), "float16"), W: T.Buffer((32, 48), "float16"),
 
 
 def with_topi(index=int):
-    x, w1, w2 = half("X", index(2), index(9), index(32)), half("W1", index(40), index(32)), half("W2", index(24), index(40))
-    hidden = topi.nn.relu(topi.nn.matmul(topi.reshape(x, (index(18), index(32))), topi.transpose(w1), out_dtype="float32"))
+    x, w1, w2 = (
+        half("X", index(2), index(9), index(32)),
+        half("W1", index(40), index(32)),
+        half("W2", index(24), index(40)),
+    )
+    hidden = topi.nn.relu(
+        topi.nn.matmul(topi.reshape(x, (index(18), index(32))), topi.transpose(w1), out_dtype="float32")
+    )
     down = topi.nn.dense(topi.cast(hidden, "float16"), w2, out_dtype="float32")
     y = topi.reshape(topi.cast(down, "float16"), (index(2), index(9), index(24)))
     return Program(module(x, w1, w2, y), lambda x, w1, w2: np.maximum(x @ w1.T, 0) @ w2.T, "float16")
@@ -41,7 +47,9 @@ def packed(cut):
         y = te.compute((20, 40), lambda i, j: (both[i, 2 * j] * both[i, 2 * j + 1]).astype("float16"))
         return Program(module(x, w, y), lambda x, w: (x @ w[::2].T) * (x @ w[1::2].T), "float16")
     gate, up = (product(x, part, name) for part, name in zip(topi.split(w, 2), "gu", strict=True))
-    return Program(module(x, w, topi.cast(gate * up, "float16")), lambda x, w: (x @ w[:40].T) * (x @ w[40:].T), "float16")
+    return Program(
+        module(x, w, topi.cast(gate * up, "float16")), lambda x, w: (x @ w[:40].T) * (x @ w[40:].T), "float16"
+    )
 
 
 def transposed_input():
@@ -137,7 +145,10 @@ OTHERS = {
     "three_products": (three_products, "chains 3 products"),
     "batch_matmul": (weights_for_each_batch, "one stored matrix"),
     "shifted_rows": (shifted_rows, "row by row"),
-    "triangular": (lambda: Program(tvm.IRModule({"main": triangular}), lambda x, w: x @ np.tril(w).T, "float16"), "do not visit"),
+    "triangular": (
+        lambda: Program(tvm.IRModule({"main": triangular}), lambda x, w: x @ np.tril(w).T, "float16"),
+        "do not visit",
+    ),
     "scan": (lambda: Program(tvm.IRModule({"main": running_sum}), np.cumsum, "float32"), "one thread"),
 }
 

@@ -19,7 +19,16 @@ for make in makers:
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean_on_a_plan_for_each_primitive():
-    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1", sys.executable, "-c", SCRIPT]
+    # cuda-bindings asks the driver for functions that it may lack, which would count as errors.
+    command = [
+        "compute-sanitizer",
+        "--tool=memcheck",
+        "--report-api-errors=no",
+        "--error-exitcode=1",
+        sys.executable,
+        "-c",
+        SCRIPT,
+    ]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.split().count("ran") == len(by_hand.SCHEDULES) + 1

@@ -92,6 +92,8 @@ class Kernel:
         """Launches that can overlap never share scratch: each thread, stream and captured graph has its own."""
         shapes = [sized(param, call.extents) for param in self._binary.signature.scratch]
         capture = driver.capture_id(stream)
+        store: dict[Any, Any]
+        key: Any
         if capture is None:
             store, key = vars(self._of_thread), f"{device.index} {stream}"
         else:

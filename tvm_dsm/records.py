@@ -40,7 +40,9 @@ class Records:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except OSError as error:
-            raise FormatError(f"Cannot keep records in {self.folder}: {error.strerror}. Give another work_dir.") from None
+            raise FormatError(
+                f"Cannot keep records in {self.folder}: {error.strerror}. Give another work_dir."
+            ) from None
         try:
             self._check_format()
             self.database = ms.database.JSONDatabase(work_dir=str(self.folder))

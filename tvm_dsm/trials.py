@@ -55,10 +55,15 @@ class Trials:
     def run(
         self, rules: Sequence[Any], strategy: Any, models: Sequence[Any], store: Records, seed: int, deadline: float
     ) -> None:
-        """Each group of `rules` gives design spaces of its own. The strategy consults the first of `models`, and all of them learn."""
+        """Each group of `rules` gives design spaces of its own.
+
+        The strategy consults the first of `models`, and all of them learn.
+        """
         checks = ([VerifyPlan()], {MutateDecision(seed): 1.0})
         generators = [ms.space_generator.PostOrderApply(None, list(group), *checks) for group in rules]
-        generator = generators[0] if len(rules) == 1 else ms.space_generator.SpaceGeneratorUnion(generators, [], *checks)
+        generator = (
+            generators[0] if len(rules) == 1 else ms.space_generator.SpaceGeneratorUnion(generators, [], *checks)
+        )
         # Not TuneContext's own constructor, which spends 16 s importing tensor intrinsics.
         context = _ffi_api.TuneContext(
             private_copy(self._mod), self._target, generator, strategy, "main", 1, seed % (2**31 - 2) + 1, _quiet

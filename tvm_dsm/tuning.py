@@ -62,7 +62,9 @@ def tune(
             records = []
         if not any(record.time_us for record in records):
             if cache == "only":
-                raise CacheMissError(f'{store.folder} has no record for this function and target. Tune with cache="use".')
+                raise CacheMissError(
+                    f'{store.folder} has no record for this function and target. Tune with cache="use".'
+                )
             records = []  # the failures may have been the machine's
         count = max_trials - len(records) if cache != "only" and task.has_device and time_budget != 0 else 0
         if count > 0:
@@ -173,14 +175,21 @@ def _as_module(mod: object) -> tvm.IRModule:
         raise OptionError(f"tune takes an IRModule or a PrimFunc, not {type(mod).__name__}.")
     if len(mod.functions) != 1 or not isinstance(entry(mod), tirx.PrimFunc):
         names = [var.name_hint for var in mod.functions]
-        raise OptionError(f"tune takes a module with one TensorIR function, and this one has {names}. Pass one of them.")
+        raise OptionError(
+            f"tune takes a module with one TensorIR function, and this one has {names}. Pass one of them."
+        )
     return private_copy(mod)
 
 
 def _check_options(max_trials: Any, time_budget: Any, seed: Any, work_dir: Any, cache: Any, space: Any) -> None:
     checks = (
         ("max_trials", max_trials, isinstance(max_trials, Integral) and 0 <= int(max_trials) < 2**31, "0 or more"),
-        ("time_budget", time_budget, time_budget is None or (isinstance(time_budget, Real) and float(time_budget) >= 0), "seconds"),
+        (
+            "time_budget",
+            time_budget,
+            time_budget is None or (isinstance(time_budget, Real) and float(time_budget) >= 0),
+            "seconds",
+        ),
         ("seed", seed, isinstance(seed, int) and seed >= 0, "an integer, 0 or more"),
         ("work_dir", work_dir, work_dir is None or isinstance(work_dir, str | os.PathLike), "a path"),
         ("cache", cache, cache in ("use", "refresh", "only"), '"use", "refresh" or "only"'),

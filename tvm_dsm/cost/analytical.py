@@ -13,38 +13,39 @@ from ..hardware import H100
 
 @dataclass(frozen=True)
 class Rates:
-    """Microseconds, and bytes for each microsecond."""
+    """Microseconds, bytes for each microsecond, and plain factors, as fitted by benchmarks/fit_rates.py."""
 
-    launch: float = 0.959
-    cold_start: float = 0.552
-    cluster: float = 0.0552
-    per_cta: float = 0.00224
-    l2: float = 1.12e+07
-    sm_intake: float = 1.75e+05
-    dram: float = 3.06e+06
-    dram_latency: float = 0.172
-    cycle: float = 0.00051
-    step: float = 0.00312
-    tma_box: float = 0.0175
-    refill: float = 0.976
-    refill_from_dram: float = 0.205
-    refill_in_lockstep: float = 0.0642
-    exchange: float = 0.0606
-    exchange_rate: float = 1.99e+04
-    exchange_peer: float = 0.00248
-    handover: float = 0.211
-    store_rate: float = 1.49e+05
-    finish: float = 1.8
-    second_product: float = 0.117
-    held: float = 0.11
-    crowding: float = 0.0728
-    narrow: float = 0.3
-    prefetch_window: float = 4e6
-    prefetch_excess: float = 0.578
-    early_release: float = 0.322
-    late_release: float = 0.0325
-    head_start: float = 0.312
-    softness: float = 4.3
+    launch: float = 0.519
+    cold_start: float = 0.783
+    cluster: float = 0.0325
+    per_cta: float = 0.00206
+    l2: float = 1.72e07
+    sm_intake: float = 2.92e05
+    dram: float = 3.06e06
+    dram_latency: float = 0.462
+    cycle: float = 0.000516
+    step: float = 0.043
+    tma_box: float = 0.00944
+    refill: float = 0.508
+    refill_from_dram: float = 0.0245
+    refill_in_lockstep: float = 0.177
+    exchange: float = 0.0932
+    exchange_rate: float = 2.26e04
+    exchange_peer: float = 0.00341
+    handover: float = 0.357
+    store_rate: float = 6.67e04
+    finish: float = 2.96
+    second_product: float = 0.0869
+    held: float = 0.151
+    crowding: float = 0.0466
+    narrow: float = 1.17
+    prefetch_window: float = 3.97e06
+    prefetch_excess: float = 0.31
+    early_release: float = 0.312
+    late_release: float = 0.0274
+    fill: float = 6.72
+    full_gpu: float = 0.0152
+    softness: float = 2.87
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class _Work:
     partial_bytes: int
 
 
-def predict_us(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> float:  # noqa: B008
+def predict_us(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> float:
     """The time for each call in a stream of calls with cold weights. Raises ScheduleError for an illegal plan."""
     if isinstance(plan, FusedPlan):
         works = [_fused_work(size, plan)]
@@ -81,7 +82,7 @@ def predict_us(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> float:  #
     return max(total, floor_us(size))
 
 
-def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = Rates()) -> float:  # noqa: B008
+def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = Rates()) -> float:
     """One kernel of a plan, as if the kernel before it were the same size."""
     work = _gemm_work(size, plan, second)
     return _kernel_us(work, work, rates)
@@ -90,7 +91,7 @@ def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates
 def _kernel_us(work: _Work, before: _Work, rates: Rates) -> float:
     plan, footprint, load = work.plan, work.footprint, work.ctas_per_sm
     hidden = _overlap(footprint, before.footprint) if before.plan.splits == 1 else 1.0
-    fetched = min(work.prefetchable, rates.prefetch_window) * (hidden + (1 - hidden) * min(1.0, rates.head_start))
+    fetched = min(work.prefetchable, rates.prefetch_window)
     cold = 1 - fetched / work.weight_bytes
     early = 1 - hidden * work.preloaded
     waves = ceil_div(load, footprint.per_sm)
@@ -115,6 +116,9 @@ def _kernel_us(work: _Work, before: _Work, rates: Rates) -> float:
     tail = waves * tail + load * (work.exchange_bytes / rates.exchange_rate + work.store_bytes / rates.store_rate)
     start = rates.launch + rates.cluster * (plan.cluster > 1) + rates.per_cta * footprint.ctas
     start += (waves - hidden) * rates.cold_start + rates.dram_latency * min(1.0, 4 * cold)
+    start += rates.fill * footprint.rings[0].stage_bytes / rates.sm_intake
+    # A cluster starts only when a GPC has room for all of it.
+    start += rates.full_gpu * math.log2(plan.cluster) * min(1.0, footprint.ctas / H100.sms) ** 2 * (1 - hidden / 2)
     start += rates.prefetch_excess * (work.prefetchable - fetched) / rates.dram
     if plan.pipeline.release == Release.AFTER_LOADS:
         start += rates.late_release
@@ -190,7 +194,8 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
         preloaded=0,
         mma_cycles=_mma_cycles(plan.rows, cols, first.steps * plan.depth)
         + _mma_cycles(plan.rows, plan.cols, second.steps * plan.hidden),
-        boxes=first.steps * _boxes(up, plan.hidden, plan.depth, 1) + second.steps * _boxes(down, plan.cols, plan.hidden, 0),
+        boxes=first.steps * _boxes(up, plan.hidden, plan.depth, 1)
+        + second.steps * _boxes(down, plan.cols, plan.hidden, 0),
         exchanges=tiles * (joiners > 1) + plan.rounds * (plan.shufflers > 1) + plan.col_steps * (plan.reducers > 1),
         exchange_bytes=exchanged + scattered,
         store_bytes=plan.col_steps * _store_bytes(down, plan) + tiles * plan.rows * cols,

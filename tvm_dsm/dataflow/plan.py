@@ -103,6 +103,10 @@ class FusedPlan:
     def cluster(self) -> int:
         return self.cluster_rows * self.reducers * self.cluster_cols
 
+    @property
+    def kernels(self) -> tuple["FusedPlan", ...]:
+        return (self,)
+
     def __str__(self) -> str:
         level = {"register": "registers", "shared": "shared memory", "dsm": "DSM"}[self.placement]
         parts = [f"{self.rows}x{self.hidden}x{self.depth} tiles of H", f"{self.rows}x{self.cols} of Y"]

@@ -123,7 +123,7 @@ def _step(graph: Graph, nest: Nest, row: tuple[Expr, int], col: tuple[Expr, int]
     value = graph.expand(substitute(value, axes), _is_kept)
     for load in find(value, tvm.ir.TensorLoad):
         if source := graph.writers.get(load.source):
-            form = linear_form(flat_index(load.source, load.indices), [row, col]) or [None] * 3
+            form = linear_form(flat_index(load.source, load.indices), [row, col]) or [-1] * 3
             own = [1, 0, 0] if _size(source) == row[1] else [col[1], 1, 0]
             if any(a != b and n > 1 for a, b, n in zip(form, own, (row[1], col[1], 2), strict=True)):
                 raise PatternError(f"block {nest.name} reads another row's or column's {source.name}")

@@ -110,11 +110,13 @@ def _fused_kernel(
         at = cta.in_cluster
         row = _index(cta, "row") * plan.rows
         first_slice = (cta.in_grid["split"] * plan.reducers + at["sum"]) * plan.rounds * slices
-        first_col = (cta.in_grid["col"] * plan.cluster_cols + cta.group("shuffle", "branch", "depth").index)
+        first_col = cta.in_grid["col"] * plan.cluster_cols + cta.group("shuffle", "branch", "depth").index
         first_col = first_col * plan.col_steps * plan.cols
 
         def hidden_col(tile: Expr) -> Expr:
-            return (first_slice + tile // plan.strip * slices + at["shuffle"] * plan.strip + tile % plan.strip) * plan.hidden
+            return (
+                first_slice + tile // plan.strip * slices + at["shuffle"] * plan.strip + tile % plan.strip
+            ) * plan.hidden
 
         def up_term(step: Expr) -> Expr:
             return (at["depth"] * up_steps + step % up_steps) * plan.depth

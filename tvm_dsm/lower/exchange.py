@@ -133,7 +133,9 @@ class AllExchange:
         senders = group.size // self._halves
         for half in range(self._halves):
             with cta.loop("slot", slots, unroll=True) as slot:
-                inbox.add_up(totals.registers, 4 * (half * slots + slot), range(half * senders, (half + 1) * senders), slot)
+                inbox.add_up(
+                    totals.registers, 4 * (half * slots + slot), range(half * senders, (half + 1) * senders), slot
+                )
         with cta.when(use + 1 < self._uses):
             mailbox.vacate()
         return totals

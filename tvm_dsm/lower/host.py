@@ -38,7 +38,12 @@ class Host:
         self._code = Code()
         self._originals = graph.params
         self._params = [
-            Param(str(param.name), shape_of(param), dtype_of(param), "output" if contains(graph.outputs, param) else "input")
+            Param(
+                str(param.name),
+                shape_of(param),
+                dtype_of(param),
+                "output" if contains(graph.outputs, param) else "input",
+            )
             for param in graph.params
         ]
         self._scratch: list[Param] = []
@@ -49,7 +54,9 @@ class Host:
             self._declare(shape_of(param), dtype_of(param))
 
     def array_of(self, original: Buffer) -> Buffer:
-        return next(array for array, param in zip(self.arrays, self._originals, strict=False) if param.same_as(original))
+        return next(
+            array for array, param in zip(self.arrays, self._originals, strict=False) if param.same_as(original)
+        )
 
     def scratch(self, name: str, elements: int, dtype: str) -> int:
         if elements > MAX_ELEMENTS:

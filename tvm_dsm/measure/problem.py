@@ -67,6 +67,6 @@ def verify(param: Param, got: np.ndarray, expected: np.ndarray) -> None:
     with np.errstate(all="ignore"):
         finite = np.isfinite(expected.astype(got.dtype).astype(np.float64))
     want = expected[finite].astype(np.float64)
-    error = np.linalg.norm(got[finite].astype(np.float64) - want)
-    if not error <= _TOLERANCES.get(param.dtype, 0) * np.linalg.norm(want):
-        raise TuningError(f"Wrong result: {param.name} is off by {error / max(np.linalg.norm(want), 1e-300):.2g}.")
+    error, norm = float(np.linalg.norm(got[finite].astype(np.float64) - want)), float(np.linalg.norm(want))
+    if not error <= _TOLERANCES.get(param.dtype, 0) * norm:
+        raise TuningError(f"Wrong result: {param.name} is off by {error / (norm or 1):.2g}.")

@@ -82,7 +82,9 @@ def _checked(param: Param, value: Any, extents: dict[str, int]) -> Argument:
         raise ArgumentError(f"{param.name} must be a NumPy, PyTorch, CuPy or TVM array, not {type(value).__name__}.")
     layout = library.layout(value)
     if layout.dtype != param.dtype:
-        raise ArgumentError(f"{param.name} must be {param.dtype}, not {layout.dtype}. Convert it, or tune for that type.")
+        raise ArgumentError(
+            f"{param.name} must be {param.dtype}, not {layout.dtype}. Convert it, or tune for that type."
+        )
     if layout.shape != param.shape:
         pairs = zip(param.shape or (), layout.shape, strict=False)
         wanted = tuple(extents.setdefault(want, got) if isinstance(want, str) else want for want, got in pairs)

@@ -91,9 +91,7 @@ def dsm_reduce_scatter(sch: Schedule, block: SBlockRV | str, loop: LoopRV) -> No
     _mark_reduction(marks.REDUCE_SCATTER, sch, block, _cluster_loop(marks.REDUCE_SCATTER, sch, loop), loop)
 
 
-def inter_cluster_reduce(
-    sch: Schedule, block: SBlockRV | str, loop: LoopRV, *, atomic: bool | Expr = False
-) -> None:
+def inter_cluster_reduce(sch: Schedule, block: SBlockRV | str, loop: LoopRV, *, atomic: bool | Expr = False) -> None:
     """Each iteration of the reduction `loop` is a cluster; their float32 sums meet in global memory.
 
     They are added in a fixed order, or with `atomic` by `cp.reduce.async.bulk` in any order.

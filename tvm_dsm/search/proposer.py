@@ -23,7 +23,7 @@ class Proposer:
         self._space, self._residuals, self._random = space, residuals, np.random.default_rng(seed)
         self._predicted: dict[Choice, float] = {}
         self._seen: set[Choice] = set()
-        self._plans: dict[Choice, Any] = {}
+        self._keys: dict[Choice, Any] = {}
         self._tried: set[Any] = set()
         self._hints = list(hints[:_PARENTS])
         self._consider([*space.starts(), *self._hints])
@@ -43,8 +43,8 @@ class Proposer:
         return self._ranked()[0]
 
     def exclude(self, choice: Choice) -> None:
-        """Never proposes this choice's plan."""
-        self._tried.add(self._space.plan(choice))
+        """Never proposes this choice, nor one that gives the same kernel."""
+        self._tried.add(self._key(choice))
 
     def propose(self, count: int) -> list[Choice]:
         return self._diverse(self._shortlist(), count)
@@ -74,12 +74,13 @@ class Proposer:
         ranked = self._ranked()
         leaders = [c for sketch in self._space.sketches for c in [c for c in ranked if c.sketch == sketch][:40]]
         distinct: dict[Any, Choice] = {}
-        for choice in itertools.chain(self._hints, near, leaders, ranked[: _SHORTLIST // 3], self._space.starts(), ranked):
-            if choice in self._predicted and len(distinct) < _SHORTLIST:
-                if choice not in self._plans:
-                    self._plans[choice] = self._space.plan(choice)
-                if self._plans[choice] not in self._tried:
-                    distinct.setdefault(self._plans[choice], choice)
+        for choice in itertools.chain(
+            self._hints, near, leaders, ranked[: _SHORTLIST // 3], self._space.starts(), ranked
+        ):
+            if len(distinct) == _SHORTLIST:
+                break
+            if choice in self._predicted and self._key(choice) not in self._tried:
+                distinct.setdefault(self._key(choice), choice)
         return list(distinct.values())
 
     @staticmethod
@@ -96,6 +97,11 @@ class Proposer:
                     self._predicted[choice] = self._space.predict_us(choice)
                 except ScheduleError:
                     continue
+
+    def _key(self, choice: Choice) -> Any:
+        if choice not in self._keys:
+            self._keys[choice] = tuple((part, each.tobytes()) for part, each in self._space.features(choice).items())
+        return self._keys[choice]
 
     def _ranked(self) -> list[Choice]:
         return sorted(self._predicted, key=self._predicted.__getitem__)

@@ -47,7 +47,10 @@ class Space(Protocol):
         """Raises ScheduleError as `plan` does."""
 
     def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
-        """A vector for each part of the plan whose time varies on its own. A distance of 1 is a small change."""
+        """A vector for each part of the plan whose time varies on its own.
+
+        A distance of 1 is a small change, and choices with equal features give the same kernel.
+        """
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         """Applies a sketch, whose knobs are sampled variables."""
