@@ -7,6 +7,8 @@ import by_hand
 import pytest
 
 SCRIPT = """
+import sys
+sys.modules["torch"] = None  # tvm_ffi would load it, and the sanitizer instrument it
 import by_hand, programs, tvm_dsm
 makers = [make for make, _ in by_hand.SCHEDULES.values()] + [lambda: by_hand.with_reduce_scatter(k=73, depth=16)]
 for make in makers:

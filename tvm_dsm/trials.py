@@ -42,9 +42,10 @@ class Trials:
     def __enter__(self) -> "Trials":
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm")))
-            self._runner = VerifyingRunner(self._problem, bool(gpu_architecture(self._target)), _RUN_TIMEOUT)
+            on_gpu = bool(gpu_architecture(self._target))
+            self._runner = VerifyingRunner(self._problem, on_gpu, _RUN_TIMEOUT)
             stack.callback(self._runner.workers.close)
-            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH))
+            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), on_gpu)
             stack.callback(self._builder.workers.close)
             self._cleanup = stack.pop_all()
         return self

@@ -1,5 +1,6 @@
 """The MetaSchedule Builder."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +10,12 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..errors import BuildError
 from ..lower import binary
 from ..lower.dispatch import lower
+from ..lower.nvrtc import compile_with_log
 from ..schedule.nest import entry
+from ..target import HOPPER
 from .workers import Failure, Workers
 
 _TIMEOUT = 120
@@ -21,9 +25,9 @@ _TIMEOUT = 120
 class ParallelBuilder(ms.builder.PyBuilder):
     """Lowers and compiles in long-lived processes. An artifact is a folder under `folder`."""
 
-    def __init__(self, folder: Path, processes: int) -> None:
+    def __init__(self, folder: Path, processes: int, for_gpu: bool) -> None:
         super().__init__()
-        self.workers = Workers(processes, _warm_up)
+        self.workers = Workers(processes, _warm_up if for_gpu else int)
         self._paths = (folder / str(i) for i in itertools.count())
 
     def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
@@ -40,9 +44,13 @@ class ParallelBuilder(ms.builder.PyBuilder):
 
 
 def _warm_up() -> None:
-    """Unpickling this function imports all that a build needs."""
+    """Loads NVRTC while the search is still choosing its first candidates."""
+    with contextlib.suppress(BuildError):
+        compile_with_log("#include <cuda_fp16.h>", HOPPER)
 
 
 def _build(mod: tvm.IRModule, target: str, path: Path) -> None:
     parsed = Target(target)
-    binary.stash(binary.generate(lower(entry(mod), parsed), parsed), path)
+    # The bench's arrays are right by construction, and the checks are most of the host code to compile.
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        binary.stash(binary.generate(lower(entry(mod), parsed), parsed), path)

@@ -1,14 +1,25 @@
 """Worker processes that start in the background, and are replaced when a candidate kills them."""
 
+import os
 import queue
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from tvm.support.popen_pool import PopenWorker
+import cloudpickle
+
+# tvm_ffi imports PyTorch if it can, which would triple a worker's start.
+_MAIN = """
+import sys
+sys.path[:], sys.modules["torch"] = sys.argv[2:], None
+from tvm_dsm.measure.workers import serve
+del sys.modules["torch"]
+serve(int(sys.argv[1]))
+"""
 
 
 @dataclass(frozen=True)
@@ -19,9 +30,8 @@ class Failure:
 class Workers:
     def __init__(self, count: int, prepare: Callable[..., Any], *args: Any) -> None:
         """Each process calls `prepare(*args)` before its first job."""
-        self._prepare, self._closed = (prepare, args), False
-        self._all = [PopenWorker(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for _ in range(count)]
-        self._idle: queue.SimpleQueue[PopenWorker] = queue.SimpleQueue()
+        self._all = [_Worker(cloudpickle.dumps((prepare, args))) for _ in range(count)]
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count)
         for worker in self._all:
             self._threads.submit(self._serve, worker, None, None, False)
@@ -31,52 +41,78 @@ class Workers:
         return self._threads.submit(lambda: self._serve(self._idle.get(), (job, args), timeout, restart))
 
     def close(self) -> None:
-        self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._all:
-            if (process := worker._proc) is not None:
-                process.kill()  # wakes the thread that reads from it
-        self._threads.shutdown()
+            worker.retire()
+        self._threads.shutdown(cancel_futures=True)
         for worker in self._all:
-            worker.kill()
+            worker.stop()
 
-    def _serve(self, worker: PopenWorker, job: tuple | None, timeout: float | None, restart: bool) -> Any:
+    def _serve(self, worker: "_Worker", job: tuple | None, timeout: float | None, restart: bool) -> Any:
         try:
-            if self._closed:
-                return Failure("Tuning was stopped.")
-            if not worker.is_alive():
-                worker.kill()
-                path = list(sys.path)
-                worker.send(lambda: setattr(sys, "path", path))  # so that it finds the modules that we did
-                worker.recv()
-                try:
-                    _call(worker, self._prepare, None)
-                except Exception:
-                    worker.kill()
-                    raise
-            return _call(worker, job, timeout) if job else None
-        except TimeoutError:
-            return Failure(f"Timed out after {timeout:g} s.")
-        except ChildProcessError:
-            return Failure("The worker process crashed.")
-        except Exception as error:
-            if restart:
-                worker.kill()
-            return Failure(str(error))
+            result = worker.start()
+            if job and result is None:
+                result = worker.call(cloudpickle.dumps(job), timeout)
+                if restart and isinstance(result, Failure):
+                    worker.stop()
+            return result
         finally:
             self._idle.put(worker)
 
 
-def _call(worker: PopenWorker, job: tuple, timeout: float | None) -> Any:
-    worker.send(_guarded, job, timeout=timeout)
-    result = worker.recv()
-    if isinstance(result, Failure):
-        raise RuntimeError(result.reason)
-    return result
+class _Worker:
+    def __init__(self, prepare: bytes) -> None:
+        self._prepare = prepare
+        self._process: subprocess.Popen | None = None
+        self._unusable: Failure | None = None
+
+    def start(self) -> Failure | None:
+        """A process that cannot even prepare is not tried again."""
+        if self._process is None and self._unusable is None:
+            self._pipe, theirs = Pipe()
+            with theirs:
+                command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)]
+                quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+                self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], **quiet)
+            if self._unusable is None and isinstance(result := self.call(self._prepare, None), Failure):
+                self._unusable = result
+        return self._unusable
+
+    def call(self, job: bytes, timeout: float | None) -> Any:
+        try:
+            self._pipe.send_bytes(job)
+            if self._pipe.poll(timeout):
+                return cloudpickle.loads(self._pipe.recv_bytes())
+            reason = f"Timed out after {timeout:g} s."
+        except (EOFError, OSError):
+            reason = "The worker process crashed."
+        self.stop()
+        return Failure(reason)
+
+    def retire(self) -> None:
+        """Safe from any thread: it wakes the one that waits for a result."""
+        self._unusable = Failure("Tuning was stopped.")
+        if process := self._process:
+            process.kill()
+
+    def stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.wait()
+            self._pipe.close()
 
 
-def _guarded(job: Callable[..., Any], args: tuple) -> Any:
-    try:
-        return job(*args)
-    except Exception as error:
-        return Failure(f"{type(error).__name__}: {error}")
+def serve(descriptor: int) -> None:
+    """A worker's life. It ends with its parent's end of the pipe."""
+    pipe = Connection(descriptor)
+    while True:
+        try:
+            message = pipe.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            job, args = cloudpickle.loads(message)
+            result = job(*args)
+        except Exception as error:
+            result = Failure(f"{type(error).__name__}: {error}")
+        pipe.send_bytes(cloudpickle.dumps(result))

@@ -56,13 +56,15 @@ class Proposer:
         mean, covariance = self._residuals.posterior(choices)
         hinted = [choice in self._hints for choice in choices]
         picked: list[int] = []
+        variance, explained = np.diag(covariance).copy(), np.zeros((count, len(choices)))
         for n in range(min(count, len(choices))):
-            spread = np.sqrt(np.maximum(np.diag(covariance), 1e-9))
+            spread = np.sqrt(np.maximum(variance, 1e-9))
             hope = mean - (_OPTIMISM if n % 4 else 0) * spread + 1e-6 * self._random.random(len(choices))
             hope[hinted] = -np.inf
             hope[picked] = np.inf
             picked.append(best := int(hope.argmin()))
-            covariance = covariance - np.outer(covariance[best], covariance[best] / (spread[best] ** 2 + 1e-4))
+            explained[n] = (covariance[best] - explained[:, best] @ explained) / math.sqrt(spread[best] ** 2 + 1e-4)
+            variance -= explained[n] ** 2
         return [choices[i] for i in picked]
 
     def _shortlist(self) -> list[Choice]:
