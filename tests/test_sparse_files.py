@@ -1,0 +1,370 @@
+import codecs
+import csv
+import gzip
+import io
+import re
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+from scipy import sparse
+
+from tvm_dsm.errors import FormatError
+from tvm_dsm.sparse.files import limits, load
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+MM = "%%MatrixMarket matrix coordinate real general\n"
+EDGES = [[0, 1.5, 0], [0, 0, -2], [4, 0, 0]]
+
+
+def index(folder):
+    path = DATA / folder / "INDEX.csv"
+    if not path.exists():
+        return [pytest.param(None, marks=pytest.mark.skip(reason="needs the sample data"))]
+    return [pytest.param(row, id=next(iter(row.values()))) for row in csv.DictReader(path.read_text().splitlines())]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+def market(words, body):
+    return f"%%MatrixMarket {words}\n{body}"
+
+
+def boeing(kind, formats, body, right_hand_sides=0):
+    return f"A title\n 3 1 1 1 {right_hand_sides}\n{kind}\n{formats}\n{body}"
+
+
+def saved(save, *arguments, **options):
+    file = io.BytesIO()
+    save(file, *arguments, **options)
+    return file.getvalue()
+
+
+def npz(**changes):
+    arrays = {"format": "csr", "shape": [2, 2], "data": [1.0, 2.0], "indices": [0, 1], "indptr": [0, 1, 2]}
+    return saved(np.savez, **arrays | changes)
+
+
+def random_matrix(seed):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(7, 7)) * 10.0 ** rng.integers(-9, 9, (7, 7)) * (rng.random((7, 7)) < 0.4)
+
+
+@pytest.mark.parametrize("row", index("formats"))
+def test_samples_give_the_answers_in_their_index(row):
+    matrix = load(DATA / "formats" / row["file"])
+    scale = float(row["sum_of_abs"])
+    assert isinstance(matrix, sparse.csr_array if matrix.ndim == 2 else sparse.coo_array)
+    assert matrix.has_canonical_format
+    assert "x".join(map(str, matrix.shape)) == row["shape"]
+    assert np.count_nonzero(matrix.data) == int(row["nonzero_entries"])
+    assert abs(matrix.data.sum() - complex(row["sum_of_values"])) <= 1e-12 * scale
+    assert np.abs(matrix.data).sum() == pytest.approx(scale, rel=1e-12)
+
+
+@pytest.mark.parametrize("row", index("matrices"))
+def test_sample_archives_have_the_sizes_in_their_index(row):
+    matrix = load(DATA / "matrices" / f"{row['name']}.npz")
+    assert (*matrix.shape, matrix.nnz) == (int(row["rows"]), int(row["cols"]), int(row["nnz"]))
+
+
+READABLE = [
+    ("a.mtx", MM + "% note\n\n2 2 2\n1 2 +1D1\n% note\n\n2.0 1 -inf", [[0, 10], [-np.inf, 0]]),
+    ("a.txt", market("vector coordinate real general", "3 1\n2 5\n"), [[0], [5], [0]]),
+    ("a.mtx", market("vector array integer general", "2\n7\n0\n"), [[7], [0]]),
+    ("a.mtx", market("matrix coordinate pattern symmetric", "2 2 1\n1 2\n"), [[0, 1], [1, 0]]),
+    ("a.mtx", market("matrix coordinate integer general", f"1 1 1\n1 1 {2**62 + 1}\n"), [[2**62 + 1]]),
+    ("a.rua", boeing("RUA 2 2 2 0", "(3I1) (2I1) (2E8.1)", "123\n21\n-1.0D+01-2.0-100\n"), [[0, -2e-100], [-10, 0]]),
+    ("a.rua", boeing("RUA 1 2 2 0", "(3I2) (2I2) (1P,2E8.1)", " 1 2 3\n 1 1\n    15.0 1.5E 01\n"), [[1.5, 15]]),
+    ("a.dat", boeing("cha 2 2 1 0", "(3I2) (1I2) (2F4.1)", " 1 2 2\n 2\n 1.0 2.0\n"), [[0, 1 - 2j], [1 + 2j, 0]]),
+    ("a.rb", boeing("iza 2 2 1 0", "(3I2) (1I2) (1I2)", " 1 2 2\n 2\n 3\n"), [[0, -3], [3, 0]]),
+    ("a.psa", boeing("PSA 2 2 1 0", "(3I2) (1I2)", " 1 2 2\n 2\n"), [[0, 1], [1, 0]]),
+    ("a.rua", boeing("RUA 1 1 1 0", "(2I2) (1I2) (1F4.1) (1F4.1)", "F 1 0\n 1 2\n 1\n 2.5\n 9.0\n", 1), [[2.5]]),
+    ("a.rue", boeing("RUE 2 1 2 4", "(2I2) (2I2) (4F3.0)", " 1 3\n 2 1\n 1. 2. 3. 4.\n"), [[4, 2], [3, 1]]),
+    (
+        "a.rse",
+        boeing("RSE 2 2 4 6", "(3I2) (4I2) (6F3.0)", " 1 3 5\n 1 2 2 1\n 1. 2. 3. 4. 5. 6.\n"),
+        [[7, 7], [7, 7]],
+    ),
+    ("a.smtx", "2, 3, 3\n0 2 3 \n2 0 1 \n", [[1, 0, 1], [0, 1, 0]]),
+    ("a.tns", "# note\n1 1 2 3\n2 1 1 4\n1 1 2 0.5\n", [[[0, 3.5]], [[4, 0]]]),
+    ("a.tns", "3 1\n2 1 2\n1 1 1 5\n", [[[5, 0]], [[0, 0]]]),
+    ("a.tns", "1 2 5\n", [[0, 5]]),
+    ("a.txt", "# note\n0 1 1.5\n\n1\t2  -2 # note\n% note\n2 0 4", EDGES),
+    ("a.txt", "0.0e+00 1.0e+00 1.5\n1.0 2.0 -2\n2 0 4\n", EDGES),
+    ("a.csv", 'Roads in 2024,,\n,,\na,b,cost\n"0","1","1.5"\n1, 2, -2\n,,\n2,0,4\n', EDGES),
+    ("a.csv", "0;1;1.5;\n1;2;-2;\n2;0;4;\n", EDGES),
+    ("a.csv", ",weight,Target,Source,note\n0,1.5,1,0,a b\n#9,9,1,1,x\n1,-2,2,1,\n2,4,0,2,c\n", EDGES),
+    ("a.tsv", "From node\tTo node\tEdge weight\n0\t1\t1.5\n1\t2\t-2\n2\t0\t4\n", EDGES),
+    ("a.txt", "# src dst timestamp\n0 1 1700000000\n", [[0, 1], [0, 0]]),
+]
+SAVINGS = {
+    "plain": str.encode,
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "gzip": lambda text: gzip.compress(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize(("name", "text", "expected"), READABLE, ids=range(len(READABLE)))
+def test_text_is_read_however_it_was_saved(write, name, text, expected, saving):
+    path = write(name + ".gz" * (saving == "gzip"), SAVINGS[saving](text))
+    assert load(path).toarray().tolist() == expected
+
+
+@pytest.mark.parametrize("layout", [np.array, sparse.coo_array])
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric", "hermitian"])
+@pytest.mark.parametrize("seed", range(3))
+def test_matrix_market_from_scipy_is_read_back(write, layout, symmetry, seed):
+    half = random_matrix(seed) + (1j * random_matrix(9) if seed or symmetry == "hermitian" else 0)
+    other = {"general": 0, "symmetric": half.T, "skew-symmetric": -half.T, "hermitian": half.conj().T}[symmetry]
+    path = write("a.mtx", saved(scipy.io.mmwrite, layout(half + other), symmetry=symmetry))
+    np.testing.assert_array_equal(load(path).toarray(), half + other)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_harwell_boeing_from_scipy_is_read_back(tmp_path, seed):
+    scipy.io.hb_write(tmp_path / "a.hb", sparse.csc_array(random_matrix(seed)))
+    np.testing.assert_array_equal(load(tmp_path / "a.hb").toarray(), random_matrix(seed))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia"])
+def test_npz_of_every_layout_is_read_back(write, layout, pack):
+    content = saved(sparse.save_npz, sparse.csr_array(random_matrix(0)).asformat(layout))
+    np.testing.assert_array_equal(load(write("a", pack(content))).toarray(), random_matrix(0))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("options", [{}, {"do_compression": True}, {"format": "4"}])
+@pytest.mark.parametrize("layout", [np.array, sparse.csc_array])
+def test_the_only_matrix_of_a_mat_file_is_read(write, layout, options, pack):
+    matrix = random_matrix(0) + 1j * random_matrix(1)
+    content = saved(scipy.io.savemat, {"M": layout(matrix), "note": "text"}, **options)
+    np.testing.assert_array_equal(load(write("a.mat", pack(content))).toarray(), matrix)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.mtx", MM + "2 2 5\n1 2 2\n1 1 0\n1 2 3\n2 2 1\n2 2 -1\n"),
+        ("a.txt", "0 1 2\n0 0 0\n0 1 3\n1 1 0\n"),
+        ("a.npz", npz(data=[2, 0, 3, 0], indices=[1, 0, 1, 1], indptr=[0, 3, 4])),
+        (
+            "a.mat",
+            saved(
+                scipy.io.savemat,
+                {"Problem": {"A": sparse.csc_array([[0, 5.0], [0, 0]]), "Zeros": sparse.csc_array(np.eye(2))}},
+            ),
+        ),
+    ],
+    ids=["mtx", "edges", "npz", "mat"],
+)
+def test_repeats_are_summed_and_stored_zeros_stay(write, name, content):
+    matrix = load(write(name, content))
+    assert (matrix.indptr.tolist(), matrix.indices.tolist(), matrix.data.tolist()) == ([0, 2, 3], [0, 1, 1], [0, 5, 0])
+
+
+def test_narrow_integers_do_not_wrap_when_summed(write):
+    path = write("a.npz", npz(data=np.int8([100, 100]), indices=[0, 0], indptr=[0, 2, 2]))
+    assert load(path).data.tolist() == [200]
+
+
+def test_a_tensor_may_have_more_cells_than_int64_counts(write):
+    tensor = load(write("a.tns", f"1 1 1 2.5\n{2**27} {2**27} {2**27} 1\n1 1 1 1\n"))
+    assert (tensor.shape, tensor.data.tolist()) == ((2**27,) * 3, [3.5, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "expected"),
+    [
+        ("a.txt", "2 2 1\n1 2 5\n", {"header": True}, [[0, 5], [0, 0]]),
+        ("a.txt", "2 2 1\n1 2 5\n", {"header": False}, [[0, 0, 0], [0, 0, 5], [0, 0, 1]]),
+        ("a.txt", "2 1\n0 1\n", {"header": True}, [[0, 1], [0, 0]]),
+        ("a.txt", "2 2 1\n1 1\n", {"header": True, "base": 1}, [[1, 0], [0, 0]]),
+        ("a.csv", "0,1\n1,0\n", {"header": True}, [[0, 0], [1, 0]]),
+        ("a.txt", "1 2\n", {"base": 1}, [[0, 1], [0, 0]]),
+        ("a.tns", "0 0 1 5\n", {"base": 0}, [[[0, 5]]]),
+        ("a.tns", "1 1 2 1\n1 1 1 5\n", {"header": True}, [[[5, 0]]]),
+    ],
+)
+def test_keywords_settle_what_a_file_leaves_open(write, name, text, options, expected):
+    assert load(write(name, text), **options).toarray().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "cause"),
+    [
+        ("a.txt", "3 3 1\n1 2\n", {"header": True}, "base=0 or base=1"),
+        ("a.txt", "3 3 2\n0 2\n", {"header": True}, "truncated"),
+        ("a.txt", "0 1\n", {"base": 2}, "no meaning"),
+        ("a.mtx", MM + "1 1 0\n", {"base": 0}, "only to edge lists"),
+    ],
+)
+def test_keywords_that_settle_nothing_are_refused(write, name, text, options, cause):
+    with pytest.raises(FormatError, match=cause):
+        load(write(name, text), **options)
+
+
+EYE = sparse.csc_array(np.eye(2))
+REFUSED = [
+    ("a.mtx", "", None, "empty"),
+    ("a.mtx", "2 2 1\n1 1 1\n", 1, "banner is missing"),
+    ("a.mtx", market("matrix coordinate rael general", "1 1 0\n"), 1, "rael"),
+    ("a.mtx", MM + "2 2\n", 2, "sizes"),
+    ("a.mtx", MM + "2 2 2\n1 1 1\n", 3, "truncated"),
+    ("a.mtx", MM + "2 2 1\n1 1 1\n\n2 2 1\n", 5, "more entries"),
+    ("a.mtx", MM + "2 2 2\n1 1 1\n% note\n3 1 1\n", 5, "row 3 is outside"),
+    ("a.mtx", MM + "2 2 1\n1 0 1\n", 3, "column 0 is outside"),
+    ("a.mtx", MM + "2 2 1\n1 1 1,5\n", 3, "comma"),
+    ("a.mtx", MM + "2 2 1\n1 1 2abc", 3, "2abc"),
+    ("a.mtx", MM + "2 2 1\n1 1 1e999\n", 3, "range"),
+    ("a.mtx", MM + "2 2 1\n1 1 1 2\n", 3, "4 fields"),
+    ("a.mtx", market("matrix coordinate integer general", "1 1 1\n1 1 1.5\n"), 3, "whole number"),
+    ("a.mtx", market("matrix coordinate integer general", "1 1 2\n" + f"1 1 {2**62}\n" * 2), None, "64 bits"),
+    ("a.mtx", market("matrix coordinate real symmetric", "2 3 0\n"), 2, "2 by 3"),
+    ("a.mtx", market("matrix coordinate real symmetric", "2 2 2\n2 1 1\n1 2 1\n"), 4, "mirror"),
+    ("a.mtx", market("matrix coordinate real skew-symmetric", "2 2 1\n1 1 1\n"), 3, "diagonal"),
+    ("a.mtx", market("matrix coordinate complex hermitian", "2 2 1\n1 1 1 1\n"), 3, "diagonal"),
+    ("a.rua", boeing("RUA 2 2 2 0", "(3I2) (2I2) (2F5.1)", " 1 2 3\n 1 2\n  1.0  2."), 7, "truncated"),
+    ("a.rua", boeing("RUA 2 2 2 0", "(3I2) (2I2) (2F5.1)", " 1 4 3\n"), 5, "pointers fall"),
+    ("a.rua", boeing("RUA 2 2 2 0", "(3I2) (2I2) (2F5.1)", " 1 2 3\n 1\n"), 6, "2 fields"),
+    ("a.rua", boeing("RUA 1 1 1 0", "(2I2) (1I2) (1F5.1)", " 1 2\n 1\n   15\n"), 7, "decimal point"),
+    ("a.smtx", "2, 2, 2\n0 1 2\n0\n", 3, "truncated"),
+    ("a.smtx", "2, 2, 2\n0 1 1\n0 1\n", 2, "last pointer"),
+    ("a.smtx", "2, 2, 2\n0 1 2\n0 2\n", 3, "outside"),
+    ("a.tns", "1 1 1 2\n1 0 1 1\n", 2, "base=0"),
+    ("a.tns", "1 1 1 1\n1 1 1\n", 2, "3 fields"),
+    ("a.tns", "2 2 2 1\n1 1 1 5\n", 1, "header=True"),
+    ("a.txt", "3 3 2\n1 2 1\n2 3 1\n", 1, "header=True"),
+    ("a.txt", "3 3 9\n1 2 1\n2 3 1\n", 1, "header=True"),
+    ("a.txt", "3 2\n0 1\n1 2\n", 1, "header=True"),
+    ("a.txt", "3 9\n0 1\n1 2\n", 1, "header=True"),
+    ("a.txt", "3 3 2\n1 2\n2 3\n", 1, "header=True"),
+    ("a.txt", "# Nodes: 3 Edges: 2\n0 1\n", 2, "truncated"),
+    ("a.txt", "0 1 50%\n", 1, "50%"),
+    ("a.txt", "0 1\n-1 2\n", 2, "below 0"),
+    ("a.txt", "O 1\n1 2\n", 1, "damaged edge"),
+    ("a.txt", "0 l\n1 2 3\n", 1, "damaged edge"),
+    ("a.txt", "ann bob\nbob eve\n", 1, "node numbers"),
+    ("a.csv", "0;1;2\n1;0;2,5\n", 2, "comma"),
+    ("a.csv", "0,1,2,5\n", 1, "4 fields"),
+    ("a.csv", "source,target\n0,1,5\n", 2, "header names 2"),
+    ("a.csv", "0,1,\n1,0,5\n", 2, "empty"),
+    ("a.csv", "0,1\n#N/A,2\n", 2, "#N/A"),
+    ("a.csv", "source,target,cost,length\n0,1,2,3\n", 2, "weight"),
+    ("a.gz", gzip.compress(b"0 1\n" * 99)[:-9], None, "truncated"),
+    ("a.tar.gz", gzip.compress(bytes(257) + b"ustar"), None, "Unpack"),
+    ("a.bin", b"\x80\x04\0\0", 1, "binary"),
+    ("a.npz", npz()[:-30], None, "truncated"),
+    ("a.npz", npz(indices=[0, 7]), None, "inconsistent"),
+    ("a.npz", npz(indices=[0, 0.5]), None, "integer"),
+    ("a.npz", npz(indptr=[0, 1, 1]), None, "last pointer"),
+    ("a.npz", npz(data=np.array([1, 2], object)), None, "pickled"),
+    ("a.npz", saved(np.savez, x=[1]), None, "save_npz"),
+    ("a.mat", saved(scipy.io.savemat, {"A": EYE})[:-9], None, "truncated"),
+    ("a.mat", saved(scipy.io.savemat, {"A": EYE, "B": EYE}), None, "2 matrices"),
+    ("a.mat", b"MATLAB 7.3".ljust(124) + b"\0\2IM", None, "-v7"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "line", "cause"), REFUSED, ids=[case[3] for case in REFUSED])
+def test_an_error_names_the_file_the_line_and_the_cause(write, name, content, line, cause):
+    path = write(name, content)
+    where = re.escape(str(path)) + (f", line {line}" if line else "")
+    with pytest.raises(FormatError, match=f"^{where}: .*{cause}"):
+        load(path)
+
+
+def test_what_is_not_a_file_is_refused(tmp_path):
+    for path in (tmp_path / "missing.mtx", tmp_path, 3):
+        with pytest.raises(FormatError, match="path"):
+            load(path)
+
+
+def npz_that_claims(count):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("format.npy", saved(np.save, "csr"))
+        archive.writestr("shape.npy", saved(np.save, [2, 2]))
+        header = {"descr": "<f8", "fortran_order": False, "shape": (count,)}
+        archive.writestr("data.npy", saved(np.lib.format.write_array_header_1_0, header))
+    return file.getvalue()
+
+
+HUGE = [
+    ("a.mtx", MM + f"{2**28 + 1} 1 0\n", "limit"),
+    ("a.mtx", MM + f"9 9 {10**12}\n", "limit"),
+    ("a.mtx", MM + f"{2**28} {2**28} {2**28}\n1 1 1\n", "truncated"),
+    ("a.mtx", market("matrix array real symmetric", "99999 99999\n"), "limit"),
+    ("a.rua", boeing(f"RUA 9 9 {10**12} 0", "(3I2) (2I2) (2F5.1)", ""), "limit"),
+    ("a.smtx", f"{10**12}, 1, 1\n", "limit"),
+    ("a.txt", f"0 {10**12}\n", "limit"),
+    ("a.txt", "0" * (limits.MAX_LINE + 1), "limit"),
+    ("a.tns", "1 " * 30, "limit"),
+    ("a.npz", npz(shape=[2, 10**12]), "limit"),
+    ("a.npz", npz_that_claims(10**12), "limit"),
+    ("a.npz", npz_that_claims(10**8), "truncated"),
+    ("a.mat", saved(scipy.io.savemat, {"Problem": {"A": sparse.csc_array((2**30, 1))}}), "limit"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), HUGE, ids=[case[0] for case in HUGE])
+def test_a_huge_size_is_refused_before_it_is_allocated(write, name, content, cause):
+    path = write(name, content)
+    tracemalloc.start()
+    try:
+        with pytest.raises(FormatError, match=cause):
+            load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+def test_files_of_many_blocks_keep_their_values_and_line_numbers(write):
+    count = 300_000
+    body = "".join(f"{at} {at % 7} {at}.5\n" for at in range(count))
+    np.testing.assert_array_equal(load(write("a.txt", body)).data, np.arange(count) + 0.5)
+    for last in ("1 1 x", "-1 1 1"):
+        with pytest.raises(FormatError, match=f"line {count + 3}:"):
+            load(write("a.txt", f"{body}\n# note\n{last}\n"))
+    columns = " ".join(map(str, range(count)))
+    np.testing.assert_array_equal(
+        load(write("a.smtx", f"1, {count}, {count}\n0 {count}\n{columns}")).indices, range(count)
+    )
+
+
+def test_damage_gives_a_matrix_or_a_format_error(write):
+    rng, refused = np.random.default_rng(0), 0
+    files = [(name, text.encode()) for name, text, _ in READABLE] + [("a.npz", npz())]
+    files.append(("a.mat", saved(scipy.io.savemat, {"A": EYE}, do_compression=True)))
+    for name, content in files * 30:
+        at = rng.integers(len(content))
+        inserted = bytes(rng.choice(list(b'019 \n,;.-e"#x\xff'), rng.integers(2)).tolist())
+        try:
+            assert load(write(name, content[:at] + inserted + content[at + rng.choice([0, 1, 999]) :])).ndim >= 2
+        except FormatError:
+            refused += 1
+    assert refused > 10 * len(files)
+
+
+def test_a_damaged_mat_file_does_not_crash_the_process(write):
+    content, refused = saved(scipy.io.savemat, {"Problem": {"A": EYE}}), 0
+    for at in range(128, len(content)):
+        try:
+            assert load(write("a.mat", content[:at] + bytes([content[at] ^ 0x20]) + content[at + 1 :])).ndim == 2
+        except FormatError:
+            refused += 1
+    assert refused > 50
