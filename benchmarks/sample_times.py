@@ -21,6 +21,7 @@ from tvm_dsm.lower.binary import generate
 from tvm_dsm.lower.chain import lower_chain
 from tvm_dsm.measure.bench import GpuBench
 from tvm_dsm.meta_schedule_rules.chain_family import chain_family
+from tvm_dsm.search.family import Options
 from tvm_dsm.search.proposer import Proposer
 from tvm_dsm.target import parse_target
 
@@ -41,7 +42,7 @@ def changes(space, times, rng):
 
 def main(name, seconds):
     until, target, rng = time.monotonic() + float(seconds), parse_target("cuda -arch=sm_90a"), random.Random(0)
-    family, turn = chain_family(module(name), target, None, True), FileLock(cache_folder() / "gpu.lock")
+    family, turn = chain_family(module(name), target, Options()), FileLock(cache_folder() / "gpu.lock")
     space, case, residuals = family.space, family.problem.case(), Residuals(family.space)
     proposer, seen = Proposer(space, residuals, 0), set()
     with turn:

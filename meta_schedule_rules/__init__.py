@@ -2,6 +2,6 @@
 
 from .mutators import MutateDecision
 from .postprocs import VerifyPlan
-from .rules import FuseChain
+from .rules import FuseChain, SparseFormats
 
-__all__ = ["FuseChain", "MutateDecision", "VerifyPlan"]
+__all__ = ["FuseChain", "MutateDecision", "SparseFormats", "VerifyPlan"]

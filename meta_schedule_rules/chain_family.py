@@ -1,8 +1,6 @@
 """Chains as the tuner sees them: a space, a problem to time, and a description."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 from tvm import tirx
@@ -21,14 +19,14 @@ from tvm_dsm.errors import PatternError
 from tvm_dsm.measure.problem import Case, random_array
 from tvm_dsm.runtime.signature import Param
 from tvm_dsm.schedule.nest import entry, private_copy, thread_tag
-from tvm_dsm.search.family import Family
+from tvm_dsm.search.family import Family, Options
 from tvm_dsm.target import HOPPER, gpu_architecture
 
 from .chain_sketches import normalise
 from .chain_space import ChainSpace
 
 
-def chain_family(mod: tvm.IRModule, target: Target, pins: Mapping[str, Any] | None, deterministic: bool) -> Family:
+def chain_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
     if gpu_architecture(target) != HOPPER:
         raise PatternError(f"the plans for dense chains need the target {HOPPER}")
     chain = read_chain(entry(mod))
@@ -38,7 +36,7 @@ def chain_family(mod: tvm.IRModule, target: Target, pins: Mapping[str, Any] | No
         normalise(Schedule(private_copy(mod)), chain)
     except StockScheduleError:
         raise PatternError("TVM cannot inline its elementwise blocks, or flatten its batch axes") from None
-    return Family(ChainSpace(chain, pins, deterministic), ChainProblem(mod), floor_us(chain.size), _describe)
+    return Family(ChainSpace(chain, options.pins, options.deterministic), ChainProblem(mod), floor_us(chain.size), _describe)
 
 
 def _describe(func: tirx.PrimFunc) -> tuple[Plan, Traffic]:

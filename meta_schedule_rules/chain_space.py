@@ -23,6 +23,7 @@ from tvm_dsm.search.space import Choice, Knobs
 
 from .chain_sketches import fuse_in_cluster, normalise, tile_gemm
 from .chain_starts import fused_starts, gemm_starts
+from .pins import as_options, narrowed, upto
 
 _SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
 _PREFETCH = (0, 2, 4, 8, 16, 32)
@@ -48,8 +49,10 @@ class ChainSpace:
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = _fused_knobs(self.size[0], self.size[1], level) | shared | {"release": (0, 1, 2)}
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
-        self._clusters: Sequence[int] = range(1, H100.max_cluster + 1)
-        self.sketches: Mapping[str, Knobs] = self._narrowed(sketches, dict(pins or {}))
+        pins = dict(pins or {})
+        allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(H100.max_cluster + 1)
+        self._clusters = [size for size in range(1, H100.max_cluster + 1) if size in allowed]
+        self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "placement", also=["cluster"])
 
     def plan(self, choice: Choice) -> Plan:
         plan = self._unchecked(choice)
@@ -137,29 +140,6 @@ class ChainSpace:
                 parts = [each[i] for each, i in zip(ranked, places, strict=True)]
                 yield Choice.of("global", parts[0] | parts[-1])
 
-    def _narrowed(self, sketches: dict[str, dict[str, tuple[int, ...]]], pins: dict[str, Any]) -> dict[str, Knobs]:
-        known = {name for knobs in sketches.values() for name in knobs}
-        known |= {name.rpartition(".")[2] for name in known} | {"placement", "cluster"}
-        for pin, wanted in pins.items():
-            if pin not in known:
-                raise OptionError(f"space: {pin!r} is not a decision of this function. They are {sorted(known)}.")
-            values = list(wanted) if isinstance(wanted, list | tuple | set | range) else [wanted]
-            if pin == "cluster":
-                self._clusters = [size for size in self._clusters if size in values]
-                continue
-            offered: set[Any] = set()
-            for sketch, knobs in list(sketches.items()):
-                names = [name for name in knobs if pin in (name, name.rpartition(".")[2])]
-                offered |= {sketch.partition("+")[0]} if pin == "placement" else {v for n in names for v in knobs[n]}
-                for name in names:
-                    knobs[name] = tuple(option for option in knobs[name] if option in values)
-                kept = sketch.partition("+")[0] in values if pin == "placement" else names and all(knobs.values())
-                if not kept:
-                    del sketches[sketch]
-            if not sketches:
-                raise OptionError(f"space: no plan has {pin} = {wanted!r}. It can be {sorted(offered)}.")
-        return dict(sketches)
-
 
 def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict[str, int]]]:
     """The best few of each way to cut the rows and the sum. Many differ only in their multicast."""
@@ -172,20 +152,15 @@ def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict
     return kept[:_STARTS]
 
 
-def _upto(options: Sequence[int], needed: int) -> tuple[int, ...]:
-    """The options as far as the first that covers what is needed."""
-    return tuple(option for before, option in zip((0, *options), options, strict=False) if before < needed)
-
-
 def _gemm_knobs(size: GemmSize) -> dict[str, tuple[int, ...]]:
     return {
-        "rows": _upto(TILE_ROWS, size.rows),
-        "cols": _upto(range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit), size.cols),
-        "depth": _upto((32, 64, 128), size.depth) if size.depth > 16 else (16,),
-        "cluster_rows": _upto((1, 2, 4), ceil_div(size.rows, 16)),
-        "cluster_cols": _upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
-        "reducers": _upto((1, 2, 3, 4, 5, 6, 8, 12, 16), ceil_div(size.depth, 32)),
-        "splits": _upto((1, 2, 4, 8), ceil_div(size.depth, 32)),
+        "rows": upto(TILE_ROWS, size.rows),
+        "cols": upto(range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit), size.cols),
+        "depth": upto((32, 64, 128), size.depth) if size.depth > 16 else (16,),
+        "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
+        "cluster_cols": upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
+        "reducers": upto((1, 2, 3, 4, 5, 6, 8, 12, 16), ceil_div(size.depth, 32)),
+        "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32)),
     }
 
 
@@ -194,16 +169,16 @@ def _fused_knobs(up: GemmSize, down: GemmSize, level: str) -> dict[str, tuple[in
     cols = [n for n in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256) if n % down.col_unit == 0]
     return {
         "rows": first["rows"],
-        "hidden": _upto((16, 32, 48, 64, 96, 128, 192, 256), up.cols),
-        "cols": _upto(cols, down.cols),
+        "hidden": upto((16, 32, 48, 64, 96, 128, 192, 256), up.cols),
+        "cols": upto(cols, down.cols),
         "depth": first["depth"],
         "cluster_rows": first["cluster_rows"][:2],
-        "reducers": _upto((1, 2, 3, 4, 6, 8, 12, 16), slices),
-        "shufflers": _upto((1, 2, 3, 4, 6, 8, 12, 16), min(slices, down.cols))[1:] if level == "dsm" else (1,),
-        "exchangers": _upto((1, 2, 4), min(ceil_div(up.depth, 32), down.cols)),
-        "splits": _upto((1, 2, 4, 8), slices),
-        "strip": (1,) if level == "register" else _upto((1, 2, 3, 4), slices),
-        "col_steps": _upto((1, 2, 3, 4), ceil_div(down.cols, 16)),
+        "reducers": upto((1, 2, 3, 4, 6, 8, 12, 16), slices),
+        "shufflers": upto((1, 2, 3, 4, 6, 8, 12, 16), min(slices, down.cols))[1:] if level == "dsm" else (1,),
+        "exchangers": upto((1, 2, 4), min(ceil_div(up.depth, 32), down.cols)),
+        "splits": upto((1, 2, 4, 8), slices),
+        "strip": (1,) if level == "register" else upto((1, 2, 3, 4), slices),
+        "col_steps": upto((1, 2, 3, 4), ceil_div(down.cols, 16)),
         "multicast": (0, 1),
     }
 

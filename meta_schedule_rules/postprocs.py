@@ -1,4 +1,4 @@
-"""The Postproc that prunes illegal chain schedules."""
+"""The Postproc that prunes illegal schedules."""
 
 from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule
@@ -9,20 +9,31 @@ from tvm_dsm.dataflow.chain import read_chain
 from tvm_dsm.errors import ScheduleError
 from tvm_dsm.schedule.nest import entry
 from tvm_dsm.search.space import recorded
+from tvm_dsm.sparse.levels import read_plan
+from tvm_dsm.sparse.logical import is_sparse_function, product_of
+from tvm_dsm.sparse.plan import check
+from tvm_dsm.target import HOPPER, gpu_architecture
 
 
 @derived_object
 class VerifyPlan(ms.postproc.PyPostproc):
-    """Refuses a schedule of `FuseChain` whose cluster is too large, or which overflows a level of memory."""
+    """Refuses a schedule of our rules that the target cannot run, such as one that overflows a level of memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._architecture: str | None = HOPPER
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
-        """It needs nothing of the task."""
+        self._architecture = gpu_architecture(context.target)
 
     def apply(self, sch: Schedule) -> bool:
         if recorded(sch.trace) is None:
             return True
         try:
-            analyze(read_chain(entry(sch.mod)))
+            if is_sparse_function(func := entry(sch.mod)):
+                check(product_of(func), read_plan(func), self._architecture)
+            else:
+                analyze(read_chain(func))
         except ScheduleError:
             return False
         return True

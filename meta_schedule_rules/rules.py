@@ -1,7 +1,5 @@
-"""The ScheduleRule for chains."""
+"""The ScheduleRules."""
 
-from collections.abc import Mapping
-from typing import Any
 
 import tvm
 from tvm.ir.utils import derived_object
@@ -12,29 +10,23 @@ from tvm.target import Target
 
 from tvm_dsm.errors import PatternError
 from tvm_dsm.schedule.nest import entry, private_copy
-from tvm_dsm.search.family import Family
+from tvm_dsm.search.family import Family, Options
 from tvm_dsm.search.space import Space, apply
 
 from .chain_family import chain_family
+from .sparse_family import sparse_family
 
 
-@derived_object
-class FuseChain(ms.schedule_rule.PyScheduleRule):
-    """Gives a GEMM or a chain one design space for each placement of its hidden layer.
-
-    It acts at the root block, and leaves any other function as it is.
-    """
+class _FamilyRule(ms.schedule_rule.PyScheduleRule):
+    """Gives one design space for each sketch. It acts at the root block, and leaves other functions as they are."""
 
     def __init__(self) -> None:
         super().__init__()
         self.space: Space | None = None
         self.target: Target | None = None
 
-    def family(self, mod: tvm.IRModule, target: Target, pins: Mapping[str, Any] | None, deterministic: bool) -> Family:
-        return chain_family(mod, target, pins, deterministic)
-
     def within(self, space: Space | None) -> ms.ScheduleRule:
-        rule = FuseChain()
+        rule = self.another()
         rule.space = space
         return rule
 
@@ -45,7 +37,7 @@ class FuseChain(ms.schedule_rule.PyScheduleRule):
         if not sch.get(block).same_as(entry(sch.mod).body.block):
             return [sch]
         try:
-            space = self.space or self.family(sch.mod, self.target, None, True).space
+            space = self.space or self.family(sch.mod, self.target, Options()).space
         except PatternError:
             return [sch]
         firsts = {choice.sketch: choice for choice in reversed(space.starts())}
@@ -53,3 +45,25 @@ class FuseChain(ms.schedule_rule.PyScheduleRule):
 
     def clone(self) -> ms.ScheduleRule:
         return self.within(self.space)
+
+
+@derived_object
+class FuseChain(_FamilyRule):
+    """For a GEMM or a chain: a design space for each placement of the hidden layer."""
+
+    def family(self, mod: tvm.IRModule, target: Target, options: Options) -> Family:
+        return chain_family(mod, target, options)
+
+    def another(self) -> ms.ScheduleRule:
+        return FuseChain()
+
+
+@derived_object
+class SparseFormats(_FamilyRule):
+    """For a module from `tvm_dsm.sparse.compute`: a design space for each format."""
+
+    def family(self, mod: tvm.IRModule, target: Target, options: Options) -> Family:
+        return sparse_family(mod, target, options)
+
+    def another(self) -> ms.ScheduleRule:
+        return SparseFormats()

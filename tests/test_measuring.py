@@ -23,6 +23,7 @@ from tvm_dsm.measure.workers import Workers
 from tvm_dsm.meta_schedule_rules import FuseChain, MutateDecision, VerifyPlan
 from tvm_dsm.records import Record, Records
 from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.search.family import Options
 from tvm_dsm.search.proposer import Proposer
 from tvm_dsm.search.space import apply, recorded
 from tvm_dsm.target import parse_target
@@ -32,7 +33,7 @@ TARGET = parse_target(HOPPER)
 
 @pytest.fixture(scope="module")
 def space():
-    return FuseChain().family(tvm_dsm.workloads.ffn(128, 256, 512), TARGET, None, True).space
+    return FuseChain().family(tvm_dsm.workloads.ffn(128, 256, 512), TARGET, Options()).space
 
 
 def scheduled(space, choice):

@@ -1,9 +1,10 @@
 """Tunes kernels that are limited by moving data, on stock Apache TVM."""
 
-from . import meta_schedule_rules, schedule, workloads
+from . import meta_schedule_rules, schedule, sparse, workloads
+from .building import build, load
 from .errors import Error
-from .kernel import Kernel, build, load
+from .kernel import Kernel
 from .result import Result
 from .tuning import tune
 
-__all__ = ["Error", "Kernel", "Result", "build", "load", "meta_schedule_rules", "schedule", "tune", "workloads"]
+__all__ = ["Error", "Kernel", "Result", "build", "load", "meta_schedule_rules", "schedule", "sparse", "tune", "workloads"]

@@ -13,6 +13,10 @@ class OptionError(Error, ValueError):
     """An argument of `tune`, `build` or a workload has no meaning."""
 
 
+class ExpressionError(Error, ValueError):
+    """Index notation is malformed, or does not fit its operands."""
+
+
 class ScheduleError(Error, ValueError):
     """A primitive was misapplied, or a schedule describes no kernel."""
 

@@ -1,23 +1,22 @@
-"""A built kernel: building, calling, exporting and loading it."""
+"""A built kernel."""
 
+import contextlib
+import functools
 import os
 import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm.s_tir import Schedule
-from tvm.target import Target
 
-from .errors import ArgumentError, DeviceError, OptionError
+from .errors import ArgumentError, DeviceError
 from .lower import binary
-from .lower.dispatch import lower
-from .runtime import driver
+from .runtime import driver, threads
 from .runtime.arguments import Call, bind, sized
+from .runtime.arrays import upload
 from .runtime.signature import Param
-from .schedule.nest import entry
-from .target import parse_target
 
 # A CUDA graph can be replayed at any time, so the code and the scratch that it captured are never freed.
 _captured: dict[tuple[int, int, int], tuple[Any, list[Any]]] = {}
@@ -26,9 +25,10 @@ _captured: dict[tuple[int, int, int], tuple[Any, list[Any]]] = {}
 class Kernel:
     """Call it with its parameters in order or by name. An output that is left out is allocated."""
 
-    def __init__(self, built: binary.Binary) -> None:
-        self._binary = built
-        self._function: Any = None
+    def __init__(self, built: binary.Binary, constants: Sequence[Any] = ()) -> None:
+        """`constants` are numbers and NumPy arrays that the function takes before the caller's arguments."""
+        self._binary, self._constants = built, constants
+        self._functions: dict[int, Callable[..., Any]] = {}
         self._of_thread = threading.local()
 
     @property
@@ -54,13 +54,11 @@ class Kernel:
             else:
                 copies[i] = each.library.dense_copy(each.value)
                 passed[i] = each.library.passed_copy(copies[i])
-        if self._function is None:
-            self._function = self._binary.module["main"]
         try:
             if signature.architecture:
                 self._launch(call, passed)
             else:
-                self._function(*passed)
+                threads.run(self._bound(tvm.cpu()), *passed)
         except (TypeError, ValueError) as error:
             raise ArgumentError(str(error)) from None
         outputs = [i for i, param in enumerate(self.params) if param.role != "input"]
@@ -72,6 +70,14 @@ class Kernel:
         params = ", ".join(f"{param.name}: {param.dtype}{list(param.shape or ())}" for param in self.params)
         return f"Kernel({params}) for {self._binary.signature.architecture or 'the CPU'}"
 
+    def _bound(self, device: tvm.runtime.Device) -> Callable[..., Any]:
+        """The compiled function, with its constants on this device."""
+        if device.index not in self._functions:
+            with driver.allocating() if self._binary.signature.architecture else contextlib.nullcontext():
+                constants = upload(self._constants, device)
+            self._functions.setdefault(device.index, functools.partial(self._binary.module["main"], *constants))
+        return self._functions[device.index]
+
     def _launch(self, call: Call, passed: list[Any]) -> None:
         device = tvm.cuda(int(call.device.removeprefix("cuda:")))
         streams = (each.library.stream(device.index) for each in call.arrays.values())
@@ -79,9 +85,9 @@ class Kernel:
         stream = tvm_ffi.get_raw_stream(device) if stream is None else stream
         context = driver.api().cuCtxGetCurrent()[1]
         try:
-            scratch = self._scratch(call, device, stream)
+            function, scratch = self._bound(device), self._scratch(call, device, stream)
             with tvm_ffi.use_raw_stream(device, stream):
-                self._function(*passed, *scratch)
+                function(*passed, *scratch)
         except RuntimeError as error:
             raise DeviceError(f"The launch failed: {str(error).partition('// func_name')[0]}") from None
         finally:
@@ -104,17 +110,3 @@ class Kernel:
                 arrays = [tvm.runtime.empty(shape, param.dtype, device) for shape, param in pairs]
             store[key] = (self if capture is not None else None, arrays)
         return store[key][1]
-
-
-def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -> Kernel:
-    """Builds a schedule, or a scheduled module, as it stands. It needs no GPU."""
-    mod = sch.mod if isinstance(sch, Schedule) else sch
-    if not isinstance(mod, tvm.IRModule) or not mod.functions:
-        raise OptionError(f"build takes a Schedule or an IRModule with a function, not {type(sch).__name__}.")
-    parsed = parse_target(target)
-    return Kernel(binary.generate(lower(entry(mod), parsed), parsed))
-
-
-def load(path: str | os.PathLike[str]) -> Kernel:
-    """Opens what `Kernel.export` wrote. The file is native code, so load only those that you trust."""
-    return Kernel(binary.load_exported(Path(path)))

@@ -7,7 +7,8 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from .kernel import Kernel, build
+from .building import build
+from .kernel import Kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,8 @@ class Result:
     measured: bool
     fallback_reason: str | None
     """Why none of tvm_dsm's plans applies, if none does."""
+    conversion_us: float | None = None
+    """For a sparse product, the one-off time to convert the matrix to the plan's format."""
     _traffic: Any = field(default=None, repr=False)
 
     @property
@@ -50,4 +53,6 @@ class Result:
             lines.append(f"Time:  {self.time_us:.1f} us ({how})")
         if self.floor_us is not None:
             lines.append(f"Floor: {self.floor_us:.1f} us")
+        if self.conversion_us is not None:
+            lines.append(f"Setup: {self.conversion_us / 1e3:.1f} ms to convert the matrix, once")
         return "\n".join(lines)

@@ -16,6 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
+from .building import lower
 from .measure.builder import ParallelBuilder
 from .measure.problem import Problem
 from .measure.runner import VerifyingRunner
@@ -45,7 +46,7 @@ class Trials:
             on_gpu = bool(gpu_architecture(self._target))
             self._runner = VerifyingRunner(self._problem, on_gpu, _RUN_TIMEOUT)
             stack.callback(self._runner.workers.close)
-            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), on_gpu)
+            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), on_gpu, lower)
             stack.callback(self._builder.workers.close)
             self._cleanup = stack.pop_all()
         return self

@@ -19,15 +19,16 @@ from .cost.residual import ResidualModel, Residuals
 from .errors import CacheMissError, OptionError, PatternError, ScheduleError, TuningError
 from .lower.stock import has_threads, stock_schedule
 from .measure.problem import AnyFunction
-from .meta_schedule_rules import FuseChain
+from .meta_schedule_rules import FuseChain, SparseFormats
 from .records import Record, Records
 from .result import Result
 from .runtime.driver import can_run
 from .schedule.nest import entry, private_copy
-from .search.family import Family
+from .search.family import Family, Options
 from .search.proposer import Proposer
 from .search.space import Choice, apply, belongs, recorded
 from .search.strategy import GuidedSearch
+from .sparse.logical import is_sparse_function
 from .target import gpu_architecture, parse_target
 from .trials import Trials
 
@@ -52,7 +53,7 @@ def tune(
     started = time.monotonic()
     _check_options(max_trials, time_budget, seed, work_dir, cache, space)
     _check_parts(rules, strategy, cost_model)
-    task = _Task.of(_as_module(mod), parse_target(target), rules, space, deterministic)
+    task = _Task.of(_as_module(mod), parse_target(target), rules, Options(space, deterministic, allow_tf32))
     with Records(Path(work_dir) if work_dir is not None else None, task.mod, task.target) as store:
         if not task.rules:
             return task.fallback(store)
@@ -83,6 +84,8 @@ def tune(
 @dataclass(frozen=True)
 class _Task:
     mod: tvm.IRModule
+    attrs: Any
+    """The module's own, such as a sparse operand's arrays. They stay out of the records."""
     target: Target
     rules: Sequence[Sequence[ms.ScheduleRule]]
     """The family's rule, and then the others, in two groups. Empty when nothing but the stock rules applies."""
@@ -91,20 +94,24 @@ class _Task:
     reason: str
 
     @staticmethod
-    def of(mod: tvm.IRModule, target: Target, rules: Any, pins: Any, deterministic: bool) -> "_Task":
-        given = [FuseChain()] if rules is None else list(rules)
+    def of(mod: tvm.IRModule, target: Target, rules: Any, options: Options) -> "_Task":
+        whole, mod = mod, private_copy(mod)
+        ours = SparseFormats() if is_sparse_function(entry(mod)) else FuseChain()
+        given = [ours] if rules is None else list(rules)
         foreign = [rule for rule in given if not hasattr(rule, "family")]
+        if is_sparse_function(entry(mod)) and len(foreign) == len(given):
+            raise OptionError("A sparse product needs tvm_dsm.meta_schedule_rules.SparseFormats() among its rules.")
         others, reason = [foreign] if foreign else [], "no rule was given"
         for rule in (rule for rule in given if hasattr(rule, "family")):
             try:
-                family = rule.family(mod, target, pins, deterministic)
+                family = rule.family(whole, target, options)
             except PatternError as error:
                 reason = str(error)
                 continue
-            return _Task(mod, target, [[rule.within(family.space)], *others], bool(foreign), family, "")
-        if pins:
+            return _Task(mod, whole.attrs, target, [[rule.within(family.space)], *others], bool(foreign), family, "")
+        if options.pins:
             raise OptionError(f"space has no decision to pin, as tvm_dsm has no plan for this function: {reason}.")
-        return _Task(mod, target, others, bool(foreign), None, reason)
+        return _Task(mod, whole.attrs, target, others, bool(foreign), None, reason)
 
     @property
     def has_device(self) -> bool:
@@ -144,7 +151,7 @@ class _Task:
         return GuidedSearch(self.family.space, proposer, model is not None, seed), models
 
     def best(self, records: list[Record], store: Records, seed: int) -> Result:
-        sch = Schedule(private_copy(self.mod))
+        sch = Schedule(tvm.IRModule(private_copy(self.mod).functions, attrs=self.attrs))
         timed = [record for record in records if record.time_us]
         if timed:
             best = min(timed, key=lambda record: record.time_us or 0)
@@ -158,7 +165,9 @@ class _Task:
             return self.fallback(store)
         plan, traffic = self.family.describe(entry(sch.mod)) if self.family and ours else (None, None)
         floor = self.family.floor_us if self.family else None
-        return Result(plan, sch, self.target, store.database, time_us, floor, len(records), bool(timed), None, traffic)
+        convert = self.family.conversion_us if self.family and ours else None
+        counts = (len(records), bool(timed), None, convert(plan) if convert else None)
+        return Result(plan, sch, self.target, store.database, time_us, floor, *counts, traffic)
 
     def fallback(self, store: Records) -> Result:
         sch = stock_schedule(self.mod, self.target)
@@ -178,7 +187,7 @@ def _as_module(mod: object) -> tvm.IRModule:
         raise OptionError(
             f"tune takes a module with one TensorIR function, and this one has {names}. Pass one of them."
         )
-    return private_copy(mod)
+    return mod
 
 
 def _check_options(max_trials: Any, time_budget: Any, seed: Any, work_dir: Any, cache: Any, space: Any) -> None:

@@ -18,7 +18,7 @@ from .emit import Code, equal, new_buffer, sequence, u32
 class Cta(Code):
     """The body of a kernel. Shared memory is named by its 32-bit addresses."""
 
-    def __init__(self, grid: dict[str, int], cluster: dict[str, int], threads: int) -> None:
+    def __init__(self, grid: dict[str, Expr], cluster: dict[str, int], threads: int) -> None:
         super().__init__()
         self.cluster = cluster
         self.cluster_size = math.prod(cluster.values())
@@ -35,9 +35,11 @@ class Cta(Code):
         self._arrivals: list[tuple[int, int, Expr]] = []
         self._barrier_bytes = 0
 
-    def _coordinates(self, prefix: str, index: Expr, axes: dict[str, int]) -> dict[str, Expr]:
+    def _coordinates(self, prefix: str, index: Expr, axes: dict[str, Expr]) -> dict[str, Expr]:
         found = {}
         for name, extent in reversed(axes.items()):
+            if not isinstance(extent, int):  # only the slowest axis can have an extent that is not yet known
+                return found | {name: index}
             found[name] = self.let(f"{prefix}_{name}", index % extent) if extent > 1 else 0
             index = index // extent
         return found
@@ -113,7 +115,7 @@ class Cta(Code):
             axes.insert(0, (("clusterCtaIdx.x", self.cluster_size), tvm.ir.Var("rank", "int32")))
         for (tag, extent), var in reversed(axes):
             axis = tirx.IterVar(tvm.ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag)
-            body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent), body)
+            body = tirx.AttrStmt(axis, "thread_extent", cast("int32", extent), body)
         return body
 
 

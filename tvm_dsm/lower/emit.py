@@ -53,7 +53,8 @@ class Code:
     def registers(self, name: str, count: int, dtype: str = "float32") -> Buffer:
         """A thread's own array. It stays in registers as long as only unrolled loops index it."""
         buffer = new_buffer(name, [count], dtype, scope="local")
-        self.add(tirx.AllocBuffer(buffer))
+        # Without this, TVM would take it from the heap on a CPU.
+        self.add(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.const(1)}))
         return buffer
 
     def touch(self, register: Expr) -> None:
@@ -82,14 +83,23 @@ class Code:
     @contextmanager
     def loop(self, name: str, count: int, *, start: int = 0, unroll: bool = False) -> Iterator[Expr]:
         """A loop over [start, count). One of a single iteration yields a plain integer."""
-        var = start if count - start == 1 else tvm.ir.Var(name, "int32")
+        kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
+        with self.loop_of(kind, name, count - start, start) as var:
+            yield var
+
+    @contextmanager
+    def loop_of(self, kind: tirx.ForKind, name: str, count: Expr | int, start: Expr | int = 0) -> Iterator[Expr]:
+        """`count` iterations, which may be known only at run time. Such a loop is never unrolled."""
+        known = isinstance(count, int)
+        var = start if known and count == 1 else tvm.ir.Var(name, "int32")
         with self.scope() as body:
             yield var
-        if count - start == 1:
+        if var is start:
             self._scopes[-1] += body
-        elif count > start:
-            kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
-            self.add(tirx.For(var, tirx.const(start), tirx.const(count - start), kind, sequence(body)))
+        elif not known or count > 0:
+            annotations = {} if known else {"disable_unroll": True}
+            bounds = cast("int32", start), cast("int32", count)
+            self.add(tirx.For(var, *bounds, kind, sequence(body), None, annotations))
 
     @contextmanager
     def scope(self) -> Iterator[list[tirx.Stmt]]:

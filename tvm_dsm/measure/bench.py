@@ -1,7 +1,9 @@
 """Verifies and times built candidates, on arrays that stay in place between them."""
 
+import functools
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -10,8 +12,10 @@ import tvm_ffi
 from ..dataflow.sizes import ceil_div
 from ..hardware import H100
 from ..lower.binary import Binary
+from ..runtime import threads
+from ..runtime.arrays import upload
 from ..runtime.driver import api, checked
-from .problem import Case, poison, verify
+from .problem import Case, Expected
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
@@ -22,23 +26,28 @@ class Bench:
     def __init__(self, case: Case, device: tvm.runtime.Device) -> None:
         self._case, self._device = case, device
         self._arrays = [tvm.runtime.tensor(array, device) for array in case.arrays]
+        self._expected = {i: Expected(value, case.arrays[i], case.tolerance) for i, value in case.expected.items()}
+
+    def _function(self, binary: Binary) -> Callable[..., Any]:
+        return functools.partial(binary.module["main"], *upload(self._case.constants(binary.signature), self._device))
 
     def _scratch(self, binary: Binary) -> list[Any]:
         return [tvm.runtime.empty(param.shape, param.dtype, self._device) for param in binary.signature.scratch]
 
     def _poison(self, binary: Binary) -> None:
-        for i in self._case.expected:
-            self._arrays[i].copyfrom(poison(binary.signature.params[i], self._case.arrays[i]))
+        for i, expected in self._expected.items():
+            is_read = binary.signature.params[i].role == "inout"
+            self._arrays[i].copyfrom(self._case.arrays[i] if is_read else expected.poison)
 
     def _verify(self, binary: Binary) -> None:
-        for i, expected in self._case.expected.items():
-            verify(binary.signature.params[i], self._arrays[i].numpy(), expected)
+        for i, expected in self._expected.items():
+            expected.verify(binary.signature.params[i], self._arrays[i].numpy())
 
     def time_us(self, binary: Binary) -> float:
         """The lower quartile: on a shared machine, noise only adds time."""
-        function = binary.module["main"]
+        function = self._function(binary)
         self._poison(binary)
-        function(*self._arrays)
+        threads.run(function, *self._arrays)
         self._verify(binary)
         times: list[float] = []
         while len(times) < _REPLAYS or sum(times) < _CPU_SECONDS:
@@ -64,7 +73,7 @@ class GpuBench(Bench):
         self._events = [checked(api().cuEventCreate(0)) for _ in range(2)]
 
     def time_us(self, binary: Binary) -> float:
-        cuda, function, scratch = api(), binary.module["main"], self._scratch(binary)
+        cuda, function, scratch = api(), self._function(binary), self._scratch(binary)
         for array in scratch:  # it may be the memory in which the last candidate left right values
             checked(cuda.cuMemsetD8(array.data_ptr(), 0xFF, array.numel() * array.dtype.itemsize))
         self._poison(binary)

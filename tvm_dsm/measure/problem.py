@@ -1,19 +1,24 @@
 """What a candidate is run on, and what it must give."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import tvm
 
 from ..dataflow.expressions import is_float, numpy_dtype
 from ..errors import TuningError
-from ..kernel import build
-from ..runtime.signature import Param
+from ..kernel import Kernel
+from ..lower.binary import generate
+from ..lower.stock import lower_stock
+from ..runtime.signature import Param, Signature
+from ..schedule.nest import entry
+from ..target import parse_target
 
 # The largest error, as a share of the reference's norm: about twice a type's rounding.
 _TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
+_CHUNK = 1 << 16
 _POOL = 1_000_003  # a prime, so that no two rows of a tiled array are alike
 
 
@@ -25,6 +30,10 @@ class Case:
     """The right value of each output, by position."""
     cold: Collection[int] = ()
     """The parameters that a real caller would not have in the cache."""
+    constants: Callable[[Signature], Sequence[Any]] = lambda signature: ()
+    """What a candidate with this signature takes before the arrays."""
+    tolerance: float | None = None
+    """In place of the output type's own."""
 
 
 class Problem(Protocol):
@@ -40,7 +49,8 @@ class AnyFunction:
     mod: tvm.IRModule
 
     def case(self) -> Case:
-        kernel = build(self.mod, "llvm")
+        target = parse_target("llvm")
+        kernel = Kernel(generate(lower_stock(entry(self.mod), target), target))
         arrays = [random_array(param, seed) for seed, param in enumerate(kernel.params)]
         results = [array.copy() for array in arrays]
         kernel(*results)
@@ -58,15 +68,23 @@ def random_array(param: Param, seed: int, scale: float = 1.0) -> np.ndarray:
     return np.resize(pool.astype(numpy_dtype(param.dtype)), shape)
 
 
-def poison(param: Param, like: np.ndarray) -> np.ndarray:
-    """What an output holds before a check, so that an element that is never written shows."""
-    return like if param.role == "inout" else np.full_like(like, np.nan if is_float(param.dtype) else 113)
+class Expected:
+    """The right value of one output. Where that is not finite, any value passes."""
 
+    def __init__(self, value: np.ndarray, like: np.ndarray, tolerance: float | None) -> None:
+        self._tolerance = tolerance or _TOLERANCES.get(like.dtype.name, 0)
+        with np.errstate(all="ignore"):
+            finite = np.isfinite(value.astype(like.dtype)).reshape(-1)
+        self._where = slice(None) if finite.all() else finite
+        self._value = value.reshape(-1)[self._where].astype(np.float32 if like.itemsize <= 4 else np.float64)
+        self._norm = float(np.linalg.norm(self._value.astype(np.float64)))
+        self.poison = np.full_like(like, np.nan if is_float(like.dtype.name) else 113)
+        """What the output holds before a check, so that an element that is never written shows."""
 
-def verify(param: Param, got: np.ndarray, expected: np.ndarray) -> None:
-    with np.errstate(all="ignore"):
-        finite = np.isfinite(expected.astype(got.dtype).astype(np.float64))
-    want = expected[finite].astype(np.float64)
-    error, norm = float(np.linalg.norm(got[finite].astype(np.float64) - want)), float(np.linalg.norm(want))
-    if not error <= _TOLERANCES.get(param.dtype, 0) * norm:
-        raise TuningError(f"Wrong result: {param.name} is off by {error / (norm or 1):.2g}.")
+    def verify(self, param: Param, got: np.ndarray) -> None:
+        flat, squares = got.reshape(-1)[self._where], 0.0
+        for i in range(0, len(flat), _CHUNK):  # pieces that stay in the cache
+            difference = flat[i : i + _CHUNK].astype(self._value.dtype, copy=False) - self._value[i : i + _CHUNK]
+            squares += float(np.einsum("i,i", difference, difference))
+        if not squares**0.5 <= self._tolerance * self._norm:
+            raise TuningError(f"Wrong result: {param.name} is off by {squares**0.5 / (self._norm or 1):.2g}.")

@@ -1,6 +1,7 @@
 """One interface to NumPy, PyTorch, CuPy and TVM arrays. A library is used only if the caller passes its array."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,9 @@ class Library:
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return tvm.runtime.empty(shape, dtype, self.passed(array).device)
 
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return (array if isinstance(array, tvm.runtime.Tensor) else tvm.runtime.from_dlpack(array)).numpy()
+
     def stream(self, device: int) -> int | None:
         """The library's current stream, if it keeps one."""
         return None
@@ -79,6 +83,9 @@ class _NumPy(Library):
 
     def copy_back(self, array: Any, copy: Any) -> None:
         array[...] = copy.numpy()
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array
 
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         nbytes = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
@@ -105,6 +112,10 @@ class _Torch(Library):
     def copy_back(self, array: Any, copy: Any) -> None:
         array.detach().copy_(copy)
 
+    def to_numpy(self, array: Any) -> np.ndarray:
+        host = array.detach().cpu()
+        return (host.float() if host.dtype == sys.modules["torch"].bfloat16 else host).numpy()
+
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
@@ -129,6 +140,9 @@ class _CuPy(Library):
     def copy_back(self, array: Any, copy: Any) -> None:
         array[...] = copy
 
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array.get()
+
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         with array.device:
             return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
@@ -146,3 +160,12 @@ def library_of(array: Any) -> Library | None:
         if module in sys.modules and isinstance(array, getattr(sys.modules[module], name, ())):
             return library
     return _DLPACK if hasattr(array, "__dlpack__") else None
+
+
+def upload(constants: Sequence[Any], device: tvm.runtime.Device) -> list[Any]:
+    """Copies the NumPy arrays among them to the device. They are there, for any stream, when it returns."""
+    with tvm_ffi.use_raw_stream(device, 0):
+        copies = [tvm.runtime.tensor(each, device) if isinstance(each, np.ndarray) else each for each in constants]
+        if any(isinstance(each, np.ndarray) for each in constants):
+            device.sync()
+    return copies

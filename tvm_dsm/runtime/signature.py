@@ -26,6 +26,8 @@ class Signature:
     architecture: str | None
     """The GPU that it was built for, or None for the CPU."""
     alignment: int
+    recipe: str = ""
+    """For a family whose function also takes constants, such as a packed matrix: how to make them."""
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})

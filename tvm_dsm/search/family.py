@@ -14,18 +14,29 @@ from .space import Space
 
 
 @dataclass(frozen=True)
+class Options:
+    """The options of `tune` that shape a space."""
+
+    pins: Mapping[str, Any] | None = None
+    deterministic: bool = True
+    allow_tf32: bool = False
+
+
+@dataclass(frozen=True)
 class Family:
     space: Space
     problem: Problem
-    floor_us: float
+    floor_us: float | None
     describe: Callable[[tirx.PrimFunc], tuple[Any, Any]]
     """The plan of a scheduled function, and the bytes that it moves."""
+    conversion_us: Callable[[Any], float] | None = None
+    """Times the one-off work that a plan needs on its constant operands."""
 
 
 class FamilyRule(Protocol):
     """A ScheduleRule with these methods is searched through its choices, and verified by its own reference."""
 
-    def family(self, mod: tvm.IRModule, target: Target, pins: Mapping[str, Any] | None, deterministic: bool) -> Family:
+    def family(self, mod: tvm.IRModule, target: Target, options: Options) -> Family:
         """Raises PatternError, with the reason, for a function that the rule does not take."""
 
     def within(self, space: Space) -> ms.ScheduleRule:

@@ -1,4 +1,4 @@
-"""Chooses the lowering for a scheduled function, from that function alone."""
+"""Chooses the lowering for a scheduled dense function, from that function alone."""
 
 from tvm import s_tir, tirx
 from tvm.target import Target
@@ -17,7 +17,7 @@ from .rows import lower_rows
 from .stock import lower_stock
 
 
-def lower(func: tirx.PrimFunc, target: Target) -> Program:
+def lower_dense(func: tirx.PrimFunc, target: Target) -> Program:
     loops = find(func.body, tirx.For)
     nodes = loops + find(func.body, s_tir.SBlock)
     marked = any(str(key).startswith(marks.PREFIX) for node in nodes for key in node.annotations)

@@ -1,0 +1,86 @@
+"""Sparse products as the tuner sees them: a space, a problem to time, and a description."""
+
+import functools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from tvm_dsm.dataflow.expressions import numpy_dtype
+from tvm_dsm.errors import PatternError
+from tvm_dsm.hardware import H100
+from tvm_dsm.measure.problem import Case, random_array
+from tvm_dsm.runtime.signature import Param, Signature
+from tvm_dsm.schedule.nest import entry
+from tvm_dsm.search.family import Family, Options
+from tvm_dsm.sparse.kernel import constants
+from tvm_dsm.sparse.levels import read_plan
+from tvm_dsm.sparse.logical import Workload, is_sparse_function, workload_of
+from tvm_dsm.sparse.matrix import Pattern, Rows
+from tvm_dsm.sparse.packing import format_of, pack
+from tvm_dsm.sparse.physical import Recipe
+from tvm_dsm.sparse.plan import Plan
+from tvm_dsm.sparse.product import Product
+from tvm_dsm.sparse.reference import reference
+from tvm_dsm.sparse.statistics import Statistics
+from tvm_dsm.target import HOPPER, gpu_architecture
+
+from .sparse_space import SparseSpace
+
+_TF32_TOLERANCE = 2e-3
+
+
+def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
+    if not is_sparse_function(entry(mod)):
+        raise PatternError("it is not from tvm_dsm.sparse.compute")
+    workload, architecture = workload_of(mod), gpu_architecture(target)
+    product, rows = workload.product, Rows.of(workload.product, workload.pattern)
+    space = SparseSpace(product, Statistics(rows), target, options)
+
+    def describe(func: tirx.PrimFunc) -> tuple[Plan, str]:
+        plan = read_plan(func)
+        slots = sum(load.slots for _, load in space.cost.loads(plan)) / max(1, workload.pattern.nnz)
+        return plan, f"{space.cost.least_bytes / 1e6:.3g} MB of operands; the format has about {slots:.2f} slots an entry"
+
+    def conversion_us(plan: Plan) -> float:
+        started = time.perf_counter()
+        pack(product, plan, rows, bool(architecture)).values(workload.values)
+        return 1e6 * (time.perf_counter() - started)
+
+    # Operands that fit in L2 can beat the time of DRAM.
+    streams = architecture == HOPPER and space.cost.least_bytes > H100.l2_bytes
+    floor = (space.cost.least_bytes - H100.l2_bytes) / H100.dram_bytes_per_us if streams else None
+    problem = SparseProblem(product.to_json(), workload.pattern, options.allow_tf32)
+    return Family(space, problem, floor, describe, conversion_us)
+
+
+@dataclass(frozen=True)
+class SparseProblem:
+    """The real pattern, with random values: a record holds for any values, and the user's could hide a fault."""
+
+    product: str
+    pattern: Pattern
+    allow_tf32: bool
+
+    def case(self) -> Case:
+        product = Product.from_json(self.product)
+        values = random_array(Param("values", (self.pattern.nnz,), product.dtype), 0)
+        dense = {
+            each.name: random_array(Param(each.name, product.shape(each), product.dtype), 1 + i)
+            for i, each in enumerate(product.dense_operands)
+        }
+        expected, rows = reference(Workload(product, self.pattern, values), dense), Rows.of(product, self.pattern)
+        packed = functools.lru_cache(4)(functools.partial(pack, product, rows=rows))
+
+        def hidden(signature: Signature) -> list[Any]:
+            on_gpu = bool(signature.architecture)
+            plan = format_of(Recipe.from_json(signature.recipe).plan, on_gpu)
+            return constants(signature, self.pattern, packed(plan, on_gpu=on_gpu), values)
+
+        arrays = [*dense.values(), np.zeros(expected.shape, numpy_dtype(product.dtype))]
+        tolerance = _TF32_TOLERANCE if self.allow_tf32 and product.dtype == "float32" else None
+        return Case(arrays, {len(dense): expected}, (), hidden, tolerance)

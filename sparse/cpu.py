@@ -1,0 +1,130 @@
+"""A sparse product on a CPU: each thread takes an equal share of the entries, a register tile at a time."""
+
+import math
+from collections.abc import Iterator
+
+import tvm
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tvm_dsm.dataflow.expressions import cast
+from tvm_dsm.lower.emit import equal, sequence
+from tvm_dsm.lower.host import Program
+from tvm_dsm.schedule.nest import Buffer, Expr
+
+from .physical import Function
+from .pieces import Piece
+from .plan import Part, parts
+from .tiles import Share, Strip, Tile
+
+_SERIAL = tirx.ForKind.SERIAL
+
+# What TensorIR cannot say: a non-temporal store, the fence after it, and a pointer as a number.
+_INSTRUCTIONS = """
+define i64 @as_number(ptr %pointer) alwaysinline {{
+  %number = ptrtoint ptr %pointer to i64
+  ret i64 %number
+}}
+define void @stream_store(ptr %to, ptr %from) alwaysinline {{
+  %vector = load <{words} x float>, ptr %from, align 4
+  store <{words} x float> %vector, ptr %to, align {size}, !nontemporal !0
+  ret void
+}}
+define void @stream_fence() alwaysinline {{
+  fence seq_cst
+  ret void
+}}
+!0 = !{{i32 1}}
+"""
+
+
+def lower_for_cpu(function: Function) -> Program:
+    code, plan = function.host, function.plan
+    with code.scope() as body:
+        _refuse_overlap(function)
+        with code.loop_of(tirx.ForKind.PARALLEL, "thread", plan.threads) as thread:
+            if function.product.reduction is None:
+                _run_pieces(function, thread)
+            else:
+                for number, part in enumerate(parts(plan, on_gpu=False)):
+                    _run_part(function, part, number, thread)
+            if plan.stream:
+                code.do(tirx.call_extern("void", "stream_fence"))
+    size = plan.vector * function.itemsize if plan.stream else 16
+    source = tvm.ir.StringImm(_INSTRUCTIONS.format(words=size // 4, size=size))
+    code.add(tirx.AttrStmt(0, "pragma_import_llvm", source, sequence(body)))
+    return function.program({})
+
+
+def _as_number(pointer: Expr) -> Expr:
+    return tirx.call_pure_extern("int64", "as_number", pointer)
+
+
+def _refuse_overlap(function: Function) -> None:
+    """This lets a call on NumPy arrays skip the same check in Python, which would outlast a small product."""
+    spans = []
+    for buffer in function.buffers:
+        size = math.prod((cast("int64", extent) for extent in buffer.shape), start=cast("int64", function.itemsize))
+        spans.append((start := _as_number(buffer.data), start + size))
+    for start, end in spans[:-1]:
+        apart = tirx.any(end <= spans[-1][0], spans[-1][1] <= start)
+        # The Python constructor names its first two arguments the other way round.
+        function.host.add(tirx.AssertStmt(apart, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm("overlap")]))
+
+
+def _my_tiles(function: Function, prefix: str, thread: Expr) -> tuple[Expr, Expr]:
+    bounds = function.number(f"{prefix}bounds") + thread
+    first, last = (function.host.let("bound", function.index[bounds + i]) for i in (0, 1))
+    return last - first, first
+
+
+def _run_pieces(function: Function, thread: Expr) -> None:
+    code, mine = function.host, _my_tiles(function, "", thread)
+    with code.loop("batch", function.product.batches) as batch, code.loop_of(_SERIAL, "piece", *mine) as number:
+        piece = Piece(function, code, number, batch)
+        piece.hold_row()
+        with code.loop_of(_SERIAL, "p", piece.end - piece.start, piece.start) as p:
+            piece.entries([p], [True], lambda totals: None)
+
+
+def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None:
+    code, mine = function.host, _my_tiles(function, f"{number}.", thread)
+
+    def run(tile: Expr, strip: Strip) -> None:
+        work = Tile(function, code, part, number, tile, strip)
+        work.reduce(Share())
+        streams = part.plan.stream and strip.vector == part.plan.vector
+        work.finish((lambda vector, offset: _stream(function, vector, offset)) if streams else None)
+
+    if part.plan.strips_outside:
+        for strip in _strips(function):
+            with code.loop_of(_SERIAL, "tile", *mine) as tile:
+                run(tile, strip)
+    else:
+        with code.loop_of(_SERIAL, "tile", *mine) as tile:
+            for strip in _strips(function):
+                run(tile, strip)
+
+
+def _strips(function: Function) -> Iterator[Strip]:
+    """Iterating over it emits the loops: whole strips, then the whole vectors that are left, then a short one."""
+    code, vector, repeat, width = function.host, function.plan.vector, function.plan.repeat, function.product.width
+    vectors, tail = divmod(width, vector)
+    with code.loop("batch", function.product.batches) as batch:
+        if vectors >= repeat:
+            with code.loop("strip", vectors // repeat) as strip:
+                yield Strip(strip * repeat * vector, vector, repeat, vector, batch)
+        if vectors % repeat:
+            yield Strip(vectors // repeat * repeat * vector, vector, vectors % repeat, vector, batch)
+        if tail:
+            yield Strip(vectors * vector, tail, 1, tail, batch)
+
+
+def _stream(function: Function, vector: Buffer, offset: Expr) -> None:
+    code, out, width = function.host, function.arrays[function.product.output.name], int(vector.shape[0])
+    address = T.address_of(out[offset])
+    misalignment = cast("int32", _as_number(address) % (width * function.itemsize))
+    with code.when(equal(misalignment, 0)):
+        code.do(tirx.call_extern("void", "stream_store", address, T.address_of(vector[0])))
+    with code.otherwise(), function.each_lane(code, width) as v:
+        code.store(out, offset + cast("int64", v), vector[v])

@@ -1,0 +1,183 @@
+"""A sparse product on a GPU. One launch covers every length bucket, the longest rows first."""
+
+import functools
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tvm_dsm.dataflow.expressions import cast
+from tvm_dsm.dataflow.sizes import ceil_div
+from tvm_dsm.lower.cta import Cta
+from tvm_dsm.lower.emit import all_of, equal, u32
+from tvm_dsm.lower.host import Program
+from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.target import HOPPER
+
+from .physical import Function
+from .pieces import Piece
+from .plan import WARP, Part, parts
+from .tensor_cores import TensorCoreTile
+from .terms import IN_TIR
+from .tiles import Share, Strip, Tile
+
+_ALL_LANES = 0xFFFFFFFF
+
+
+def lower_for_gpu(function: Function) -> Program:
+    plan, sampled = function.plan, function.product.reduction is None
+    everything = [] if sampled else list(reversed(list(enumerate(parts(plan, on_gpu=True)))))
+    firsts: list[Expr] = [0]
+    for number, part in everything:
+        firsts.append(function.host.let("clusters", firsts[-1] + _clusters(function, part, number)))
+    if sampled:
+        pieces = ceil_div_expr(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
+        firsts.append(pieces * function.product.batches)
+    cta = Cta({"all": tirx.max(firsts[-1], 1)}, {"part": plan.cluster}, plan.threads)
+    if function.architecture == HOPPER:
+        cta.release_next_launch()
+    if sampled:
+        _run_pieces(function, cta)
+    joiner = _Joiner(function, cta)
+    for (number, part), first, last in zip(everything, firsts, firsts[1:], strict=False):
+        with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
+            _run_part(function, cta, joiner, part, number, cta.in_grid["all"] - first)
+    _wait(function, cta)  # also for a CTA with no work: our end must imply the end of the launch before
+    joiner.allocate()
+    function.host.add(cta.finish(1))
+    overlaps = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
+    return function.program(overlaps if function.architecture == HOPPER else {})
+
+
+def ceil_div_expr(a: Expr, b: int) -> Expr:
+    return tirx.truncdiv(a + (b - 1), b)
+
+
+def _wait(function: Function, cta: Cta) -> None:
+    if function.architecture == HOPPER:
+        cta.wait_for_previous_launch()
+
+
+def _start_on_operands(function: Function, cta: Cta) -> None:
+    """Everything before this reads only the packed matrix, and overlaps the launch ahead."""
+    _wait(function, cta)
+    function.after_wait = cta.zero_after_wait() if function.architecture == HOPPER else 0
+
+
+def _strip_width(part: Part) -> int:
+    plan = part.plan
+    return 8 * plan.vector if plan.tensor_cores else plan.lanes * plan.repeat * plan.vector
+
+
+def _strips(function: Function, part: Part) -> int:
+    return ceil_div(function.product.width, _strip_width(part)) * function.product.batches
+
+
+def _tiles_per_cluster(part: Part) -> int:
+    return part.plan.threads * part.plan.cluster // (part.plan.lanes * part.plan.sharers)
+
+
+def _clusters(function: Function, part: Part, number: int) -> Expr:
+    return ceil_div_expr(function.number(f"{number}.tiles"), _tiles_per_cluster(part)) * _strips(function, part)
+
+
+def _run_part(function: Function, cta: Cta, joiner: "_Joiner", part: Part, number: int, cluster: Expr) -> None:
+    """A CTA has neighbouring tiles and one strip, so that the rows that they share stay in L1."""
+    plan, strips, tiles = part.plan, _strips(function, part), function.number(f"{number}.tiles")
+    across = ceil_div(function.product.width, _strip_width(part))
+    thread, group = cta.rank * plan.threads + cta.thread, plan.lanes * plan.sharers
+    tile = cta.let("tile", tirx.truncdiv(cluster, strips) * _tiles_per_cluster(part) + thread // group)
+    strip = cta.let("strip", tirx.truncmod(cluster, strips))
+    first, batch = tirx.truncmod(strip, across) * _strip_width(part), tirx.truncdiv(strip, across)
+    # A thread beyond the last tile repeats that one, since it must still meet the others at their barriers.
+    mine = cta.let("mine", tirx.min(tile, tiles - 1))
+    if plan.tensor_cores:
+        work: Tile = TensorCoreTile(function, cta, part, number, mine, first, batch)
+    else:
+        columns = Strip(first + thread % plan.lanes * plan.vector, plan.lanes * plan.vector, plan.repeat, plan.vector, batch)
+        work = Tile(function, cta, part, number, mine, columns)
+    share = Share(thread % group // plan.lanes, plan.sharers)
+    _start_on_operands(function, cta)
+    work.reduce(share)
+    joiner.join(work)
+    with cta.when(all_of(tile < tiles, equal(share.me, 0))):
+        work.finish(functools.partial(_store_vector, function, cta))
+
+
+def _store_vector(function: Function, cta: Cta, vector: Buffer, offset: Expr) -> None:
+    with cta.loop_of(tirx.ForKind.VECTORIZED, "v", int(vector.shape[0])) as v:
+        cta.store(function.arrays[function.product.output.name], offset + cast("int64", v), vector[v])
+
+
+def _run_pieces(function: Function, cta: Cta) -> None:
+    """Every group takes the same number of steps, so that a warp stays together for its shuffles."""
+    plan, batches, tiles = function.plan, function.product.batches, function.number("tiles")
+    group, lane = plan.lanes * plan.sharers, cta.thread % plan.lanes
+    number = cta.let("piece", tirx.truncdiv(cta.in_grid["all"], batches) * (plan.threads // group) + cta.thread // group)
+    with cta.when(tiles > 0):
+        piece = Piece(function, cta, tirx.min(number, tiles - 1), tirx.truncmod(cta.in_grid["all"], batches), lane)
+        end = cta.let("end", tirx.Select(number < tiles, piece.end, piece.start))
+        steps = cta.registers("steps", 1, "int32")
+        cta.store(steps, 0, ceil_div_expr(end - piece.start, plan.sharers * plan.unroll))
+        _across_warp(cta, steps, "max", group, WARP)
+        _start_on_operands(function, cta)
+        piece.hold_row()
+        with cta.loop_of(tirx.ForKind.SERIAL, "step", cta.let("count", steps[0])) as step:
+            first = piece.start + (step * plan.sharers + cta.thread % group // plan.lanes) * plan.unroll
+            positions = [cta.let("p", tirx.min(first + n, piece.end - 1)) for n in range(plan.unroll)]
+            stores = [all_of(first + n < end, equal(lane, n % plan.lanes)) for n in range(plan.unroll)]
+            piece.entries(positions, stores, lambda totals: _across_warp(cta, totals, "sum", 1, plan.lanes))
+
+
+def _across_warp(cta: Cta, values: Buffer, op: str, distance: int, end: int) -> None:
+    """Combines the lanes whose numbers differ by `distance`, twice that, and so on below `end`."""
+    while distance < end:
+        with cta.loop("i", int(values.shape[0]), unroll=True) as i:
+            other = cta.let("other", T.tvm_warp_shuffle_xor(u32(_ALL_LANES), values[i], distance, WARP, WARP))
+            cta.store(values, i, IN_TIR[op](values[i], other))
+        distance *= 2
+
+
+class _Joiner:
+    """Brings a tile's sums to its first sharer, in a fixed order: by shuffles, shared memory, and then DSM."""
+
+    def __init__(self, function: Function, cta: Cta) -> None:
+        self._cta, self._bytes = cta, 0
+        self._size = 8 if function.product.sum_dtype == "float64" else 4
+
+    def allocate(self) -> None:
+        self._cta.shared_bytes = self._bytes
+
+    def join(self, work: Tile) -> None:
+        cta, plan, op = self._cta, work.plan, work.reduction.op
+        group = plan.lanes * plan.sharers
+        _across_warp(cta, work.sums, op, plan.lanes, min(group, WARP))
+        if group <= WARP:
+            return
+        warps, holds = min(group, plan.threads) // WARP, cta.lane < plan.lanes
+        per_warp = work.count * plan.lanes * self._size
+        self._bytes = max(self._bytes, plan.threads // WARP * per_warp)
+        mine = cta.shared + cta.thread // WARP * per_warp + cta.lane * self._size
+        leads = all_of(holds, equal(cta.thread // WARP % warps, 0))
+        with cta.when(holds):
+            self._put(work, mine)
+        cta.do(T.cuda.cta_sync())
+        with cta.when(leads), cta.loop("warp", warps, start=1) as warp:
+            self._add(work, "shared", u32(mine + warp * per_warp))
+        if group > plan.threads:
+            with cta.when(leads):
+                self._put(work, mine)
+            cta.do(T.cuda.cluster_sync())
+            with cta.when(all_of(leads, equal(cta.rank, 0))), cta.loop("peer", plan.cluster, start=1) as peer:
+                self._add(work, "shared::cluster", cta.at_peer(mine, peer))
+            cta.do(T.cuda.cluster_sync())  # the first CTA may still be reading ours
+
+    def _put(self, work: Tile, address: Expr) -> None:
+        with self._cta.loop("i", work.count, unroll=True) as i:
+            where = u32(address + i * work.plan.lanes * self._size)
+            self._cta.ptx(f"st.shared.f{8 * self._size}", where, work.sums[i])
+
+    def _add(self, work: Tile, space: str, address: Expr) -> None:
+        cta, other = self._cta, self._cta.registers("other", 1, work.product.sum_dtype)
+        with cta.loop("i", work.count, unroll=True) as i:
+            cta.ptx(f"ld.{space}.f{8 * self._size}", other[0], address + u32(i * work.plan.lanes * self._size))
+            cta.store(work.sums, i, IN_TIR[work.reduction.op](work.sums[i], other[0]))

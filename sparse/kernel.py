@@ -1,0 +1,92 @@
+"""A kernel that holds its packed matrix."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tvm_dsm.errors import ArgumentError, FormatError, ResourceError
+from tvm_dsm.kernel import Kernel
+from tvm_dsm.lower.binary import Binary
+from tvm_dsm.runtime import threads
+from tvm_dsm.runtime.arguments import sized
+from tvm_dsm.runtime.arrays import library_of
+from tvm_dsm.runtime.signature import Signature
+
+from .logical import Workload, rounded
+from .matrix import Pattern, Rows, canonical
+from .packing import Packed, pack
+from .physical import ENTRIES, Recipe
+from .product import Product
+
+_PADDING_OF_OTHER_PATTERNS = 256  # a plan should serve the next graph, even one that it suits badly
+
+
+def numbers_of(pattern: Pattern) -> dict[str, int]:
+    return {ENTRIES: pattern.nnz} | {f"axis{i}": extent for i, extent in enumerate(pattern.shape)}
+
+
+def constants(signature: Signature, pattern: Pattern, packed: Packed, values: np.ndarray) -> list[Any]:
+    """The arguments that come before the caller's."""
+    numbers = packed.numbers | numbers_of(pattern)
+    return [*(numbers[name] for name in Recipe.from_json(signature.recipe).numbers), packed.index, packed.values(values)]
+
+
+class SparseKernel(Kernel):
+    """Takes the dense operands in order of appearance, and then the output."""
+
+    def __init__(self, built: Binary, workload: Workload, packed: Packed | None = None) -> None:
+        signature = built.signature
+        self._generic, self._product, self._pattern = built, workload.product, workload.pattern
+        self._packed = packed or _packed(signature, workload.product, workload.pattern)
+        params = tuple(replace(param, shape=sized(param, numbers_of(self._pattern))) for param in signature.params)
+        hidden = constants(signature, self._pattern, self._packed, workload.values)
+        super().__init__(replace(built, signature=replace(signature, params=params)), hidden)
+        self._direct: Any = None
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        # The compiled function checks NumPy arrays itself. Whatever it refuses takes the long way.
+        if self._direct and not named and threads.state.ready:
+            for each in args:
+                if type(each) is not np.ndarray:
+                    break
+            else:
+                try:
+                    if args[-1].flags.writeable:
+                        self._direct(*args)
+                        return args[-1]
+                except (TypeError, ValueError, BufferError, IndexError):
+                    pass
+        result = super().__call__(*args, **named)
+        if self._direct is None and not self._binary.signature.architecture:
+            self._direct = self._bound(tvm.cpu())
+        return result
+
+    def with_values(self, values: Any) -> "SparseKernel":
+        """The same pattern with other values, given in its sorted CSR order. They are copied."""
+        library = library_of(values)
+        host = np.asarray(values) if library is None else library.to_numpy(values)
+        if host.shape != (self._pattern.nnz,) or host.dtype.kind not in "biufV":
+            raise ArgumentError(f"Expected {self._pattern.nnz} real values, not {host.dtype} of the shape {host.shape}.")
+        workload = Workload(self._product, self._pattern, rounded(host, self._product.dtype))
+        return SparseKernel(self._generic, workload, self._packed)
+
+    def with_matrix(self, matrix: Any) -> "SparseKernel":
+        """The same plan for another pattern, of any size. Nothing is tuned or compiled."""
+        pattern, values, _ = canonical(matrix)
+        if len(pattern.shape) != len(self._pattern.shape):
+            raise ArgumentError(f"Expected {len(self._pattern.shape)} axes, not the shape {pattern.shape}.")
+        product = self._product.with_sparse_shape(pattern.shape)
+        return SparseKernel(self._generic, Workload(product, pattern, rounded(values, product.dtype)))
+
+    def export(self, path: Any) -> None:
+        raise FormatError("A sparse kernel cannot be exported. Keep its work_dir, and tune again with the same matrix.")
+
+
+def _packed(signature: Signature, product: Product, pattern: Pattern) -> Packed:
+    plan, rows = Recipe.from_json(signature.recipe).plan, Rows.of(product, pattern)
+    try:
+        return pack(product, plan, rows, bool(signature.architecture), _PADDING_OF_OTHER_PATTERNS)
+    except ResourceError as error:
+        raise ResourceError(f'{error} Tune for this matrix, or with space={{"format": "csr"}}.') from None

@@ -1,0 +1,127 @@
+"""`compute`: the workload of a sparse product, which is its dense-indexed function plus the operand's arrays."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import te, tirx
+
+from tvm_dsm.dataflow.expressions import cast, numpy_dtype
+from tvm_dsm.errors import ExpressionError, OptionError
+from tvm_dsm.schedule.nest import Expr, entry
+
+from .matrix import Pattern, canonical, is_sparse
+from .notation import Access, Apply, Node, Number, Reduce, accesses, parse, walk
+from .product import DTYPES, Operand, Product, analyze
+from .terms import IN_TIR
+
+BLOCK = "sparse"
+_PRODUCT, _PATTERN = "sparse.product", "sparse.pattern"  # of the function, and so in the database
+_COORDS, _VALUES = "sparse.coords", "sparse.values"  # of the module
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    product: Product
+    pattern: Pattern
+    values: np.ndarray
+
+
+def compute(expression: str, /, *, dtype: Any = None, **operands: Any) -> tvm.IRModule:
+    """A module for `tune`, from index notation with one sparse operand. docs/sparse.md has the notation.
+
+    An operand is a SciPy or PyTorch sparse matrix, the shape of a dense array, or a number.
+    """
+    parse(expression)
+    sparse = [name for name, value in operands.items() if is_sparse(value)]
+    if len(sparse) != 1:
+        raise ExpressionError(f"Exactly one operand must be a SciPy or PyTorch sparse matrix, and here {len(sparse)} are.")
+    pattern, values, own_dtype = canonical(operands[sparse[0]])
+    described = {name: pattern.shape if name in sparse else _operand(name, value) for name, value in operands.items()}
+    product = analyze(expression, described, sparse[0], _dtype(dtype, own_dtype))
+    func = _function(product).with_attr({_PRODUCT: product.to_json(), _PATTERN: pattern.fingerprint})
+    arrays = {_COORDS: np.array(pattern.coords), _VALUES: rounded(values, product.dtype).view(np.uint8)}
+    return tvm.IRModule({"main": func}, attrs={name: tvm.runtime.tensor(array) for name, array in arrays.items()})
+
+
+def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+    return np.ascontiguousarray(values, numpy_dtype(dtype))
+
+
+def is_sparse_function(func: tirx.PrimFunc) -> bool:
+    return _PRODUCT in func.attrs
+
+
+def product_of(func: tirx.PrimFunc) -> Product:
+    return Product.from_json(str(func.attrs[_PRODUCT]))
+
+
+def workload_of(mod: tvm.IRModule) -> Workload:
+    if _COORDS not in mod.attrs:
+        raise OptionError("The sparse operand's arrays are missing. Pass the whole module that sparse.compute gave.")
+    product = product_of(entry(mod))
+    pattern = Pattern(product.shape(product.sparse), tuple(mod.attrs[_COORDS].numpy()))
+    return Workload(product, pattern, mod.attrs[_VALUES].numpy().view(numpy_dtype(product.dtype)))
+
+
+def _operand(name: str, value: Any) -> Operand:
+    if isinstance(value, Real) and np.isfinite(float(value)):
+        return float(value)
+    shape = getattr(value, "shape", value)
+    if isinstance(shape, tuple | list) and all(isinstance(extent, Integral) for extent in shape):
+        return tuple(map(int, shape))
+    raise ExpressionError(f"{name} must be a shape, a finite number or a sparse matrix, not {value!r}.")
+
+
+def _dtype(given: Any, own: str) -> str:
+    if given is None:
+        return own if own in DTYPES else "float32"
+    name = getattr(given, "__name__", str(given)).removeprefix("torch.")
+    if name not in DTYPES:
+        raise ExpressionError(f"dtype must be one of {', '.join(DTYPES)}, not {given!r}.")
+    return name
+
+
+def _function(product: Product) -> tirx.PrimFunc:
+    """The block named BLOCK has the loops: row indices, dense indices, column indices."""
+
+    def shape(indices: tuple[str, ...]) -> list[Expr]:
+        return [tirx.IntImm("int64", max(1, product.extents[index])) for index in indices]
+
+    inputs = (product.sparse, *product.dense_operands)
+    tensors = {each.name: te.placeholder(shape(each.indices), product.dtype, each.name) for each in inputs}
+
+    def value(node: Node, at: Mapping[str, Expr]) -> Expr:
+        if isinstance(node, Number):
+            return tirx.const(node.value, product.sum_dtype)
+        if isinstance(node, Access):
+            return cast(product.sum_dtype, tensors[node.name](*(at[index] for index in node.indices)))
+        if isinstance(node, Apply):
+            return IN_TIR[node.op](*(value(arg, at) for arg in node.args))
+        inner = {index for each in walk(node) if isinstance(each, Reduce) for index in each.indices}
+        free = tuple(dict.fromkeys(i for access in accesses(node) for i in access.indices if i not in inner))
+        if node is product.reduction:
+            free = product.row_indices + tuple(index for index in free if index not in product.row_indices)
+        axes = {index: te.reduce_axis((tirx.IntImm("int64", 0), *shape((index,))), index) for index in node.indices}
+
+        def element(*indices: Expr) -> Expr:
+            term = value(node.body, dict(zip(free, indices, strict=True)) | {k: axis.var for k, axis in axes.items()})
+            return getattr(te, node.op)(term, axis=list(axes.values()))
+
+        name = BLOCK if node is product.reduction else f"{node.op}_{'_'.join(node.indices)}"
+        return te.compute(shape(free), element, name, varargs_names=list(free))(*(at[index] for index in free))
+
+    def stage(name: str, indices: tuple[str, ...], body: Any) -> te.Tensor:
+        element = lambda *at: body(dict(zip(indices, at, strict=True)))  # noqa: E731
+        return te.compute(shape(indices), element, name, varargs_names=list(indices))
+
+    result = lambda at: value(product.value, at)  # noqa: E731
+    if product.reduction is None:
+        order = product.row_indices + product.dense_indices + product.col_indices
+        entries = stage(BLOCK, order, result)
+        result = lambda at: entries(*(at[index] for index in order))  # noqa: E731
+    out = stage("output", product.output.indices, lambda at: cast(product.dtype, result(at)))
+    return te.create_prim_func([*tensors.values(), out])

@@ -1,0 +1,25 @@
+"""From a scheduled logical function to the function that runs."""
+
+from tvm import tirx
+from tvm.target import Target
+
+from tvm_dsm.lower.host import Program
+from tvm_dsm.target import gpu_architecture
+
+from .cpu import lower_for_cpu
+from .gpu import lower_for_gpu
+from .levels import read_plan
+from .logical import product_of
+from .physical import Function
+from .plan import Plan, check
+from .product import Product
+
+
+def lower_sparse(func: tirx.PrimFunc, target: Target) -> Program:
+    return lower_plan(product_of(func), read_plan(func), gpu_architecture(target))
+
+
+def lower_plan(product: Product, plan: Plan, architecture: str | None) -> Program:
+    check(product, plan, architecture)
+    function = Function(product, plan, architecture)
+    return lower_for_gpu(function) if architecture else lower_for_cpu(function)

@@ -1,0 +1,246 @@
+"""Converts a pattern to a plan's format, with whole-array operations."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tvm_dsm.dataflow.sizes import ceil_div, round_up
+from tvm_dsm.errors import ResourceError
+
+from .matrix import MAX_ENTRIES, Rows
+from .plan import Part, Plan, mma_vector, parts
+from .product import Product
+
+MAX_PADDING = 16
+"""A format may store this many slots for each entry, or `_SMALL` slots if that is more."""
+_SMALL = 1 << 16
+_ALIGNMENT = 8  # elements, so that every array starts on 16 bytes
+_ROW_COST = 3  # writing a row takes about as long as this many entries
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    index: np.ndarray
+    """All index arrays, end to end."""
+    sources: np.ndarray
+    """For each slot of the values, its entry in the pattern, or -1 for padding."""
+    numbers: dict[str, int]
+    """Where each array starts, and the counts."""
+
+    def values(self, values: np.ndarray) -> np.ndarray:
+        return np.concatenate((values, np.zeros(1, values.dtype)))[self.sources]
+
+
+def slot_limit(entries: int, padding: int = MAX_PADDING) -> int:
+    return min(MAX_ENTRIES - _SMALL, max(_SMALL, padding * entries))
+
+
+def format_of(plan: Plan, on_gpu: bool) -> Plan:
+    """The plan without the decisions that packing ignores, so that candidates can share one conversion."""
+    plan = replace(plan, repeat=1, unroll=1, stream=0, strips_outside=0, vector=1)
+    return replace(plan, threads=1, lanes=1, sharers=1) if on_gpu and not plan.bucket else plan
+
+
+def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = MAX_PADDING) -> Packed:
+    """Raises ResourceError, before it allocates them, if the slots would pass `slot_limit`."""
+    out = _Arrays(slot_limit(len(rows.positions), padding))
+    if product.reduction is None:
+        _pack_pieces(out, plan, rows, 1 if on_gpu else plan.threads)
+        return out.finish()
+    if product.reduction.op != "sum":
+        out.add("entries", rows.lengths)
+    shortest = 0
+    for number, part in enumerate(parts(plan, on_gpu)):
+        out.prefix = f"{number}."
+        members = np.flatnonzero((rows.lengths >= shortest) & (part.longest is None or rows.lengths <= part.longest))
+        if plan.sort:
+            members = members[np.argsort(-rows.lengths[members], kind="stable")]
+        work = _pack_part(out, product, part, rows, members)
+        if not on_gpu:
+            out.add("bounds", _balanced(work + _ROW_COST * part.plan.rows, plan.threads))
+        shortest = (part.longest or 0) + 1
+    return out.finish()
+
+
+class _Arrays:
+    def __init__(self, slots: int) -> None:
+        self.prefix, self._slots = "", slots
+        self._lists: dict[bool, list[np.ndarray]] = {False: [], True: []}
+        self._numbers: dict[str, int] = {}
+
+    def note(self, name: str, number: int) -> None:
+        self._numbers[self.prefix + name] = number
+
+    def add(self, name: str, array: np.ndarray, *, is_values: bool = False) -> None:
+        chunks = self._lists[is_values]
+        self.note(name, start := sum(map(len, chunks)))
+        if start + len(array) > MAX_ENTRIES - _SMALL:
+            raise ResourceError("The format's arrays would pass 2**31 elements. Split the matrix.")
+        gap = round_up(len(array), _ALIGNMENT) - len(array)
+        chunks += [array.astype(np.int32, copy=False), np.full(gap, -1 if is_values else 0, np.int32)]
+
+    def scattered(self, size: int, slots: np.ndarray, entries: np.ndarray, padding: int) -> np.ndarray:
+        if size > self._slots:
+            raise ResourceError(f"The format would pad to {size} slots, and the limit for this pattern is {self._slots}.")
+        array = np.full(size, padding, np.int32)
+        array[slots] = entries
+        return array
+
+    def finish(self) -> Packed:
+        # A kernel may load one element past an empty array, and then ignores it.
+        index, sources = (np.concatenate([*self._lists[v], np.full(_ALIGNMENT, -v, np.int32)]) for v in (False, True))
+        return Packed(index, sources, self._numbers)
+
+
+def _pointers(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
+
+
+def _balanced(work: np.ndarray, threads: int) -> np.ndarray:
+    done = _pointers(work)
+    return np.searchsorted(done, np.linspace(0, done[-1], threads + 1))
+
+
+def _pack_pieces(out: _Arrays, plan: Plan, rows: Rows, threads: int) -> None:
+    """Entries stay in the pattern's order, cut into pieces that any thread can take."""
+    nnz = len(rows.positions)
+    if plan.format == "coo":
+        starts = np.arange(0, nnz, plan.rows)
+        out.add("rows", np.repeat(np.arange(rows.count, dtype=np.int32), rows.lengths))
+    else:
+        counts = -(-rows.lengths // plan.rows)
+        owner = np.repeat(np.arange(rows.count), counts)
+        starts = rows.starts[owner] + (np.arange(len(owner)) - _pointers(counts)[owner]) * plan.rows
+        out.add("rows", owner)
+    out.note("tiles", len(starts))
+    out.add("starts", starts := np.append(starts, nnz))
+    out.add("bounds", _balanced(np.diff(starts) + 1, threads))
+    _add_entries(out, "", rows.cols, rows.positions)
+
+
+def _add_entries(out: _Arrays, prefix: str, cols: tuple[np.ndarray, ...], positions: np.ndarray) -> None:
+    for axis, coords in enumerate(cols):
+        out.add(f"{prefix}col{axis}", coords)
+    out.add(f"{prefix}values", positions, is_values=True)
+
+
+def _pack_part(out: _Arrays, product: Product, part: Part, rows: Rows, members: np.ndarray) -> np.ndarray:
+    """Returns the slots of each tile."""
+    plan, height = part.plan, part.plan.rows
+    out.note("tiles", tiles := ceil_div(len(members), height))
+    lengths = np.zeros(tiles * height, np.int64)
+    lengths[: len(members)] = rows.lengths[members]
+    starts = _pointers(lengths)
+    cols, positions = rows.cols, rows.positions
+    if part.listed:
+        out.add("rows", np.concatenate((members, np.full(tiles * height - len(members), -1))))
+        entries = np.repeat(rows.starts[members] - starts[: len(members)], lengths[: len(members)])
+        entries += np.arange(len(entries))
+        cols, positions = tuple(axis[entries] for axis in cols), positions[entries]
+    if plan.format in ("csr", "dcsr"):
+        out.add("starts", starts)
+        _add_entries(out, "", cols, positions)
+    elif plan.format != "empty":
+        owner = np.repeat(np.arange(len(lengths)), lengths)
+        listing = _Listing(tiles, height, owner // height, owner % height, cols, positions)
+        if plan.format in ("ell", "sell"):
+            return _pack_slots(out, plan, listing, lengths, np.arange(len(owner)) - starts[owner])
+        if plan.format == "bcsr":
+            return _pack_blocks(out, plan, listing, 2 * mma_vector(product) if plan.tensor_cores else 1)
+        _pack_lists(out, plan, listing)
+    return np.diff(starts[::height])
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """A part's entries, row by row."""
+
+    tiles: int
+    height: int
+    tile: np.ndarray
+    row: np.ndarray
+    """Within its tile."""
+    cols: tuple[np.ndarray, ...]
+    positions: np.ndarray
+
+    def pointers(self, tile: np.ndarray) -> np.ndarray:
+        return _pointers(np.bincount(tile, minlength=self.tiles))
+
+
+def _firsts(keys: np.ndarray) -> np.ndarray:
+    """Marks the first of each run of equal keys."""
+    return np.diff(keys, prepend=-1) != 0
+
+
+def _pack_lists(out: _Arrays, plan: Plan, entries: _Listing) -> None:
+    """COO lists a tile's entries. CSC and CSF first group them by their first column index."""
+    order: np.ndarray | slice = slice(None)
+    if plan.format == "coo":
+        out.add("starts", entries.pointers(entries.tile))
+    else:
+        keys = entries.tile << 31 | entries.cols[0]
+        order = np.argsort(keys, kind="stable")
+        firsts = np.flatnonzero(_firsts(keys := keys[order]))
+        out.add("starts", entries.pointers(keys[firsts] >> 31))
+        out.add("fiber", entries.cols[0][order][firsts])
+        out.add("fiber_starts", np.append(firsts, len(keys)))
+    if entries.height > 1:
+        out.add("row", entries.row[order])
+    _add_entries(out, "", tuple(axis[order] for axis in entries.cols[plan.format != "coo" :]), entries.positions[order])
+
+
+def _pack_slots(out: _Arrays, plan: Plan, entries: _Listing, lengths: np.ndarray, rank: np.ndarray) -> np.ndarray:
+    """A slot holds the next entry of each of a tile's rows. Padding points at column 0."""
+    widths = lengths.reshape(-1, entries.height).max(1)
+    if plan.format == "ell":
+        out.note("width", width := int(widths.max(initial=0)))
+        widths[:] = width
+    starts = _pointers(widths)
+    size, slots = int(starts[-1]) * entries.height, (starts[entries.tile] + rank) * entries.height + entries.row
+    cols = tuple(out.scattered(size, slots, axis, 0) for axis in entries.cols)
+    _add_entries(out, "", cols, out.scattered(size, slots, entries.positions, -1))
+    if plan.format == "sell":
+        out.add("starts", starts)
+    out.add("lengths", lengths)
+    return widths * entries.height
+
+
+def _pack_blocks(out: _Arrays, plan: Plan, entries: _Listing, group: int) -> np.ndarray:
+    """Blocks are column-major. Tensor cores take `group` of them at once, in the order of their fragments."""
+    height, (col,) = entries.height, entries.cols
+    keys = entries.tile << 31 | col // plan.cols
+    order = np.argsort(keys, kind="stable")
+    firsts = _firsts(keys[order])
+    block = np.empty(len(keys), np.int64)
+    block[order] = np.cumsum(firsts) - 1
+    kept_blocks = 100 * np.bincount(block) >= plan.fill * height * plan.cols
+    kept, blocks = kept_blocks[block], keys[order][firsts][kept_blocks]
+    tight = entries.pointers(blocks >> 31)
+    starts = _pointers(-(-np.diff(tight) // group) * group)
+    place = np.arange(len(blocks)) + (starts - tight)[blocks >> 31]
+    column = place[(np.cumsum(kept_blocks) - 1)[block[kept]]] * plan.cols + col[kept] % plan.cols
+    columns, row = int(starts[-1]) * plan.cols, entries.row[kept]
+    slots = fragment_slot(column, row, height, group) if group > 1 else column * height + row
+    out.add("values", out.scattered(columns * height, slots, entries.positions[kept], -1), is_values=True)
+    out.add("starts", starts)
+    out.add("col0", out.scattered(int(starts[-1]), place, blocks & (2**31 - 1), 0))
+    out.add("valid", np.bincount(column, 2.0**row, columns).astype(np.uint32).view(np.int32))
+    work = np.diff(starts) * plan.cols * height
+    if plan.fill:
+        rest = np.bincount((entries.tile * height + entries.row)[~kept], minlength=entries.tiles * height)
+        out.add("rest_starts", _pointers(rest))
+        _add_entries(out, "rest_", (col[~kept],), entries.positions[~kept])
+        work += 2 * rest.reshape(-1, height).sum(1)
+    return work
+
+
+def fragment_slot(column, row, height: int, group: int):  # type: ignore[no-untyped-def]
+    """Where a value is, such that each lane's 16 bytes are its registers of an mma's left operand.
+
+    It takes NumPy arrays or TensorIR expressions. A lane has `group / 4` neighbouring columns.
+    """
+    per_lane, per_register = group // 4, group // 8
+    lane, mine = row % 8 * 4 + column % group // per_lane, column % per_lane
+    register = mine // per_register * 2 + row % 16 // 8
+    fragment = column // group * (height // 16) + row // 16
+    return ((fragment * 32 + lane) * 4 + register) * per_register + mine % per_register

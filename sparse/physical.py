@@ -1,0 +1,178 @@
+"""The function that runs: its arrays, its run-time numbers, and the expression's value inside it."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+
+import tvm
+from tvm import tirx
+
+from tvm_dsm.dataflow.expressions import cast, numpy_dtype
+from tvm_dsm.lower.emit import Code, new_buffer
+from tvm_dsm.lower.host import Program
+from tvm_dsm.runtime.signature import Param, Signature
+from tvm_dsm.schedule.nest import Buffer, Expr
+
+from .notation import Access, Apply, Node, Number, Reduce, accesses
+from .plan import Plan
+from .product import Product
+from .terms import IDENTITIES, IN_TIR
+
+ENTRIES = "nnz"
+
+At = Mapping[str | None, Expr]
+"""The value of each index. None is the position among the stored entries."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make the hidden arguments, which come first: these numbers, the index array and the values."""
+
+    plan: Plan
+    numbers: tuple[str, ...]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Recipe":
+        fields = json.loads(text)
+        return Recipe(Plan(**fields["plan"]), tuple(fields["numbers"]))
+
+
+def extent_name(product: Product, index: str | None) -> str | int:
+    """A sparse axis is a run-time number, so that one function serves every matrix."""
+    if index is None:
+        return ENTRIES
+    return f"axis{product.sparse.indices.index(index)}" if index in product.sparse.indices else product.extents[index]
+
+
+class Function:
+    def __init__(self, product: Product, plan: Plan, architecture: str | None) -> None:
+        self.product, self.plan, self.architecture = product, plan, architecture
+        self.itemsize = numpy_dtype(product.dtype).itemsize
+        self._alignment = 16 if architecture else self.itemsize
+        self.host = Code()
+        self.after_wait: Expr = 0
+        """A zero in every dense offset, which keeps a GPU's loads behind its wait for the launch ahead."""
+        self._numbers: dict[str, Expr] = {}
+        self.buffers: list[Buffer] = []
+        self._params: list[Param] = []
+        self.arrays: dict[str, Buffer] = {}
+        for access in product.dense_operands:
+            self._declare(access.name, access.indices, False)
+        self._declare(product.output.name, product.output_axes(), True)
+        self.index, self.values = (
+            new_buffer(name, [tvm.ir.Var(f"{name}_size", "int64")], dtype)
+            for name, dtype in (("index", "int32"), ("values", product.dtype))
+        )
+
+    def number(self, name: str) -> Expr:
+        if name not in self._numbers:
+            self._numbers[name] = tvm.ir.Var("n_" + name.replace(".", "_"), "int32")
+        return self._numbers[name]
+
+    def extent(self, index: str | None) -> Expr:
+        name = extent_name(self.product, index)
+        return self.number(name) if isinstance(name, str) else name
+
+    def offset(self, indices: tuple[str | None, ...], at: At) -> Expr:
+        flat = cast("int64", 0)
+        for index in indices:
+            flat = flat * cast("int64", self.extent(index)) + cast("int64", at[index])
+        return flat + cast("int64", self.after_wait) * 8
+
+    def unflatten(self, flat: Expr, indices: tuple[str, ...]) -> dict[str | None, Expr]:
+        at: dict[str | None, Expr] = {}
+        for index in reversed(indices[1:]):
+            at[index], flat = flat % self.extent(index), flat // self.extent(index)
+        return at | {index: flat for index in indices[:1]}
+
+    def constant(self, value: float) -> Expr:
+        return tirx.const(value, self.product.sum_dtype)
+
+    def value(self, code: Code, node: Node, at: At, known: Mapping[Node, Expr]) -> Expr:
+        """An inner reduction becomes a loop at the end of `code`."""
+        if node in known:
+            return cast(self.product.sum_dtype, known[node])
+        if isinstance(node, Number):
+            return self.constant(node.value)
+        if isinstance(node, Access):
+            return cast(self.product.sum_dtype, self.arrays[node.name][self.offset(node.indices, at)])
+        if isinstance(node, Apply):
+            return IN_TIR[node.op](*(self.value(code, arg, at, known) for arg in node.args))
+        total = code.registers("inner", 1, self.product.sum_dtype)
+        code.store(total, 0, self.constant(IDENTITIES[node.op]))
+        with ExitStack() as loops:
+            inner = {i: loops.enter_context(code.loop_of(tirx.ForKind.SERIAL, "i", self.extent(i))) for i in node.indices}
+            code.store(total, 0, IN_TIR[node.op](total[0], self.value(code, node.body, {**at, **inner}, known)))
+        return total[0]
+
+    def along_lanes(self, indices: tuple[str | None, ...]) -> bool:
+        """Whether a vector of the lane index is contiguous in an array with these indices."""
+        lane = self.product.lane_index
+        return lane is not None and indices[-1:] == (lane,) and indices.count(lane) == 1
+
+    def load_vectors(self, code: Code, node: Node, at: At, width: int, skip: Node | None = None) -> dict[Node, Buffer]:
+        """On a GPU, loads each operand of `node` that can be with one instruction. A CPU needs no such help."""
+        staged: dict[Node, Buffer] = {}
+        for access in _accesses_outside(node, skip) if self.architecture and width > 1 else ():
+            if self.along_lanes(access.indices) and access not in staged:
+                staged[access] = code.registers("vector", width, self.product.dtype)
+                first = self.offset(access.indices, at)
+                with code.loop_of(tirx.ForKind.VECTORIZED, "v", width) as v:
+                    code.store(staged[access], v, self.arrays[access.name][first + cast("int64", v)])
+        return staged
+
+    @contextmanager
+    def each_lane(self, code: Code, width: int) -> Iterator[Expr]:
+        with code.loop_of(tirx.ForKind.UNROLLED if self.architecture else tirx.ForKind.VECTORIZED, "v", width) as v:
+            yield v
+
+    def shifted(self, at: At, lanes: Expr) -> At:
+        index = self.product.lane_index
+        return {**at, index: at[index] + lanes} if index else at
+
+    def program(self, attrs: Mapping[str, object]) -> Program:
+        # The numbers go first, so that TVM checks each array's shape against them.
+        params = [*self._numbers.values(), self.index, self.values, *self.buffers]
+        func = tirx.PrimFunc(params, self.host.body()).with_attr({"global_symbol": "main", **attrs})
+        recipe = Recipe(self.plan, tuple(self._numbers)).to_json()
+        return Program(func, _PIPELINE, Signature(tuple(self._params), (), self.architecture, self._alignment, recipe))
+
+    def _declare(self, name: str, indices: tuple[str | None, ...], is_output: bool) -> None:
+        label, dtype = f"array{len(self.buffers)}", self.product.dtype
+        shape = [self.extent(index) for index in indices]
+        size = math.prod((cast("int64", extent) for extent in shape), start=cast("int64", 1))
+        self.buffers.append(new_buffer(label, shape, dtype, data_alignment=self._alignment))
+        self.arrays[name] = new_buffer(f"{label}_flat", [size], dtype, data_alignment=self._alignment)
+        self.host.add(tirx.DeclBuffer(self.arrays[name], data=self.buffers[-1].data))
+        extents = tuple(extent_name(self.product, index) for index in indices)
+        self._params.append(Param(name, extents, dtype, "output" if is_output else "input"))
+
+
+def _accesses_outside(node: Node, skip: Node | None) -> list[Access]:
+    inside = [id(access) for access in accesses(skip)] if isinstance(skip, Reduce) else []
+    return [access for access in accesses(node) if id(access) not in inside]
+
+
+def _pipeline() -> tuple[Callable, Callable, Callable]:
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline("tirx")
+    passes = [
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.BF16ComputeLegalize(),
+        tirx.transform.VectorizeLoop(True),
+        *([] if tvm.target.Target.current().kind.name == "cuda" else [tirx.transform.UnrollLoop()]),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.AnnotateEntryFunc(),
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+        tirx.transform.BF16StorageLegalize(),
+    ]
+    return tvm.transform.Sequential(passes), finalize_host, finalize_device
+
+
+_PIPELINE = "tvm_dsm.sparse"
+tirx.register_tir_pipeline(_PIPELINE, _pipeline)

@@ -1,0 +1,111 @@
+"""One thread's work on a piece of entries that each have an output of their own, as in SDDMM."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tvm_dsm.dataflow.expressions import cast
+from tvm_dsm.dataflow.sizes import ceil_div
+from tvm_dsm.lower.emit import Code, all_of
+from tvm_dsm.schedule.nest import Buffer, Expr
+
+from .notation import Node, accesses
+from .physical import At, Function
+from .tiles import fold_lanes
+
+_MAX_HELD_VECTORS = 16
+_MAX_HELD_ON_GPU = 32  # elements
+
+
+class Piece:
+    """`lanes` threads split the inner sum, and `join` adds their parts."""
+
+    def __init__(self, function: Function, code: Code, piece: Expr, batch: Expr, lane: Expr = 0) -> None:
+        """Loads only the packed matrix, which no other launch writes."""
+        self._function, self._code, self._product, self._plan = function, code, function.product, function.plan
+        self._lane, self._batch = lane, function.unflatten(batch, self._product.batch_indices)
+        self.start, self.end = (code.let("bound", self._at("starts", piece + i)) for i in (0, 1))
+        self._row = code.let("row", self._at("rows", piece)) if self._plan.format == "csr" else None
+        self._vector = min(self._plan.vector, self._product.width)
+        self._stride = self._vector * self._plan.lanes
+        self._steps = ceil_div(self._product.width, self._stride) if function.architecture else self._product.width // self._stride
+        self._held: dict[Node, Buffer] = {}
+
+    def hold_row(self) -> None:
+        """Loads what the piece's entries have in common into registers."""
+        inner, function, code = self._product.inner_sum, self._function, self._code
+        fits = self._steps * self._vector <= _MAX_HELD_ON_GPU if function.architecture else self._steps <= _MAX_HELD_VECTORS
+        for access in accesses(inner) if inner and self._row is not None and fits else ():
+            if self._product.lane_index in access.indices and not set(access.indices) & set(self._product.col_indices):
+                held = self._held[access] = code.registers("held", self._steps * self._vector, self._product.sum_dtype)
+                with code.loop("step", self._steps, unroll=True) as step:
+                    at = self._along(self._place(None), step)
+                    staged = function.load_vectors(code, access, at, self._vector)
+                    with function.each_lane(code, self._vector) as v:
+                        known = {each: vector[v] for each, vector in staged.items()}
+                        code.store(held, step * self._vector + v, function.value(code, access, function.shifted(at, v), known))
+
+    def entries(self, positions: Sequence[Expr], stores: Sequence[Expr | bool], join: Callable[[Buffer], None]) -> None:
+        """Several at once, so that their loads overlap."""
+        function, code, product = self._function, self._code, self._product
+        places = [self._place(p) for p in positions]
+        totals = code.registers("totals", len(places), product.sum_dtype)
+        if product.inner_sum:
+            for n, at in enumerate(places):
+                code.store(totals, n, self._inner_sum(at))
+            join(totals)
+        for n, (at, store) in enumerate(zip(places, stores, strict=True)):
+            with code.when(store):
+                known: dict[Node, Expr] = {product.sparse: function.values[function.number("values") + at[None]]}
+                known |= {product.inner_sum: totals[n]} if product.inner_sum else {}
+                value = function.value(code, product.value, at, known)
+                code.store(function.arrays[product.output.name], function.offset(product.output_axes(), at), value)
+
+    def _inner_sum(self, at: At) -> Expr:
+        function, code, product, vector = self._function, self._code, self._product, self._vector
+        assert product.inner_sum is not None
+        body, chains = product.inner_sum.body, min(self._plan.repeat, self._steps)
+        parts = code.registers("parts", chains * vector, product.sum_dtype)
+        with code.loop("i", chains, unroll=True) as i, function.each_lane(code, vector) as v:
+            code.store(parts, i * vector + v, function.constant(0))
+
+        def add(step: Expr, chain: Expr, width: int, held: dict[Node, Buffer]) -> None:
+            here = self._along(at, step)
+            staged: dict[Node, Buffer] = {}
+            for access in (each for each in accesses(body) if each not in held):
+                staged |= function.load_vectors(code, access, here, width)
+            inside = not function.architecture or product.width % self._stride == 0
+            with code.when(all_of(inside or step * self._stride + self._lane * vector < product.width)):
+                with function.each_lane(code, width) as v:
+                    known = {access: each[v] for access, each in staged.items()}
+                    known |= {access: each[step * vector + v] for access, each in held.items()}
+                    term = function.value(code, body, function.shifted(here, v), known)
+                    code.store(parts, chain * vector + v, parts[chain * vector + v] + term)
+
+        rounds = self._steps // chains
+        with code.loop("round", rounds, unroll=bool(self._held) or self._steps <= _MAX_HELD_VECTORS) as turn:
+            with code.loop("chain", chains, unroll=True) as chain:
+                add(turn * chains + chain, chain, vector, self._held)
+        for step in range(rounds * chains, self._steps):
+            add(step, step % chains, vector, self._held)
+        if not function.architecture and product.width % vector:
+            add(self._steps, 0, product.width % vector, {})
+        total = code.registers("total", vector, product.sum_dtype)
+        with function.each_lane(code, vector) as v:
+            code.store(total, v, sum((parts[i * vector + v] for i in range(1, chains)), parts[v]))
+        return fold_lanes(function, code, total)
+
+    def _at(self, array: str, i: Expr) -> Expr:
+        return self._function.index[self._function.number(array) + i]
+
+    def _place(self, p: Expr | None) -> At:
+        product, let = self._product, self._code.let
+        at = {**self._batch, product.row_indices[0]: let("row", self._at("rows", p)) if self._row is None else self._row}
+        if p is not None:
+            at |= {index: let("col", self._at(f"col{axis}", p)) for axis, index in enumerate(product.col_indices)}
+        return {**at, None: p}
+
+    def _along(self, at: At, step: Expr) -> At:
+        first = cast("int32", step * self._stride + self._lane * self._vector)
+        clamped = tirx.min(first, self._product.width - self._vector) if self._function.architecture else first
+        return {**at, self._product.lane_index: clamped}

@@ -1,0 +1,261 @@
+"""What an expression means: its extents, where each index is reduced, and the role of each index."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tvm_dsm.errors import ExpressionError
+
+from .notation import Access, Apply, Node, Number, Reduce, accesses, children, mistake, parse, walk
+
+DTYPES = ("float32", "float64", "float16", "bfloat16")
+MAX_EXTENT = 2**31 - 1
+_KEEP_ZERO = ("neg", "abs", "gelu", "relu", "silu", "sqrt", "tanh")
+
+Operand = tuple[int, ...] | float
+"""A shape, or the value of a scalar."""
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """The sparse operand is seen as a matrix: `row_indices` number its rows, and `col_indices` place an entry."""
+
+    text: str
+    operands: Mapping[str, Operand]
+    dtype: str
+    output: Access
+    value: Node
+    sparse: Access
+    extents: Mapping[str, int]
+
+    @cached_property
+    def reduction(self) -> Reduce | None:
+        """The reduction over the stored entries. Without one, the output has a value for each entry."""
+        holders = (node for node in walk(self.value) if isinstance(node, Reduce) and self.sparse in accesses(node))
+        return next(holders, None)
+
+    @cached_property
+    def row_indices(self) -> tuple[str, ...]:
+        if self.reduction is None:
+            return self.sparse.indices[:1]
+        return tuple(index for index in self.output.indices if index in self.sparse.indices)
+
+    @cached_property
+    def col_indices(self) -> tuple[str, ...]:
+        return tuple(index for index in self.sparse.indices if index not in self.row_indices)
+
+    @cached_property
+    def dense_indices(self) -> tuple[str, ...]:
+        return tuple(index for index in self.output.indices if index not in self.sparse.indices)
+
+    @cached_property
+    def dense_operands(self) -> tuple[Access, ...]:
+        """The first use of each, in order of appearance."""
+        first: dict[str, Access] = {}
+        for access in sorted(accesses(self.value), key=lambda access: access.at):
+            first.setdefault(access.name, access)
+        return tuple(access for access in first.values() if access.name != self.sparse.name)
+
+    @cached_property
+    def inner_sum(self) -> Reduce | None:
+        """For a value at each entry: the one dense sum, such as SDDMM's, that is worth vector lanes."""
+        found = [node for node in walk(self.value) if isinstance(node, Reduce)]
+        simple = self.reduction is None and len(found) == 1 and found[0].op == "sum" and len(found[0].indices) == 1
+        return found[0] if simple else None
+
+    @cached_property
+    def lane_index(self) -> str | None:
+        """The dense index that vector lanes run along."""
+        if self.reduction is None:
+            return self.inner_sum.indices[0] if self.inner_sum else None
+        return self.dense_indices[-1] if self.dense_indices else None
+
+    @property
+    def width(self) -> int:
+        return self.extents[self.lane_index] if self.lane_index else 1
+
+    @property
+    def batch_indices(self) -> tuple[str, ...]:
+        return tuple(index for index in self.dense_indices if index != self.lane_index)
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.extents[index] for index in self.batch_indices)
+
+    @cached_property
+    def has_inner_loops(self) -> bool:
+        """Whether an element needs a dense reduction of its own, which rules out vectors."""
+        return sum(isinstance(node, Reduce) for node in walk(self.value)) > 1
+
+    @cached_property
+    def ignores_zeros(self) -> bool:
+        """Whether an added zero entry leaves every finite result as it is."""
+        return self.reduction is not None and self.reduction.op == "sum" and vanishes(self.reduction.body, self.sparse)
+
+    @property
+    def sum_dtype(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
+
+    def shape(self, access: Access) -> tuple[int, ...]:
+        return tuple(self.extents[index] for index in access.indices)
+
+    def output_axes(self) -> tuple[str | None, ...]:
+        """None stands for the axis over the stored entries."""
+        if self.reduction is not None:
+            return self.output.indices
+        return tuple(None if i in self.row_indices else i for i in self.output.indices if i not in self.col_indices)
+
+    def with_sparse_shape(self, shape: tuple[int, ...]) -> "Product":
+        extents = {**self.extents, **dict(zip(self.sparse.indices, shape, strict=True))}
+        shapes = {access.name: tuple(extents[i] for i in access.indices) for access in accesses(self.value)}
+        return analyze(self.text, {**self.operands, **shapes}, self.sparse.name, self.dtype)
+
+    def to_json(self) -> str:
+        return json.dumps([self.text, self.operands, self.sparse.name, self.dtype], sort_keys=True)
+
+    @staticmethod
+    def from_json(text: str) -> "Product":
+        expression, operands, sparse, dtype = json.loads(text)
+        return analyze(expression, {k: tuple(v) if isinstance(v, list) else v for k, v in operands.items()}, sparse, dtype)
+
+
+def analyze(text: str, operands: Mapping[str, Operand], sparse_name: str, dtype: str) -> Product:
+    output, value = parse(text)
+    extents = _extents(text, output, value, operands)
+    uses = [access for access in accesses(value) if access.name == sparse_name]
+    for access in (output, *uses):
+        if len(set(access.indices)) < len(access.indices):
+            raise mistake(text, access.at, f"{access.name} repeats an index, which only a dense operand may do.")
+        if access is not output and access != uses[0]:
+            raise mistake(text, access.at, f"Each use of the sparse operand {sparse_name} needs the same indices.")
+    sparse = uses[0]
+    value = _Sums(text, output, sparse, _with_scalars(value, operands)).placed()
+    product = Product(text, dict(operands), dtype, output, value, sparse, extents)
+    _check_roles(product)
+    return product
+
+
+def vanishes(node: Node, sparse: Access) -> bool:
+    """Whether the expression is zero wherever the sparse operand is."""
+    if not isinstance(node, Apply):
+        return node == sparse
+    zero = [vanishes(arg, sparse) for arg in node.args]
+    return any(zero) if node.op == "*" else zero[0] if node.op in ("/", *_KEEP_ZERO) else len(zero) == 2 and all(zero)
+
+
+def _extents(text: str, output: Access, value: Node, operands: Mapping[str, Operand]) -> dict[str, int]:
+    extents: dict[str, tuple[int, str]] = {}
+    for access in accesses(value):
+        name = access.name
+        if name == output.name:
+            raise mistake(text, access.at, f"{name} is the output, and cannot also be read. Give the input another name.")
+        if name not in operands:
+            raise mistake(text, access.at, f"{name} is not given. Pass {name}= a shape, a number or a sparse matrix.")
+        shape = operands[name] if isinstance(operands[name], tuple) else ()
+        assert isinstance(shape, tuple)
+        if len(shape) != len(access.indices):
+            raise mistake(text, access.at, f"{name} has {len(shape)} axes, but {len(access.indices)} indices here.")
+        for index, extent in zip(access.indices, shape, strict=True):
+            known, source = extents.setdefault(index, (extent, name))
+            if known != extent:
+                raise mistake(text, access.at, f"Index {index} runs over {extent} in {name}, but {known} in {source}.")
+    if unused := operands.keys() - {access.name for access in accesses(value)}:
+        raise ExpressionError(f"{', '.join(sorted(unused))} is given, but the right side of {text!r} does not use it.")
+    if missing := [index for index in output.indices if index not in extents]:
+        raise mistake(text, output.at, f"Index {missing[0]} is on the left only, so nothing gives its extent.")
+    return {index: extent for index, (extent, _) in extents.items()}
+
+
+def _with_scalars(node: Node, operands: Mapping[str, Operand]) -> Node:
+    if isinstance(node, Access) and isinstance(value := operands[node.name], float):
+        return Number(value)
+    return _rebuilt(node, [_with_scalars(child, operands) for child in children(node)])
+
+
+def _rebuilt(node: Node, parts: list[Node]) -> Node:
+    if isinstance(node, Apply):
+        return replace(node, args=tuple(parts))
+    return replace(node, body=parts[0]) if isinstance(node, Reduce) else node
+
+
+def _uses(node: Node, indices: tuple[str, ...]) -> int:
+    return sum(index in indices for access in accesses(node) for index in access.indices)
+
+
+class _Sums:
+    """Puts each missing index on the smallest subexpression that holds all its uses, or on an explicit reduction."""
+
+    def __init__(self, text: str, output: Access, sparse: Access, value: Node) -> None:
+        self._text, self._sparse, self._value = text, sparse, value
+        indices = dict.fromkeys(index for access in accesses(value) for index in access.indices)
+        self._missing = [index for index in indices if index not in output.indices]
+
+    def placed(self) -> Node:
+        stored = tuple(index for index in self._sparse.indices if index in self._missing)
+        groups = [(index,) for index in self._missing if index not in stored] + [stored] * bool(stored)
+        value = self._value
+        for group in groups:
+            value = self._place(value, group, group == stored)
+        for node in walk(value):
+            if isinstance(node, Reduce) and not node.indices:
+                raise mistake(self._text, node.at, f"{node.op} has no index to reduce: none is used only inside it.")
+        return value
+
+    def _place(self, node: Node, group: tuple[str, ...], stored: bool) -> Node:
+        parts = list(children(node))
+        holders = [i for i, part in enumerate(parts) if _uses(part, group)]
+        if isinstance(node, Reduce) and node.at and stored == (self._sparse in accesses(node)):
+            if not any(isinstance(x, Reduce) and x.at and _uses(x, group) == _uses(node, group) for x in walk(node.body)):
+                return replace(node, indices=node.indices + group)
+        if len(holders) == 1:
+            parts[holders[0]] = self._place(parts[holders[0]], group, stored)
+            return _rebuilt(node, parts)
+        others: list[Node] = []
+        if isinstance(node, Apply) and node.op == "*":
+            others = [part for i, part in enumerate(parts) if i not in holders]
+            node = replace(node, args=tuple(parts[i] for i in holders))
+        if stored:
+            self._check_sum(node, group)
+        return Apply("*", (Reduce("sum", node, group), *others)) if others else Reduce("sum", node, group)
+
+    def _check_sum(self, body: Node, group: tuple[str, ...]) -> None:
+        name, at = self._sparse.name, self._sparse.at
+        if not vanishes(body, self._sparse):
+            raise mistake(
+                self._text,
+                at,
+                f"The sum over {', '.join(group)} has terms where {name} stores nothing. Multiply them by {name}, "
+                "or write sum(...) to take only the stored entries.",
+            )
+        for index in group:
+            # The indices are summed together, which is the same only across factors.
+            node = body
+            while len(holders := [part for part in children(node) if _uses(part, (index,))]) == 1:
+                linear = isinstance(node, Apply) and node.op in ("*", "neg", "/")
+                if not linear or (isinstance(node, Apply) and node.op == "/" and holders[0] is not node.args[0]):
+                    raise mistake(self._text, at, f"The indices of {name} are summed at different places. Use two steps.")
+                node = holders[0]
+
+
+def _check_roles(product: Product) -> None:
+    text, sparse, output = product.text, product.sparse, product.output
+    holders = [node for node in walk(product.value) if isinstance(node, Reduce) and sparse in accesses(node)]
+    if any(index not in sparse.indices for node in holders for index in node.indices):
+        raise mistake(text, sparse.at, f"A dense index is reduced over a result of {sparse.name}. Use two steps.")
+    if product.reduction is None:
+        first = output.indices.index(sparse.indices[0])
+        if output.indices[first : first + len(sparse.indices)] != sparse.indices:
+            wanted = ",".join(sparse.indices)
+            raise mistake(text, output.at, f"{output.name} has the pattern of {sparse.name}, so index it by {wanted}.")
+        if not vanishes(product.value, sparse):
+            raise mistake(
+                text, sparse.at, f"{output.name} would be dense: it is not zero where {sparse.name} is. Multiply by it."
+            )
+    for index, extent in product.extents.items():
+        if not (0 if index in sparse.indices else 1) <= extent <= MAX_EXTENT:
+            raise ExpressionError(f"Index {index} runs over {extent}, and must run over 1 to 2**31 - 1.")
+    rows = math.prod(product.extents[index] for index in product.row_indices)
+    if rows > MAX_EXTENT - 64 or product.width * product.batches > MAX_EXTENT // 2:
+        raise ExpressionError(f"{output.name} is too large: it may have 2**31 - 65 rows, of 2**30 - 1 elements.")

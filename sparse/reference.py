@@ -1,0 +1,81 @@
+"""A sparse product in float64 with NumPy, straight from its expression."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from .logical import Workload
+from .matrix import Rows
+from .notation import Access, Apply, Node, Number
+from .terms import IDENTITIES, IN_NUMPY
+
+_ELEMENTS_AT_ONCE = 1 << 18
+
+
+def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Each value is an array whose first axis runs over entries or rows, with one more for each dense index."""
+    product, rows = workload.product, Rows.of(workload.product, workload.pattern)
+    extents = product.extents
+    axes = [*product.dense_indices, *(i for i in extents if i not in (*product.sparse.indices, *product.dense_indices))]
+    grids = dict(zip(axes, np.ix_([0], *(range(extents[index]) for index in axes))[1:], strict=True))
+    outer = tuple(extents[index] for index in product.dense_indices)
+    step = max(1, _ELEMENTS_AT_ONCE // math.prod(extents[index] for index in axes))
+
+    def column(array: np.ndarray) -> np.ndarray:
+        return array.reshape(-1, *[1] * len(axes))
+
+    def value(node: Node, at: Mapping[str, np.ndarray], known: Any) -> Any:
+        if isinstance(node, Number):
+            return node.value
+        if node == product.sparse or node is product.reduction:
+            return known
+        if isinstance(node, Access):
+            array, indices = dense[node.name], node.indices
+            if axes and indices[-1:] == (axes[-1],) and len(set(indices)) == len(indices) > 1:
+                # Whole rows at a time, which is several times faster.
+                return array[tuple(at[index][..., 0] for index in indices[:-1])].astype(np.float64)
+            return array[tuple(at[index] for index in indices)].astype(np.float64)
+        if isinstance(node, Apply):
+            return IN_NUMPY[node.op](*(value(arg, at, known) for arg in node.args))
+        reduced = tuple(1 + axes.index(index) for index in node.indices)
+        return IN_NUMPY[node.op].reduce(value(node.body, at, known), reduced, keepdims=True)  # type: ignore[attr-defined]
+
+    def evaluated(node: Node, row: np.ndarray, cols: Mapping[str, np.ndarray], known: np.ndarray) -> np.ndarray:
+        at = {**grids, **{index: column(coords) for index, coords in cols.items()}}
+        for index in reversed(product.row_indices):
+            at[index], row = column(row % extents[index]), row // extents[index]
+        ones = [1] * (len(axes) - len(outer))
+        return np.broadcast_to(value(node, at, known), (len(row), *outer, *ones)).reshape(len(row), *outer)
+
+    reduction, owner = product.reduction, np.repeat(np.arange(rows.count), rows.lengths)
+    totals = np.full((rows.count if reduction else len(owner), *outer), IDENTITIES[reduction.op] if reduction else 0.0)
+    with np.errstate(all="ignore"):
+        for piece in (slice(i, i + step) for i in range(0, len(owner), step)):
+            cols = {index: coords[piece] for index, coords in zip(product.col_indices, rows.cols, strict=True)}
+            stored = column(workload.values[rows.positions[piece]].astype(np.float64))
+            terms = evaluated(reduction.body if reduction else product.value, owner[piece], cols, stored)
+            if reduction is None:
+                totals[piece] = terms
+            else:
+                mine, firsts = np.unique(owner[piece], return_index=True)
+                totals[mine] = IN_NUMPY[reduction.op](totals[mine], _by_row(reduction.op, terms, firsts))
+        if reduction:
+            totals[rows.lengths == 0] = 0
+            for piece in (slice(i, i + step) for i in range(0, rows.count * (reduction is not product.value), step)):
+                known = totals[piece].reshape(*totals[piece].shape, *[1] * (len(axes) - len(outer)))
+                totals[piece] = evaluated(product.value, np.arange(rows.count)[piece], {}, known)
+    leading = list(product.row_indices) if reduction else [None]
+    totals = totals.reshape([*(len(owner) if index is None else extents[index] for index in leading), *outer])
+    order = [*leading, *product.dense_indices]
+    return totals.transpose([order.index(index) for index in product.output_axes()])
+
+
+def _by_row(op: str, terms: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    if op != "sum":
+        return IN_NUMPY[op].reduceat(terms, firsts)  # type: ignore[attr-defined]
+    count = len(terms)  # as a product, since reduceat is slow along the first axis
+    adder = scipy.sparse.csr_array((np.ones(count), np.arange(count), np.append(firsts, count)))
+    return (adder @ terms.reshape(count, -1)).reshape(len(firsts), *terms.shape[1:])

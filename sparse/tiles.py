@@ -1,0 +1,219 @@
+"""One thread's work on a tile of rows: walk the format's levels, reduce the terms, apply the epilogue."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_dsm.dataflow.expressions import cast
+from tvm_dsm.lower.emit import Code, all_of
+from tvm_dsm.schedule.nest import Buffer, Expr
+
+from .physical import At, Function
+from .plan import PADDED, Part
+from .terms import IDENTITIES, IN_TIR
+
+StoreVector = Callable[[Buffer, Expr], None]
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A thread's columns: `repeat` vectors, `step` apart."""
+
+    first: Expr
+    step: int
+    repeat: int
+    vector: int
+    batch: Expr
+
+
+@dataclass(frozen=True)
+class Share:
+    """This thread is number `me` of the `count` that split a tile's entries."""
+
+    me: Expr = 0
+    count: int = 1
+
+
+class Tile:
+    def __init__(self, function: Function, code: Code, part: Part, number: int, tile: Expr, strip: Strip) -> None:
+        """Loads only the packed matrix, which no other launch writes."""
+        assert function.product.reduction is not None
+        self.function, self.code, self.part, self.plan, self.strip = function, code, part, part.plan, strip
+        self.product, self.reduction = function.product, function.product.reduction
+        self._prefix, self._tile = f"{number}.", tile
+        self.sums = code.registers("sums", self.held_rows * strip.repeat * strip.vector, self.product.sum_dtype)
+        self.count = int(self.sums.shape[0])
+        self._rows = code.registers("rows", self.held_rows, "int32")
+        total = math.prod(function.extent(index) for index in self.product.row_indices)
+        with code.loop("r", self.held_rows, unroll=True) as r:
+            slot = tile * self.plan.rows + self.row_in_tile(r)
+            natural = slot if self.plan.rows == 1 else tirx.Select(slot < total, slot, -1)
+            code.store(self._rows, r, self.at("rows", slot) if part.listed else natural)
+        if self.plan.format == "ell":
+            self.start, self.end = (function.number(self._prefix + "width") * (tile + i) for i in (0, 1))
+        elif self.plan.format != "empty":
+            self.start, self.end = (code.let("bound", self.at("starts", tile + i)) for i in (0, 1))
+
+    @property
+    def held_rows(self) -> int:
+        return self.plan.rows
+
+    def row_in_tile(self, r: Expr) -> Expr:
+        return r
+
+    def at(self, array: str, i: Expr) -> Expr:
+        return self.function.index[self.function.number(self._prefix + array) + i]
+
+    def stored(self, array: str, i: Expr) -> Expr:
+        return self.function.values[self.function.number(self._prefix + array) + i]
+
+    def reduce(self, share: Share) -> None:
+        """Padding is zero, and multiplying it is fastest. That is wrong only where it meets an infinity or a NaN,
+        and then the sum is NaN: such a tile is done again, skipping the padding."""
+        code, hopeful = self.code, self.plan.format in PADDED and self.product.ignores_zeros
+        self._clear()
+        if hopeful:
+            self.walk_with_padding(share)
+            with code.when(self._has_nan()):
+                self._clear()
+                self.walk(share, exact=True)
+        else:
+            self.walk(share, exact=True)
+        if self.plan.fill:
+            with code.loop("r", self.held_rows, unroll=True) as r:
+                row = self._tile * self.plan.rows + self.row_in_tile(r)
+                for p, valid in self._entries(self.at("rest_starts", row), self.at("rest_starts", row + 1), share):
+                    self.add(r, [self.at("rest_col0", p)], self.stored("rest_values", p), valid)
+
+    def walk_with_padding(self, share: Share) -> None:
+        self.walk(share, exact=False)
+
+    def walk(self, share: Share, *, exact: bool) -> None:
+        name, code, axes = self.plan.format, self.code, len(self.product.col_indices)
+        if name in ("csr", "dcsr", "coo"):
+            for p, valid in self._entries(self.start, self.end, share, self.plan.unroll):
+                self.add(self._listed_row(p), self._cols(p, axes), self.stored("values", p), valid)
+        elif name in ("csc", "csf"):
+            for f, _ in self._entries(self.start, self.end, share):
+                outer = code.let("col", self.at("fiber", f))
+                for p, _ in self._entries(self.at("fiber_starts", f), self.at("fiber_starts", f + 1), Share()):
+                    self.add(self._listed_row(p), [outer, *self._cols(p, axes - 1)], self.stored("values", p), True)
+        elif name in ("ell", "sell"):
+            for p, _ in self._entries(self.start, self.end, share):
+                with self._each_row(exact) as r:
+                    slot = p * self.plan.rows + r
+                    valid = not exact or p - self.start < self.at("lengths", self._tile * self.plan.rows + r)
+                    self.add(r, self._cols(slot, axes), self.stored("values", slot), valid)
+        elif name == "bcsr":
+            for p, _ in self._entries(self.start, self.end, share):
+                with code.loop("c", self.plan.cols, unroll=not exact) as c:
+                    self.add_block_column(p * self.plan.cols + c, self.at("col0", p) * self.plan.cols + c, exact)
+
+    def add_block_column(self, column: Expr, col: Expr, exact: bool) -> None:
+        last = self.function.extent(self.product.col_indices[0]) - 1
+        col = self.code.let("col", tirx.min(col, last) if self.plan.cols > 1 else col)
+        with self._each_row(exact) as r:
+            valid = not exact or ((self.at("valid", column) >> self.row_in_tile(r)) & 1) > 0
+            self.add(r, [col], self.stored("values", self.block_slot(column, r)), valid)
+
+    def block_slot(self, column: Expr, r: Expr) -> Expr:
+        return column * self.plan.rows + r
+
+    def add(self, r: Expr, cols: Sequence[Expr], value: Expr, valid: Expr | bool) -> None:
+        """Adds one entry to row `r`."""
+        function, code, body = self.function, self.code, self.reduction.body
+        with code.loop("u", self.strip.repeat, unroll=True) as u:
+            at = {**self._place(r, u), **dict(zip(self.product.col_indices, cols, strict=True))}
+            staged = function.load_vectors(code, body, at, self.strip.vector)
+            with function.each_lane(code, self.strip.vector) as v:
+                known = {self.product.sparse: value} | {access: vector[v] for access, vector in staged.items()}
+                i = (r * self.strip.repeat + u) * self.strip.vector + v
+                total = IN_TIR[self.reduction.op](self.sums[i], function.value(code, body, function.shifted(at, v), known))
+                code.store(self.sums, i, total if valid is True else tirx.Select(valid, total, self.sums[i]))
+
+    def finish(self, store_vector: StoreVector | None = None) -> None:
+        """`store_vector` stores a contiguous vector, given it and its offset in the output."""
+        function, code, product, strip = self.function, self.code, self.product, self.strip
+        out, axes = function.arrays[product.output.name], product.output.indices
+        with code.loop("r", self.held_rows, unroll=True) as r, code.loop("u", strip.repeat, unroll=True) as u:
+            inside = all_of(self.plan.rows == 1 or self._rows[r] >= 0, strip.first + u * strip.step < product.width)
+            with code.when(inside):
+                at = self._place(r, u)
+                staged = function.load_vectors(code, product.value, at, strip.vector, skip=self.reduction)
+                whole = store_vector and strip.vector > 1 and function.along_lanes(axes)
+                result = code.registers("result", strip.vector, product.dtype) if whole else None
+                with function.each_lane(code, strip.vector) as v:
+                    total = self.sums[(r * strip.repeat + u) * strip.vector + v]
+                    if self.reduction.op != "sum":
+                        entries = function.index[function.number("entries") + self._rows[r]]
+                        total = tirx.Select(entries > 0, total, function.constant(0))
+                    known = {self.reduction: total} | {access: vector[v] for access, vector in staged.items()}
+                    value = function.value(code, product.value, function.shifted(at, v), known)
+                    if result is None:
+                        code.store(out, function.offset(axes, function.shifted(at, v)), value)
+                    else:
+                        code.store(result, v, value)
+                if store_vector and result is not None:
+                    store_vector(result, function.offset(axes, at))
+
+    def _place(self, r: Expr, u: Expr) -> At:
+        """A row or a column beyond the edge is clamped, so that it can be loaded; it is never stored."""
+        product, strip = self.product, self.strip
+        row = self._rows[r] if self.plan.rows == 1 else tirx.max(self._rows[r], 0)
+        at = self.function.unflatten(row, product.row_indices) | self.function.unflatten(strip.batch, product.batch_indices)
+        if product.lane_index:
+            col = cast("int32", strip.first + u * strip.step)
+            at[product.lane_index] = tirx.min(col, product.width - strip.vector) if self.function.architecture else col
+        return at
+
+    def _cols(self, p: Expr, axes: int) -> list[Expr]:
+        return [self.at(f"col{axis}", p) for axis in range(axes)]
+
+    def _listed_row(self, p: Expr) -> Expr:
+        return self.code.let("r", self.at("row", p)) if self.plan.rows > 1 else 0
+
+    def _entries(self, start: Expr, end: Expr, share: Share, unroll: int = 1) -> Iterator[tuple[Expr, Expr | bool]]:
+        """Iterating over it emits the loop. Unrolled, it repeats the last position and says that it is not valid,
+        so that all the loads of a step can be in flight together."""
+        code, stride = self.code, share.count * unroll
+        start, end = code.let("start", start + share.me), code.let("end", end)
+        with code.loop_of(tirx.ForKind.SERIAL, "step", tirx.truncdiv(end - start + stride - 1, stride)) as step:
+            with code.loop("ahead", unroll, unroll=True) as ahead:
+                p = start + step * stride + ahead * share.count
+                yield (code.let("p", p), True) if unroll == 1 else (code.let("p", tirx.min(p, end - 1)), p < end)
+
+    @contextmanager
+    def _each_row(self, exact: bool) -> Iterator[Expr]:
+        """With no width to put a CPU's vectors along, they go across the rows."""
+        across = not (self.function.architecture or exact or self.product.lane_index or self.product.has_inner_loops)
+        with self.code.loop_of(tirx.ForKind.VECTORIZED if across else tirx.ForKind.UNROLLED, "r", self.held_rows) as r:
+            yield r
+
+    def _vectors(self) -> tuple[int, int]:
+        width = self.strip.vector if self.product.lane_index else self.count
+        return self.count // width, width
+
+    def _clear(self) -> None:
+        count, width = self._vectors()
+        with self.code.loop("i", count, unroll=True) as i, self.function.each_lane(self.code, width) as v:
+            self.code.store(self.sums, i * width + v, self.function.constant(IDENTITIES[self.reduction.op]))
+
+    def _has_nan(self) -> Expr:
+        code, (count, width) = self.code, self._vectors()
+        totals = code.registers("totals", width, self.product.sum_dtype)
+        with self.function.each_lane(code, width) as v:
+            code.store(totals, v, sum((self.sums[i * width + v] for i in range(1, count)), self.sums[v]))
+        return tirx.isnan(fold_lanes(self.function, code, totals))
+
+
+def fold_lanes(function: Function, code: Code, vector: Buffer) -> Expr:
+    """The sum of a vector's elements, by halving it in place."""
+    width = int(vector.shape[0])
+    while width > 1:
+        half, width = width // 2, (width + 1) // 2
+        with function.each_lane(code, half) as v:
+            code.store(vector, v, vector[v] + vector[width + v])
+    return vector[0]

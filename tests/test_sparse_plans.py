@@ -1,0 +1,92 @@
+"""Random expressions, patterns and plans against NumPy."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import tvm
+from programs import HOPPER
+from sparse_sampling import EXPRESSIONS, Sample, sample
+from tvm.s_tir import Schedule, Trace
+
+import tvm_dsm
+from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.sparse.levels import read_plan
+from tvm_dsm.sparse.logical import workload_of
+from tvm_dsm.sparse.reference import reference
+
+each_device = pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
+
+
+@pytest.mark.parametrize("seed", range(6 * len(EXPRESSIONS)))
+def test_it_is_right_on_the_cpu(seed):
+    case = sample(seed, "llvm")
+    assert read_plan(case.sch.mod["main"]) == case.plan
+    case.check(tvm_dsm.build(case.sch, "llvm"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(10 * len(EXPRESSIONS)))
+def test_it_is_right_on_the_gpu(seed):
+    case = sample(seed, HOPPER)
+    print(case.plan)
+    case.check(tvm_dsm.build(case.sch, HOPPER))
+
+
+@pytest.mark.parametrize("seed", range(2 * len(EXPRESSIONS)))
+def test_it_replays_and_compiles_for_hopper_or_ampere(seed):
+    target = HOPPER if seed % 2 else "cuda -arch=sm_80"
+    case = sample(seed, target)
+    replayed = Schedule(private_copy(case.mod))
+    Trace.apply_json_to_schedule(case.sch.trace.as_json(), replayed)
+    assert read_plan(replayed.mod["main"]) == case.plan
+    assert ("griddepcontrol" in tvm_dsm.build(case.sch, target).source) == (target == HOPPER)
+
+
+@pytest.mark.parametrize("seed", range(2 * len(EXPRESSIONS)))
+def test_the_tuners_reference_agrees_with_dense_numpy(seed):
+    case = sample(seed, "llvm")
+    workload = workload_of(case.mod)
+    names = [access.name for access in workload.product.dense_operands]
+    got = reference(workload, dict(zip(names, case.dense, strict=True)))
+    np.testing.assert_allclose(got, case.expected, atol=1e-9, strict=True)
+
+
+def spmm(target, dtype, spoil=False):
+    rng = np.random.default_rng(0)
+    density = np.where(np.arange(70) % 9, 0.03, 0.8)[:, None]
+    a = scipy.sparse.csr_array((rng.standard_normal((70, 3000)) * (rng.random((70, 3000)) < density)).astype(dtype).astype(float))
+    b = rng.standard_normal((3000, 72)).astype(dtype)
+    if spoil:
+        b[0, :5], b[1234, 9], b[2999, 70] = np.inf, np.nan, -np.inf
+    mod = tvm_dsm.sparse.compute("C[i,j] = A[i,k] * B[k,j]", A=a, B=b.shape, dtype=dtype)
+    return Sample(mod, target, [b], a @ b.astype(float))
+
+
+@each_device
+@pytest.mark.parametrize("name", ["ell", "sell", "bcsr"])
+def test_padding_never_meets_an_infinity(target, name):
+    case = spmm(target, "float32", spoil=True).with_random_plan(1, format=name)
+    case.check(tvm_dsm.build(case.sch, target))
+
+
+GPU_PARTS = {
+    "tensor cores, float16": ("float16", {"tensor_cores": 1}, "mma.sync.aligned.m16n8k16"),
+    "tensor cores, float32": ("float32", {"tensor_cores": 1}, "mma.sync.aligned.m16n8k8"),
+    "long rows through DSM": ("float32", {"format": "csr", "cluster": 4, "bucket": 2}, "ld.shared::cluster"),
+}
+
+
+@pytest.mark.parametrize("part", GPU_PARTS)
+def test_a_gpu_part_lowers_to_its_instruction(part):
+    dtype, pins, instruction = GPU_PARTS[part]
+    assert instruction in tvm_dsm.build(spmm(HOPPER, dtype).with_random_plan(0, **pins).sch, HOPPER).source
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("part", GPU_PARTS)
+def test_a_gpu_part_is_right(part, seed):
+    dtype, pins, _ = GPU_PARTS[part]
+    case = spmm(HOPPER, dtype, spoil=seed % 2).with_random_plan(seed, **pins)
+    print(case.plan)
+    case.check(tvm_dsm.build(case.sch, HOPPER))

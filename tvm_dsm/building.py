@@ -1,0 +1,40 @@
+"""From a scheduled module, or an exported file, to a Kernel."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import Schedule
+from tvm.target import Target
+
+from .errors import OptionError
+from .kernel import Kernel
+from .lower import binary
+from .lower.dense import lower_dense
+from .lower.host import Program
+from .schedule.nest import entry
+from .sparse.kernel import SparseKernel
+from .sparse.logical import is_sparse_function, workload_of
+from .sparse.lowering import lower_sparse
+from .target import parse_target
+
+
+def lower(func: tirx.PrimFunc, target: Target) -> Program:
+    return lower_sparse(func, target) if is_sparse_function(func) else lower_dense(func, target)
+
+
+def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -> Kernel:
+    """Builds a schedule, or a scheduled module, as it stands. It needs no GPU."""
+    mod = sch.mod if isinstance(sch, Schedule) else sch
+    if not isinstance(mod, tvm.IRModule) or not mod.functions:
+        raise OptionError(f"build takes a Schedule or an IRModule with a function, not {type(sch).__name__}.")
+    parsed = parse_target(target)
+    built = binary.generate(lower(entry(mod), parsed), parsed)
+    return SparseKernel(built, workload_of(mod)) if is_sparse_function(entry(mod)) else Kernel(built)
+
+
+def load(path: str | os.PathLike[str]) -> Kernel:
+    """Opens what `Kernel.export` wrote. The file is native code, so load only those that you trust."""
+    return Kernel(binary.load_exported(Path(path)))
