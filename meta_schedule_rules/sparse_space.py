@@ -65,7 +65,7 @@ class SparseSpace:
     def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
         p = self._checked(choice)
         counts = (p.rows, p.cols, p.vector, p.repeat, p.unroll, p.threads, p.lanes, p.sharers, p.cluster, 1 + p.bucket)
-        flags = [p.fill / 25, p.sort, p.stream, p.strips_outside, p.tensor_cores]
+        flags = [p.fill / 25, p.sort, p.stream, p.strips_outside, p.tensor_cores, p.skew]
         vector = np.array([*map(math.log2, counts), *flags, *(p.format == name for name in FORMATS)], float)
         # The model is rough, and each format errs in its own way.
         return {"loops": 2 * vector, "memory": 4 * np.array(flags[1:] + [math.log2(p.threads)]), choice.sketch: vector}
@@ -110,13 +110,15 @@ def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, .
     lists = ordered if "lanes" in loops else {"sort": (0, 1)}
     if "lanes" not in loops:
         ordered = ordered | {"bucket": (0, 8, 32, 128)}
-    tiled = {"rows": (2, 4, 8, 16), "unroll": (1,)}
+    tiled = {"rows": (2, 4, 8, 16, 32), "unroll": (1,)}
     formats: dict[str, dict[str, tuple[int, ...]]] = {"csr": lists, "dcsr": lists, "coo": lists | {"rows": (2, 4, 8)}}
     formats |= {"ell": ordered | tiled, "sell": ordered | tiled}
     if len(product.col_indices) == 1:
         formats["csc"] = lists | {"rows": (4, 8, 16, 32), "unroll": (1,)}
-        blocks = {"rows": (2, 3, 4, 6, 8, 16), "cols": (1, 2, 3, 4, 8), "fill": (0, 30, 60)}
+        blocks = {"rows": (2, 3, 4, 6, 8, 16, 32), "cols": (1, 2, 3, 4, 8), "fill": (0, 30, 60)}
         formats["bcsr"] = tiled | blocks | ({"bucket": ordered["bucket"]} if "lanes" in loops else {})
+        if not product.lane_index:
+            formats["bcsr+diagonals"] = formats["bcsr"] | {"rows": (4, 8, 16, 32), "cols": (1,), "fill": (15, 30, 60), "skew": (1,)}
     else:
         formats["csf"] = lists | {"unroll": (1,)}
     return formats

@@ -55,7 +55,7 @@ class SparseCost:
         typical = plan.rows * rows.gathers / max(1, rows.tiles)
         if plan.format != "bcsr":
             return Load(tiles, rows.slots, rows.gathers, rows.longest + typical * (plan.rows > 1))
-        columns, rest = self._statistics.blocks(plan.rows, plan.cols, plan.fill)
+        columns, rest = self._statistics.blocks(plan.rows, plan.cols, plan.fill, plan.skew)
         blocks = columns * rows.slots + tiles * (plan.vector if plan.tensor_cores else 0)
         longest = max(rows.longest, 2 * typical * (columns + rest))
         return Load(tiles, blocks * plan.rows + rest * rows.slots, blocks + rest * rows.slots, longest)

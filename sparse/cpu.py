@@ -1,14 +1,16 @@
 """A sparse product on a CPU: each thread takes an equal share of the entries, a register tile at a time."""
 
 import math
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
 from tvm_dsm.dataflow.expressions import cast
-from tvm_dsm.lower.emit import equal, sequence
+from tvm_dsm.lower.emit import Code, equal, sequence
 from tvm_dsm.lower.host import Program
 from tvm_dsm.schedule.nest import Buffer, Expr
 
@@ -18,8 +20,9 @@ from .plan import Part, parts
 from .tiles import Share, Strip, Tile
 
 _SERIAL = tirx.ForKind.SERIAL
+_MASK_WORDS = 32  # of a cpu_set_t
 
-# What TensorIR cannot say: a non-temporal store, the fence after it, and a pointer as a number.
+# What TensorIR cannot say: a non-temporal store, the fence after it, a gather, and a pointer as a number.
 _INSTRUCTIONS = """
 define i64 @as_number(ptr %pointer) alwaysinline {{
   %number = ptrtoint ptr %pointer to i64
@@ -28,6 +31,15 @@ define i64 @as_number(ptr %pointer) alwaysinline {{
 define void @stream_store(ptr %to, ptr %from) alwaysinline {{
   %vector = load <{words} x float>, ptr %from, align 4
   store <{words} x float> %vector, ptr %to, align {size}, !nontemporal !0
+  ret void
+}}
+declare <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(<{rows} x ptr>, i32, <{rows} x i1>, <{rows} x {real}>)
+define void @gather(ptr %to, ptr %from, ptr %at) alwaysinline {{
+  %indices = load <{rows} x i32>, ptr %at, align 4
+  %pointers = getelementptr {real}, ptr %from, <{rows} x i32> %indices
+  %vector = call <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(
+      <{rows} x ptr> %pointers, i32 4, <{rows} x i1> <{all}>, <{rows} x {real}> zeroinitializer)
+  store <{rows} x {real}> %vector, ptr %to, align 4
   ret void
 }}
 define void @stream_fence() alwaysinline {{
@@ -42,7 +54,7 @@ def lower_for_cpu(function: Function) -> Program:
     code, plan = function.host, function.plan
     with code.scope() as body:
         _refuse_overlap(function)
-        with code.loop_of(tirx.ForKind.PARALLEL, "thread", plan.threads) as thread:
+        with _on_each_thread(code, plan.threads) as thread:
             if function.product.reduction is None:
                 _run_pieces(function, thread)
             else:
@@ -51,9 +63,30 @@ def lower_for_cpu(function: Function) -> Program:
             if plan.stream:
                 code.do(tirx.call_extern("void", "stream_fence"))
     size = plan.vector * function.itemsize if plan.stream else 16
-    source = tvm.ir.StringImm(_INSTRUCTIONS.format(words=size // 4, size=size))
+    real, kind = ("double", "f64") if function.product.dtype == "float64" else ("float", "f32")
+    gather = {"rows": plan.rows, "real": real, "kind": kind, "all": ", ".join(["i1 true"] * plan.rows)}
+    source = tvm.ir.StringImm(_INSTRUCTIONS.format(words=size // 4, size=size, **gather))
     code.add(tirx.AttrStmt(0, "pragma_import_llvm", source, sequence(body)))
     return function.program({})
+
+
+@contextmanager
+def _on_each_thread(code: Code, threads: int) -> Iterator[Expr]:
+    """Some Linux schedulers leave a spinning worker on its caller's core. A worker that finds itself there leaves;
+    the caller's own affinity is never touched."""
+    moves = threads > 1 and sys.platform == "linux"
+    whereabouts = (("int32", "sched_getcpu"), ("int64", "pthread_self"))
+    core, caller = (code.let("caller", tirx.call_extern(*each) if moves else 0) for each in whereabouts)
+    with code.loop_of(tirx.ForKind.PARALLEL, "thread", threads) as thread:
+        if moves:
+            here, me = (code.let("worker", tirx.call_extern(*each)) for each in whereabouts)
+            with code.when(tirx.all(tirx.EQ(here, core), tirx.NE(me, caller), core >= 0, core < 32 * _MASK_WORDS)):
+                mask, size = code.registers("cores", _MASK_WORDS, "int32"), cast("int64", 4 * _MASK_WORDS)
+                process, address = tirx.call_extern("int32", "getpid"), T.address_of(mask[0])
+                with code.when(equal(tirx.call_extern("int32", "sched_getaffinity", process, size, address), 0)):
+                    code.store(mask, core // 32, mask[core // 32] & ~(1 << core % 32))
+                    code.do(tirx.call_extern("int32", "sched_setaffinity", 0, size, address))
+        yield thread
 
 
 def _as_number(pointer: Expr) -> Expr:

@@ -15,6 +15,7 @@ MAX_PADDING = 16
 """A format may store this many slots for each entry, or `_SMALL` slots if that is more."""
 _SMALL = 1 << 16
 _ALIGNMENT = 8  # elements, so that every array starts on 16 bytes
+_NO_COLUMN = 2**31 - 1
 _ROW_COST = 3  # writing a row takes about as long as this many entries
 
 
@@ -146,7 +147,7 @@ def _pack_part(out: _Arrays, product: Product, part: Part, rows: Rows, members: 
         if plan.format in ("ell", "sell"):
             return _pack_slots(out, plan, listing, lengths, np.arange(len(owner)) - starts[owner])
         if plan.format == "bcsr":
-            return _pack_blocks(out, plan, listing, 2 * mma_vector(product) if plan.tensor_cores else 1)
+            return _pack_blocks(out, plan, listing, 2 * mma_vector(product) if plan.tensor_cores else 1, product.extents[product.col_indices[0]])
         _pack_lists(out, plan, listing)
     return np.diff(starts[::height])
 
@@ -205,16 +206,21 @@ def _pack_slots(out: _Arrays, plan: Plan, entries: _Listing, lengths: np.ndarray
     return widths * entries.height
 
 
-def _pack_blocks(out: _Arrays, plan: Plan, entries: _Listing, group: int) -> np.ndarray:
+def _pack_blocks(out: _Arrays, plan: Plan, entries: _Listing, group: int, extent: int) -> np.ndarray:
     """Blocks are column-major. Tensor cores take `group` of them at once, in the order of their fragments."""
     height, (col,) = entries.height, entries.cols
-    keys = entries.tile << 31 | col // plan.cols
+    first = col - entries.row if plan.skew else col // plan.cols
+    if plan.skew:  # a diagonal that would cross an edge gets the one key that no column has
+        first = np.where((first < 0) | (first + height > extent), _NO_COLUMN, first)
+    keys = entries.tile << 31 | first
     order = np.argsort(keys, kind="stable")
     firsts = _firsts(keys[order])
     block = np.empty(len(keys), np.int64)
     block[order] = np.cumsum(firsts) - 1
     kept_blocks = 100 * np.bincount(block) >= plan.fill * height * plan.cols
-    kept, blocks = kept_blocks[block], keys[order][firsts][kept_blocks]
+    blocks = keys[order][firsts]
+    kept_blocks &= blocks & _NO_COLUMN != _NO_COLUMN
+    kept, blocks = kept_blocks[block], blocks[kept_blocks]
     tight = entries.pointers(blocks >> 31)
     starts = _pointers(-(-np.diff(tight) // group) * group)
     place = np.arange(len(blocks)) + (starts - tight)[blocks >> 31]
@@ -223,12 +229,13 @@ def _pack_blocks(out: _Arrays, plan: Plan, entries: _Listing, group: int) -> np.
     slots = fragment_slot(column, row, height, group) if group > 1 else column * height + row
     out.add("values", out.scattered(columns * height, slots, entries.positions[kept], -1), is_values=True)
     out.add("starts", starts)
-    out.add("col0", out.scattered(int(starts[-1]), place, blocks & (2**31 - 1), 0))
+    out.add("col0", out.scattered(int(starts[-1]), place, blocks & _NO_COLUMN, 0))
     out.add("valid", np.bincount(column, 2.0**row, columns).astype(np.uint32).view(np.int32))
     work = np.diff(starts) * plan.cols * height
     if plan.fill:
         rest = np.bincount((entries.tile * height + entries.row)[~kept], minlength=entries.tiles * height)
         out.add("rest_starts", _pointers(rest))
+        out.add("rest_tiles", _pointers(rest)[::height])
         _add_entries(out, "rest_", (col[~kept],), entries.positions[~kept])
         work += 2 * rest.reshape(-1, height).sum(1)
     return work

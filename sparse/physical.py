@@ -65,7 +65,7 @@ class Function:
             self._declare(access.name, access.indices, False)
         self._declare(product.output.name, product.output_axes(), True)
         self.index, self.values = (
-            new_buffer(name, [tvm.ir.Var(f"{name}_size", "int64")], dtype)
+            new_buffer(name, [tvm.ir.Var(f"{name}_size", "int32")], dtype)
             for name, dtype in (("index", "int32"), ("values", product.dtype))
         )
 

@@ -38,6 +38,8 @@ class Plan:
     """The columns of a BCSR block."""
     fill: int = 0
     """BCSR keeps the blocks that are at least this many percent full, and the rest as CSR."""
+    skew: int = 0
+    """Whether a BCSR block is a piece of a diagonal: each of its rows is one column further right."""
     sort: int = 0
     """Whether rows are ordered by length."""
     bucket: int = 0
@@ -66,6 +68,7 @@ class Plan:
         parts = {
             f"{self.format.upper()}{tile}": True,
             f"blocks under {self.fill}% full as CSR": self.fill,
+            "blocks along diagonals": self.skew,
             "rows sorted by length": self.sort,
             f"length buckets from {self.bucket * self.sharers}": self.bucket,
             "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
@@ -94,7 +97,7 @@ class Part:
 def parts(plan: Plan, on_gpu: bool) -> list[Part]:
     """The length buckets. Each has four times the sharers of the one before; the last has a whole cluster."""
     ladder = [plan]
-    rest = replace(plan, format="csr", rows=1, cols=1, fill=0, tensor_cores=0)
+    rest = replace(plan, format="csr", rows=1, cols=1, fill=0, skew=0, tensor_cores=0)
     if plan.bucket and not on_gpu:
         ladder.append(rest)
     elif plan.bucket:
@@ -138,6 +141,7 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
         "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
         "BCSR and CSC need one reduced sparse index": plan.format in ("bcsr", "csc") and len(product.col_indices) != 1,
         "CSR, DCSR and CSF have one row in a tile": plan.format in ("csr", "dcsr", "csf") and plan.rows > 1 and not sampled,
+        "Diagonal blocks have one column, and a fill for those at the edges": plan.skew and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
         "Only BCSR has columns and a fill": plan.format != "bcsr" and (plan.cols > 1 or plan.fill),
         f"A tile has at most {MAX_TILE_ROWS} rows and columns": not sampled and max(plan.rows, plan.cols) > MAX_TILE_ROWS,
         "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,

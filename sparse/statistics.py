@@ -52,8 +52,8 @@ class Statistics:
         slots = float(height * (widths.max() * len(widths) if is_fixed else widths.sum()))
         return Load(len(widths), slots, slots, float(height * widths.max()))
 
-    def _blocks(self, height: int, width: int, fill: int) -> tuple[float, float]:
+    def _blocks(self, height: int, width: int, fill: int, skew: int = 0) -> tuple[float, float]:
         """Block columns for each entry, and the share of the entries that are left over."""
-        _, counts = np.unique(self._row // height << 31 | self._col // width, return_counts=True)
+        _, counts = np.unique(self._row // height << 32 | self._col // width + skew * (height - self._row % height), return_counts=True)
         kept, entries = 100 * counts >= fill * height * width, max(1, len(self._row))
         return width * int(kept.sum()) / entries, int(counts[~kept].sum()) / entries

@@ -1,16 +1,18 @@
 """One thread's work on a tile of rows: walk the format's levels, reduce the terms, apply the epilogue."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
+from tvm.script import tirx as T
 
 from tvm_dsm.dataflow.expressions import cast
 from tvm_dsm.lower.emit import Code, all_of
 from tvm_dsm.schedule.nest import Buffer, Expr
 
+from .notation import Node, accesses
 from .physical import At, Function
 from .plan import PADDED, Part
 from .terms import IDENTITIES, IN_TIR
@@ -83,7 +85,8 @@ class Tile:
         else:
             self.walk(share, exact=True)
         if self.plan.fill:
-            with code.loop("r", self.held_rows, unroll=True) as r:
+            has_rest = self.at("rest_tiles", self._tile) < self.at("rest_tiles", self._tile + 1)
+            with code.when(has_rest), code.loop("r", self.held_rows, unroll=True) as r:
                 row = self._tile * self.plan.rows + self.row_in_tile(r)
                 for p, valid in self._entries(self.at("rest_starts", row), self.at("rest_starts", row + 1), share):
                     self.add(r, [self.at("rest_col0", p)], self.stored("rest_values", p), valid)
@@ -103,10 +106,11 @@ class Tile:
                     self.add(self._listed_row(p), [outer, *self._cols(p, axes - 1)], self.stored("values", p), True)
         elif name in ("ell", "sell"):
             for p, _ in self._entries(self.start, self.end, share):
+                gathered = self._gather(p * self.plan.rows) if self._is_across(exact) else {}
                 with self._each_row(exact) as r:
                     slot = p * self.plan.rows + r
                     valid = not exact or p - self.start < self.at("lengths", self._tile * self.plan.rows + r)
-                    self.add(r, self._cols(slot, axes), self.stored("values", slot), valid)
+                    self.add(r, self._cols(slot, axes), self.stored("values", slot), valid, gathered)
         elif name == "bcsr":
             for p, _ in self._entries(self.start, self.end, share):
                 with code.loop("c", self.plan.cols, unroll=not exact) as c:
@@ -117,25 +121,42 @@ class Tile:
         col = self.code.let("col", tirx.min(col, last) if self.plan.cols > 1 else col)
         with self._each_row(exact) as r:
             valid = not exact or ((self.at("valid", column) >> self.row_in_tile(r)) & 1) > 0
-            self.add(r, [col], self.stored("values", self.block_slot(column, r)), valid)
+            self.add(r, [col + r if self.plan.skew else col], self.stored("values", self.block_slot(column, r)), valid)
 
     def block_slot(self, column: Expr, r: Expr) -> Expr:
         return column * self.plan.rows + r
 
-    def add(self, r: Expr, cols: Sequence[Expr], value: Expr, valid: Expr | bool) -> None:
-        """Adds one entry to row `r`."""
+    def add(self, r: Expr, cols: Sequence[Expr], value: Expr, valid: Expr | bool, gathered: Mapping[Node, Buffer] | None = None) -> None:
+        """Adds one entry to row `r`. `gathered` has operands that are already loaded for each row."""
         function, code, body = self.function, self.code, self.reduction.body
         with code.loop("u", self.strip.repeat, unroll=True) as u:
             at = {**self._place(r, u), **dict(zip(self.product.col_indices, cols, strict=True))}
             staged = function.load_vectors(code, body, at, self.strip.vector)
             with function.each_lane(code, self.strip.vector) as v:
                 known = {self.product.sparse: value} | {access: vector[v] for access, vector in staged.items()}
+                known |= {access: vector[r] for access, vector in (gathered or {}).items()}
                 i = (r * self.strip.repeat + u) * self.strip.vector + v
-                total = IN_TIR[self.reduction.op](self.sums[i], function.value(code, body, function.shifted(at, v), known))
+                term = function.value(code, body, function.shifted(at, v), known)
+                # Named first on a GPU, so that its loads do not wait behind a branch.
+                term = code.let("term", term) if function.architecture and valid is not True else term
+                total = IN_TIR[self.reduction.op](self.sums[i], term)
                 code.store(self.sums, i, total if valid is True else tirx.Select(valid, total, self.sums[i]))
 
     def finish(self, store_vector: StoreVector | None = None) -> None:
         """`store_vector` stores a contiguous vector, given it and its offset in the output."""
+        function, code, product = self.function, self.code, self.product
+        out, axes = function.arrays[product.output.name], product.output.indices
+        if self._is_across(False) and self.plan.rows > 1 and not self.part.listed and len(axes) == 1 and self.reduction.op == "sum":
+            # A whole tile of neighbouring rows is one vector.
+            with code.when(self._rows[self.plan.rows - 1] >= 0), self._each_row(False) as r:
+                at: At = {axes[0]: self._tile * self.plan.rows + r}
+                code.store(out, function.offset(axes, at), function.value(code, product.value, at, {self.reduction: self.sums[r]}))
+            with code.otherwise():
+                self._finish_rows(store_vector)
+        else:
+            self._finish_rows(store_vector)
+
+    def _finish_rows(self, store_vector: StoreVector | None) -> None:
         function, code, product, strip = self.function, self.code, self.product, self.strip
         out, axes = function.arrays[product.output.name], product.output.indices
         with code.loop("r", self.held_rows, unroll=True) as r, code.loop("u", strip.repeat, unroll=True) as u:
@@ -185,12 +206,25 @@ class Tile:
                 p = start + step * stride + ahead * share.count
                 yield (code.let("p", p), True) if unroll == 1 else (code.let("p", tirx.min(p, end - 1)), p < end)
 
+    def _is_across(self, exact: bool) -> bool:
+        """With no width to put a CPU's vectors along, they go across the rows."""
+        return not (self.function.architecture or exact or self.product.lane_index or self.product.has_inner_loops)
+
     @contextmanager
     def _each_row(self, exact: bool) -> Iterator[Expr]:
-        """With no width to put a CPU's vectors along, they go across the rows."""
-        across = not (self.function.architecture or exact or self.product.lane_index or self.product.has_inner_loops)
-        with self.code.loop_of(tirx.ForKind.VECTORIZED if across else tirx.ForKind.UNROLLED, "r", self.held_rows) as r:
+        kind = tirx.ForKind.VECTORIZED if self._is_across(exact) else tirx.ForKind.UNROLLED
+        with self.code.loop_of(kind, "r", self.held_rows) as r:
             yield r
+
+    def _gather(self, slot: Expr) -> dict[Node, Buffer]:
+        """Loads each vector operand for all of a slot's rows, by the CPU's gather instruction."""
+        gathered: dict[Node, Buffer] = {}
+        for access in accesses(self.reduction.body) if self.function.itemsize >= 4 else ():
+            if access.indices == self.product.col_indices[:1] and access != self.product.sparse:
+                gathered[access] = self.code.registers("gathered", self.plan.rows, self.product.dtype)
+                places = (gathered[access][0], self.function.arrays[access.name][0], self.at("col0", slot))
+                self.code.do(tirx.call_extern("void", "gather", *map(T.address_of, places)))
+        return gathered
 
     def _vectors(self) -> tuple[int, int]:
         width = self.strip.vector if self.product.lane_index else self.count

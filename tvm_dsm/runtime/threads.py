@@ -11,6 +11,8 @@ import tvm
 
 from ..target import usable_cores
 
+_SHARE_ALL_CORES = -3  # TVM's affinity mode that takes its number of threads from a list of cores
+
 
 class _State(threading.local):
     ready = False
@@ -34,15 +36,15 @@ def run(function: Callable[..., Any], *args: Any) -> None:
 
 def _start_pool() -> None:
     """By default TVM takes half of the cores, and pins the calling thread to one of them."""
+    cores = int(os.environ.get("TVM_NUM_THREADS") or usable_cores())
     with _environment:
-        added = {"TVM_BIND_THREADS": "0", "TVM_NUM_THREADS": str(usable_cores())}
-        added = {name: value for name, value in added.items() if name not in os.environ}
-        os.environ.update(added)
+        unset = "TVM_BIND_THREADS" not in os.environ
+        os.environ.setdefault("TVM_BIND_THREADS", "0")
         try:
-            tvm.runtime.num_threads()
+            tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, cores, list(map(str, range(cores))))
         finally:
-            for name in added:
-                del os.environ[name]
+            if unset:
+                del os.environ["TVM_BIND_THREADS"]
     state.ready = True
 
 
