@@ -36,7 +36,9 @@ def chain_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
         normalise(Schedule(private_copy(mod)), chain)
     except StockScheduleError:
         raise PatternError("TVM cannot inline its elementwise blocks, or flatten its batch axes") from None
-    return Family(ChainSpace(chain, options.pins, options.deterministic), ChainProblem(mod), floor_us(chain.size), _describe)
+    return Family(
+        ChainSpace(chain, options.pins, options.deterministic), ChainProblem(mod), floor_us(chain.size), _describe
+    )
 
 
 def _describe(func: tirx.PrimFunc) -> tuple[Plan, Traffic]:

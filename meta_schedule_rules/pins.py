@@ -17,7 +17,9 @@ def as_options(wanted: Any) -> list[Any]:
     return list(wanted) if isinstance(wanted, list | tuple | set | range) else [wanted]
 
 
-def narrowed(sketches: Mapping[str, Knobs], pins: Mapping[str, Any], kind: str, also: Sequence[str] = ()) -> dict[str, Knobs]:
+def narrowed(
+    sketches: Mapping[str, Knobs], pins: Mapping[str, Any], kind: str, also: Sequence[str] = ()
+) -> dict[str, Knobs]:
     """The pin named `kind` chooses sketches, by their names up to a "+". Any other keeps those that have its knob."""
     kept = {name: dict(knobs) for name, knobs in sketches.items()}
     known = {name for knobs in kept.values() for name in knobs}

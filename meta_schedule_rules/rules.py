@@ -1,6 +1,5 @@
 """The ScheduleRules."""
 
-
 import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule

@@ -44,7 +44,10 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
     def describe(func: tirx.PrimFunc) -> tuple[Plan, str]:
         plan = read_plan(func)
         slots = sum(load.slots for _, load in space.cost.loads(plan)) / max(1, workload.pattern.nnz)
-        return plan, f"{space.cost.least_bytes / 1e6:.3g} MB of operands; the format has about {slots:.2f} slots an entry"
+        return (
+            plan,
+            f"{space.cost.least_bytes / 1e6:.3g} MB of operands; the format has about {slots:.2f} slots an entry",
+        )
 
     def conversion_us(plan: Plan) -> float:
         started = time.perf_counter()

@@ -68,7 +68,7 @@ class SparseSpace:
         flags = [p.fill / 25, p.sort, p.stream, p.strips_outside, p.tensor_cores, p.skew]
         vector = np.array([*map(math.log2, counts), *flags, *(p.format == name for name in FORMATS)], float)
         # The model is rough, and each format errs in its own way.
-        return {"loops": 2 * vector, "memory": 4 * np.array(flags[1:] + [math.log2(p.threads)]), choice.sketch: vector}
+        return {"loops": 2 * vector, "memory": 4 * np.array([*flags[1:], math.log2(p.threads)]), choice.sketch: vector}
 
     def starts(self) -> Sequence[Choice]:
         return self._starts
@@ -106,8 +106,8 @@ class SparseSpace:
 def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, ...]]]:
     if product.reduction is None:
         return {name: {"rows": (4, 8, 16, 32, 64, 256)} for name in ("csr", "coo")}
-    ordered = {"sort": (0, 1), "bucket": (0, 2, 4, 8, 16, 32, 64, 128)}
-    lists = ordered if "lanes" in loops else {"sort": (0, 1)}
+    ordered: dict[str, tuple[int, ...]] = {"sort": (0, 1), "bucket": (0, 2, 4, 8, 16, 32, 64, 128)}
+    lists: dict[str, tuple[int, ...]] = ordered if "lanes" in loops else {"sort": (0, 1)}
     if "lanes" not in loops:
         ordered = ordered | {"bucket": (0, 8, 32, 128)}
     tiled = {"rows": (2, 4, 8, 16, 32), "unroll": (1,)}
@@ -118,7 +118,12 @@ def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, .
         blocks = {"rows": (2, 3, 4, 6, 8, 16, 32), "cols": (1, 2, 3, 4, 8), "fill": (0, 30, 60)}
         formats["bcsr"] = tiled | blocks | ({"bucket": ordered["bucket"]} if "lanes" in loops else {})
         if not product.lane_index:
-            formats["bcsr+diagonals"] = formats["bcsr"] | {"rows": (4, 8, 16, 32), "cols": (1,), "fill": (15, 30, 60), "skew": (1,)}
+            formats["bcsr+diagonals"] = formats["bcsr"] | {
+                "rows": (4, 8, 16, 32),
+                "cols": (1,),
+                "fill": (15, 30, 60),
+                "skew": (1,),
+            }
     else:
         formats["csf"] = lists | {"unroll": (1,)}
     return formats

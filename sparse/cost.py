@@ -2,18 +2,20 @@
 
 import math
 
+import numpy as np
+
 from tvm_dsm.dataflow.expressions import numpy_dtype
 from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.errors import ResourceError
 from tvm_dsm.hardware import H100
 
 from .packing import MAX_PADDING, slot_limit
-from .plan import PADDED, WARP, Part, Plan, parts
+from .plan import WARP, Part, Plan, parts
 from .product import Product
 from .statistics import Load, Statistics
 
-_CYCLES_PER_US, _LINE = 3000, 64
-_CYCLES_PER_LINE = ((32 << 10, 0.8), (1 << 20, 2.5), (math.inf, 8.0))  # by the size of what is read again
+_CYCLES_PER_US, _LINE = 2800, 64
+_CYCLES_PER_LINE = (15, 17, 19.5, 21, 24), (1.0, 2.2, 2.6, 5.5, 7.5)  # by log2 of the bytes that are read again
 _L2_BYTES_PER_US, _L1_BYTES_PER_US, _WARP_INSTRUCTIONS_PER_US = 5e6, 2e7, 6e5
 _LAUNCH_US, _LOAD_US = 1.2, 0.3
 
@@ -66,27 +68,48 @@ class SparseCost:
         return 1.0 if plan.sort else min(1.0, self._statistics.blocks(16, 1, 0)[0] / max(own, 1e-9))
 
     def _cpu_us(self, plan: Plan, loads: list[tuple[Plan, Load]]) -> float:
-        product, cycles = self._product, 0.0
-        vectors = ceil_div(product.width, plan.vector)
-        strips = ceil_div(vectors, plan.repeat) if product.reduction else 1
-        lines = max(1, product.width * self._itemsize / _LINE) if product.lane_index else 0.25
-        reused = self._cols * product.width * self._itemsize / (strips if plan.strips_outside else 1)
-        per_line = next(cost for size, cost in _CYCLES_PER_LINE if reused <= size)
-        for each, load in loads:
-            listed = each.format in ("coo", "csc", "csf")
-            spills = 2 if (listed and each.rows > 1) or each.rows * min(each.repeat, vectors) > 24 else 1
-            across = each.rows if each.format in PADDED and not product.lane_index else 1
-            arithmetic = load.slots * (vectors * 0.6 * spills if product.lane_index else 1.2 * spills / across**0.7)
-            chain = load.gathers * strips * (4 if each.rows == 1 or not product.reduction else 1.5 / across**0.3)
-            misses = self._misses(each)
-            memory = load.gathers * lines * (misses * per_line + (1 - misses) * _CYCLES_PER_LINE[0][1])
-            overhead = load.tiles * strips * (12 + each.rows * (1 + 2 * bool(plan.sort) + 10 * bool(each.fill)))
-            overhead += load.slots * (0.5 if product.reduction else 8 + 16 / plan.repeat + vectors * (each.format == "coo"))
-            cycles += math.hypot(arithmetic, chain, memory) + overhead
-        large = self._output_bytes > 8 << 20
+        product = self._product
+        cycles = sum(self._wide_cycles(*each) if product.lane_index else self._narrow_cycles(*each) for each in loads)
+        large = self._output_bytes > 2 << 20
         stores = self._output_bytes / _LINE * (9 if plan.stream else 14 if large else 5)
-        stores *= 1 + (0.2 + 1 / min(plan.repeat, vectors)) * plan.strips_outside * (strips > 1)
-        return 0.5 + (plan.threads > 1) + (cycles * product.batches + stores) / _CYCLES_PER_US / plan.threads**0.9
+        copies = 0.0
+        if plan.strips_outside:  # each thread makes its own, and both it and the output are walked in short pieces
+            pieces = 1 + 2 / plan.repeat
+            copies, stores = self._cols * product.width * self._itemsize / _LINE * 8 * pieces, stores * pieces
+        shared = (cycles * product.batches + stores) / plan.threads**0.9
+        return 1 + 2 * (plan.threads > 1) + (shared + copies * product.batches) / _CYCLES_PER_US
+
+    def _narrow_cycles(self, plan: Plan, load: Load) -> float:
+        """With no width, vectors run across a tile's rows, if the format has them side by side."""
+        per_tile = 10 + plan.rows * (1 + 2 * bool(plan.sort or plan.bucket))
+        if plan.format in ("ell", "sell"):
+            return load.slots * (1.3 + 8 / plan.rows) + load.tiles * per_tile
+        if plan.format != "bcsr":
+            return load.slots * (3 if plan.format in ("csr", "dcsr") else 7) + load.tiles * per_tile
+        rest = self._statistics.blocks(plan.rows, plan.cols, plan.fill, plan.skew)[1] * self._statistics.entries
+        columns = load.gathers - rest
+        per_column = max(3 + 1 / plan.cols, 0.4 * plan.rows) * (2 if plan.rows & (plan.rows - 1) else 1)
+        return columns * per_column + 3.5 * rest + load.tiles * per_tile + 10 * min(rest, load.tiles * plan.rows)
+
+    def _wide_cycles(self, plan: Plan, load: Load) -> float:
+        product = self._product
+        vectors = ceil_div(product.width, plan.vector)
+        strips, held = (ceil_div(vectors, plan.repeat), min(plan.repeat, vectors)) if product.reduction else (1, 1)
+        reused = self._cols * product.width * self._itemsize / (strips if plan.strips_outside else 1)
+        per_line = float(np.interp(math.log2(1 + reused), *_CYCLES_PER_LINE))
+        per_line *= 1 if plan.strips_outside or strips == 1 else 1 + 1 / held
+        in_memory = product.reduction and (plan.format in ("coo", "csc") or plan.rows * held > 24)
+        arithmetic = load.slots * vectors * (2.5 if in_memory else 0.8)
+        chain = load.gathers * strips * (4 if plan.format not in ("ell", "sell") else max(2.0, 4 / plan.rows))
+        misses = self._misses(plan)
+        memory = load.gathers * max(1, product.width * self._itemsize / _LINE) * (misses * per_line + 1 - misses)
+        if not product.reduction:
+            overhead = load.tiles * (12 + vectors) + load.slots * (
+                8 + 16 / plan.repeat + vectors * (plan.format == "coo")
+            )
+        else:
+            overhead = load.tiles * strips * (14 + plan.rows * (1 + 2 * bool(plan.sort) + 14 * bool(plan.fill)))
+        return math.hypot(arithmetic, chain, memory) + overhead
 
     def _gpu_us(self, plan: Plan, loads: list[tuple[Plan, Load]]) -> float:
         product = self._product
@@ -95,8 +118,14 @@ class SparseCost:
         for each, load in loads:
             span = 8 * each.vector if each.tensor_cores else each.lanes * each.vector * each.repeat
             strips = ceil_div(product.width, span) * product.batches if product.reduction else product.batches
-            held = each.vector * (each.repeat if product.reduction else ceil_div(product.width, each.lanes * each.vector))
-            ahead = 2 * each.vector if each.tensor_cores else each.unroll * each.cols * (each.rows if "ell" in each.format else 1)
+            held = each.vector * (
+                each.repeat if product.reduction else ceil_div(product.width, each.lanes * each.vector)
+            )
+            ahead = (
+                2 * each.vector
+                if each.tensor_cores
+                else each.unroll * each.cols * (each.rows if "ell" in each.format else 1)
+            )
             warps = load.tiles * strips * each.lanes * each.sharers / WARP
             steps = load.gathers / max(1, load.tiles) / (each.sharers * ahead) + 0.5
             if each.tensor_cores:
@@ -116,6 +145,12 @@ class SparseCost:
             slowest = load.longest / (each.sharers * ahead) * (_LOAD_US + per_step / 2000)
             path = max(path, slowest + 0.15 * (each.lanes * each.sharers > WARP) * (load.tiles > 0))
         from_dram = self.least_bytes / H100.dram_bytes_per_us * (self.least_bytes > H100.l2_bytes / 2)
-        limits = (l1 / _L1_BYTES_PER_US, (l2 + self._output_bytes) / _L2_BYTES_PER_US, from_dram, waiting, path)
+        limits: tuple[float, ...] = (
+            l1 / _L1_BYTES_PER_US,
+            (l2 + self._output_bytes) / _L2_BYTES_PER_US,
+            from_dram,
+            waiting,
+            path,
+        )
         limits += (instructions / _WARP_INSTRUCTIONS_PER_US, ctas / 1500)
         return _LAUNCH_US + 0.3 * (plan.cluster > 1) + math.hypot(*limits)

@@ -1,5 +1,6 @@
 """A sparse product on a CPU: each thread takes an equal share of the entries, a register tile at a time."""
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -10,11 +11,12 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tvm_dsm.dataflow.expressions import cast
-from tvm_dsm.lower.emit import Code, equal, sequence
+from tvm_dsm.lower.emit import Code, equal, new_buffer, sequence
 from tvm_dsm.lower.host import Program
 from tvm_dsm.schedule.nest import Buffer, Expr
 
-from .physical import Function
+from .notation import accesses
+from .physical import At, Function
 from .pieces import Piece
 from .plan import Part, parts
 from .tiles import Share, Strip, Tile
@@ -33,7 +35,8 @@ define void @stream_store(ptr %to, ptr %from) alwaysinline {{
   store <{words} x float> %vector, ptr %to, align {size}, !nontemporal !0
   ret void
 }}
-declare <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(<{rows} x ptr>, i32, <{rows} x i1>, <{rows} x {real}>)
+declare <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(
+    <{rows} x ptr>, i32, <{rows} x i1>, <{rows} x {real}>)
 define void @gather(ptr %to, ptr %from, ptr %at) alwaysinline {{
   %indices = load <{rows} x i32>, ptr %at, align 4
   %pointers = getelementptr {real}, ptr %from, <{rows} x i32> %indices
@@ -131,12 +134,38 @@ def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None
 
     if part.plan.strips_outside:
         for strip in _strips(function):
-            with code.loop_of(_SERIAL, "tile", *mine) as tile:
+            with code.when(mine[0] > 0), _copied(function, strip), code.loop_of(_SERIAL, "tile", *mine) as tile:
                 run(tile, strip)
     else:
         with code.loop_of(_SERIAL, "tile", *mine) as tile:
             for strip in _strips(function):
                 run(tile, strip)
+
+
+@contextmanager
+def _copied(function: Function, strip: Strip) -> Iterator[None]:
+    """Gives the thread a dense copy of the strip. In place, its lines are a row apart, and crowd a few cache sets."""
+    code, product, width = function.host, function.product, strip.repeat * strip.vector
+    assert product.reduction is not None
+    batch = function.unflatten(strip.batch, product.batch_indices)
+    for access in dict.fromkeys(accesses(product.reduction.body)):
+        varying = [index for index in access.indices if index not in product.batch_indices]
+        if len(varying) != 2 or varying[0] not in product.col_indices or varying[1] != product.lane_index:
+            continue
+        col, lane = varying
+        size = cast("int64", function.extent(col)) * width
+        code.add(tirx.AllocBuffer(copy := new_buffer("strip", [size + 1], product.sum_dtype)))
+        with code.loop_of(_SERIAL, "row", function.extent(col)) as row, code.loop("u", strip.repeat, unroll=True) as u:
+            with function.each_lane(code, strip.vector) as v:
+                value = function.value(code, access, {**batch, col: row, lane: strip.first + u * strip.vector + v}, {})
+                code.store(copy, cast("int64", row) * width + cast("int64", u * strip.vector + v), value)
+        function.copies[access] = functools.partial(_from_copy, copy, col, lane, width, strip.first)
+    yield
+    function.copies.clear()
+
+
+def _from_copy(copy: Buffer, col: str, lane: str, width: int, first: Expr, at: At) -> Expr:
+    return copy[cast("int64", at[col]) * width + cast("int64", at[lane] - first)]
 
 
 def _strips(function: Function) -> Iterator[Strip]:

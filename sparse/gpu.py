@@ -93,7 +93,9 @@ def _run_part(function: Function, cta: Cta, joiner: "_Joiner", part: Part, numbe
     if plan.tensor_cores:
         work: Tile = TensorCoreTile(function, cta, part, number, mine, first, batch)
     else:
-        columns = Strip(first + thread % plan.lanes * plan.vector, plan.lanes * plan.vector, plan.repeat, plan.vector, batch)
+        columns = Strip(
+            first + thread % plan.lanes * plan.vector, plan.lanes * plan.vector, plan.repeat, plan.vector, batch
+        )
         work = Tile(function, cta, part, number, mine, columns)
     share = Share(thread % group // plan.lanes, plan.sharers)
     _start_on_operands(function, cta)
@@ -112,7 +114,9 @@ def _run_pieces(function: Function, cta: Cta) -> None:
     """Every group takes the same number of steps, so that a warp stays together for its shuffles."""
     plan, batches, tiles = function.plan, function.product.batches, function.number("tiles")
     group, lane = plan.lanes * plan.sharers, cta.thread % plan.lanes
-    number = cta.let("piece", tirx.truncdiv(cta.in_grid["all"], batches) * (plan.threads // group) + cta.thread // group)
+    number = cta.let(
+        "piece", tirx.truncdiv(cta.in_grid["all"], batches) * (plan.threads // group) + cta.thread // group
+    )
     with cta.when(tiles > 0):
         piece = Piece(function, cta, tirx.min(number, tiles - 1), tirx.truncmod(cta.in_grid["all"], batches), lane)
         end = cta.let("end", tirx.Select(number < tiles, piece.end, piece.start))

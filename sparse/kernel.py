@@ -30,7 +30,11 @@ def numbers_of(pattern: Pattern) -> dict[str, int]:
 def constants(signature: Signature, pattern: Pattern, packed: Packed, values: np.ndarray) -> list[Any]:
     """The arguments that come before the caller's."""
     numbers = packed.numbers | numbers_of(pattern)
-    return [*(numbers[name] for name in Recipe.from_json(signature.recipe).numbers), packed.index, packed.values(values)]
+    return [
+        *(numbers[name] for name in Recipe.from_json(signature.recipe).numbers),
+        packed.index,
+        packed.values(values),
+    ]
 
 
 class SparseKernel(Kernel):
@@ -68,7 +72,9 @@ class SparseKernel(Kernel):
         library = library_of(values)
         host = np.asarray(values) if library is None else library.to_numpy(values)
         if host.shape != (self._pattern.nnz,) or host.dtype.kind not in "biufV":
-            raise ArgumentError(f"Expected {self._pattern.nnz} real values, not {host.dtype} of the shape {host.shape}.")
+            raise ArgumentError(
+                f"Expected {self._pattern.nnz} real values, not {host.dtype} of the shape {host.shape}."
+            )
         workload = Workload(self._product, self._pattern, rounded(host, self._product.dtype))
         return SparseKernel(self._generic, workload, self._packed)
 

@@ -22,7 +22,11 @@ def state_plan(sch: Schedule, product: Product, format_name: str, knobs: Mapping
     block = sch.get_sblock(BLOCK)
     loops = list(sch.get_loops(block))
     first_col = len(loops) - len(product.col_indices)
-    rows, dense, cols = loops[: len(product.row_indices)], loops[len(product.row_indices) : first_col], loops[first_col:]
+    rows, dense, cols = (
+        loops[: len(product.row_indices)],
+        loops[len(product.row_indices) : first_col],
+        loops[first_col:],
+    )
     if not rows:
         rows = [sch.add_unit_loop(loops[0])]
     if not cols:

@@ -38,7 +38,9 @@ def compute(expression: str, /, *, dtype: Any = None, **operands: Any) -> tvm.IR
     parse(expression)
     sparse = [name for name, value in operands.items() if is_sparse(value)]
     if len(sparse) != 1:
-        raise ExpressionError(f"Exactly one operand must be a SciPy or PyTorch sparse matrix, and here {len(sparse)} are.")
+        raise ExpressionError(
+            f"Exactly one operand must be a SciPy or PyTorch sparse matrix, and here {len(sparse)} are."
+        )
     pattern, values, own_dtype = canonical(operands[sparse[0]])
     described = {name: pattern.shape if name in sparse else _operand(name, value) for name, value in operands.items()}
     product = analyze(expression, described, sparse[0], _dtype(dtype, own_dtype))

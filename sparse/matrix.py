@@ -68,9 +68,9 @@ class Rows:
         return Rows(starts, tuple(axis[order] for axis in cols), order)
 
 
-def is_sparse(value: object) -> bool:
+def is_sparse(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return scipy.sparse.issparse(value) or bool(torch and torch.is_tensor(value) and value.layout != torch.strided)  # type: ignore[attr-defined]
+    return scipy.sparse.issparse(value) or bool(torch and torch.is_tensor(value) and value.layout != torch.strided)
 
 
 def canonical(matrix: Any) -> tuple[Pattern, np.ndarray, str]:

@@ -98,7 +98,9 @@ class _Parser:
         while sign := self._take("*", "/"):
             args: tuple[Node, ...] = (node, self._factor())
             if sign[0] == "*":
-                args = tuple(x for arg in args for x in (arg.args if isinstance(arg, Apply) and arg.op == "*" else [arg]))
+                args = tuple(
+                    x for arg in args for x in (arg.args if isinstance(arg, Apply) and arg.op == "*" else [arg])
+                )
             node = Apply(sign[0], args, sign[1])
         return node
 

@@ -1,6 +1,7 @@
 """Converts a pattern to a plan's format, with whole-array operations."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -82,7 +83,9 @@ class _Arrays:
 
     def scattered(self, size: int, slots: np.ndarray, entries: np.ndarray, padding: int) -> np.ndarray:
         if size > self._slots:
-            raise ResourceError(f"The format would pad to {size} slots, and the limit for this pattern is {self._slots}.")
+            raise ResourceError(
+                f"The format would pad to {size} slots, and the limit for this pattern is {self._slots}."
+            )
         array = np.full(size, padding, np.int32)
         array[slots] = entries
         return array
@@ -147,7 +150,13 @@ def _pack_part(out: _Arrays, product: Product, part: Part, rows: Rows, members: 
         if plan.format in ("ell", "sell"):
             return _pack_slots(out, plan, listing, lengths, np.arange(len(owner)) - starts[owner])
         if plan.format == "bcsr":
-            return _pack_blocks(out, plan, listing, 2 * mma_vector(product) if plan.tensor_cores else 1, product.extents[product.col_indices[0]])
+            return _pack_blocks(
+                out,
+                plan,
+                listing,
+                2 * mma_vector(product) if plan.tensor_cores else 1,
+                product.extents[product.col_indices[0]],
+            )
         _pack_lists(out, plan, listing)
     return np.diff(starts[::height])
 
@@ -241,7 +250,7 @@ def _pack_blocks(out: _Arrays, plan: Plan, entries: _Listing, group: int, extent
     return work
 
 
-def fragment_slot(column, row, height: int, group: int):  # type: ignore[no-untyped-def]
+def fragment_slot(column: Any, row: Any, height: int, group: int) -> Any:
     """Where a value is, such that each lane's 16 bytes are its registers of an mma's left operand.
 
     It takes NumPy arrays or TensorIR expressions. A lane has `group / 4` neighbouring columns.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -22,7 +23,7 @@ from .terms import IDENTITIES, IN_TIR
 
 ENTRIES = "nnz"
 
-At = Mapping[str | None, Expr]
+At = Mapping[Any, Expr]
 """The value of each index. None is the position among the stored entries."""
 
 
@@ -57,6 +58,8 @@ class Function:
         self.host = Code()
         self.after_wait: Expr = 0
         """A zero in every dense offset, which keeps a GPU's loads behind its wait for the launch ahead."""
+        self.copies: dict[Node, Callable[[At], Expr]] = {}
+        """Operands that are being read from a copy."""
         self._numbers: dict[str, Expr] = {}
         self.buffers: list[Buffer] = []
         self._params: list[Param] = []
@@ -84,8 +87,8 @@ class Function:
             flat = flat * cast("int64", self.extent(index)) + cast("int64", at[index])
         return flat + cast("int64", self.after_wait) * 8
 
-    def unflatten(self, flat: Expr, indices: tuple[str, ...]) -> dict[str | None, Expr]:
-        at: dict[str | None, Expr] = {}
+    def unflatten(self, flat: Expr, indices: tuple[str, ...]) -> dict[Any, Expr]:
+        at: dict[Any, Expr] = {}
         for index in reversed(indices[1:]):
             at[index], flat = flat % self.extent(index), flat // self.extent(index)
         return at | {index: flat for index in indices[:1]}
@@ -99,6 +102,8 @@ class Function:
             return cast(self.product.sum_dtype, known[node])
         if isinstance(node, Number):
             return self.constant(node.value)
+        if node in self.copies:
+            return cast(self.product.sum_dtype, self.copies[node](at))
         if isinstance(node, Access):
             return cast(self.product.sum_dtype, self.arrays[node.name][self.offset(node.indices, at)])
         if isinstance(node, Apply):
@@ -106,7 +111,9 @@ class Function:
         total = code.registers("inner", 1, self.product.sum_dtype)
         code.store(total, 0, self.constant(IDENTITIES[node.op]))
         with ExitStack() as loops:
-            inner = {i: loops.enter_context(code.loop_of(tirx.ForKind.SERIAL, "i", self.extent(i))) for i in node.indices}
+            inner: At = {
+                i: loops.enter_context(code.loop_of(tirx.ForKind.SERIAL, "i", self.extent(i))) for i in node.indices
+            }
             code.store(total, 0, IN_TIR[node.op](total[0], self.value(code, node.body, {**at, **inner}, known)))
         return total[0]
 

@@ -28,13 +28,21 @@ class Piece:
         self._row = code.let("row", self._at("rows", piece)) if self._plan.format == "csr" else None
         self._vector = min(self._plan.vector, self._product.width)
         self._stride = self._vector * self._plan.lanes
-        self._steps = ceil_div(self._product.width, self._stride) if function.architecture else self._product.width // self._stride
+        self._steps = (
+            ceil_div(self._product.width, self._stride)
+            if function.architecture
+            else self._product.width // self._stride
+        )
         self._held: dict[Node, Buffer] = {}
 
     def hold_row(self) -> None:
         """Loads what the piece's entries have in common into registers."""
         inner, function, code = self._product.inner_sum, self._function, self._code
-        fits = self._steps * self._vector <= _MAX_HELD_ON_GPU if function.architecture else self._steps <= _MAX_HELD_VECTORS
+        fits = (
+            self._steps * self._vector <= _MAX_HELD_ON_GPU
+            if function.architecture
+            else self._steps <= _MAX_HELD_VECTORS
+        )
         for access in accesses(inner) if inner and self._row is not None and fits else ():
             if self._product.lane_index in access.indices and not set(access.indices) & set(self._product.col_indices):
                 held = self._held[access] = code.registers("held", self._steps * self._vector, self._product.sum_dtype)
@@ -43,7 +51,9 @@ class Piece:
                     staged = function.load_vectors(code, access, at, self._vector)
                     with function.each_lane(code, self._vector) as v:
                         known = {each: vector[v] for each, vector in staged.items()}
-                        code.store(held, step * self._vector + v, function.value(code, access, function.shifted(at, v), known))
+                        code.store(
+                            held, step * self._vector + v, function.value(code, access, function.shifted(at, v), known)
+                        )
 
     def entries(self, positions: Sequence[Expr], stores: Sequence[Expr | bool], join: Callable[[Buffer], None]) -> None:
         """Several at once, so that their loads overlap."""
@@ -100,7 +110,10 @@ class Piece:
 
     def _place(self, p: Expr | None) -> At:
         product, let = self._product, self._code.let
-        at = {**self._batch, product.row_indices[0]: let("row", self._at("rows", p)) if self._row is None else self._row}
+        at = {
+            **self._batch,
+            product.row_indices[0]: let("row", self._at("rows", p)) if self._row is None else self._row,
+        }
         if p is not None:
             at |= {index: let("col", self._at(f"col{axis}", p)) for axis, index in enumerate(product.col_indices)}
         return {**at, None: p}

@@ -59,7 +59,7 @@ class Plan:
     tensor_cores: int = 0
     """GPU: 1 at full accuracy, and 2 for float32 rounded to TF32."""
     strips_outside: int = 0
-    """CPU: whether all rows are done for one strip of the width before the next, so that it stays in cache."""
+    """CPU: whether all rows are done for one strip of the width before the next, from a copy that stays in cache."""
     stream: int = 0
     """CPU: whether stores bypass the cache."""
 
@@ -76,7 +76,7 @@ class Plan:
             f"{self.repeat} x {self.vector} wide": self.repeat * self.vector > 1,
             f"{self.sharers} sharers": self.sharers > 1,
             f"long rows over {self.cluster} CTAs": self.cluster > 1,
-            "strips outside": self.strips_outside,
+            "copied strips": self.strips_outside,
             "streaming stores": self.stream,
             f"{self.threads} thread{'s' * (self.threads > 1)}": True,
         }
@@ -134,20 +134,25 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
     sampled, itemsize = product.reduction is None, {"float64": 8, "float32": 4}.get(product.dtype, 2)
     held = plan.repeat * plan.vector * (1 if sampled else plan.rows)
     counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
-    rules = {
+    rules: dict[str, object] = {
         "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket) < 0,
         "An output at each entry needs CSR or COO, in the pattern's order": sampled
         and (plan.format not in ("csr", "coo") or plan.sort or plan.bucket),
         "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
         "BCSR and CSC need one reduced sparse index": plan.format in ("bcsr", "csc") and len(product.col_indices) != 1,
-        "CSR, DCSR and CSF have one row in a tile": plan.format in ("csr", "dcsr", "csf") and plan.rows > 1 and not sampled,
-        "Diagonal blocks have one column, and a fill for those at the edges": plan.skew and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
+        "CSR, DCSR and CSF have one row in a tile": plan.format in ("csr", "dcsr", "csf")
+        and plan.rows > 1
+        and not sampled,
+        "Diagonal blocks have one column, and a fill for those at the edges": plan.skew
+        and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
         "Only BCSR has columns and a fill": plan.format != "bcsr" and (plan.cols > 1 or plan.fill),
-        f"A tile has at most {MAX_TILE_ROWS} rows and columns": not sampled and max(plan.rows, plan.cols) > MAX_TILE_ROWS,
+        f"A tile has at most {MAX_TILE_ROWS} rows and columns": not sampled
+        and max(plan.rows, plan.cols) > MAX_TILE_ROWS,
         "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,
         "Streaming stores need whole vectors of an output's last axis": plan.stream
         and (sampled or product.output.indices[-1:] != (product.lane_index,) or plan.vector * itemsize % 16),
-        "TVM widens bfloat16 in a CPU's registers, so it cannot be streamed": plan.stream and product.dtype == "bfloat16",
+        "TVM widens bfloat16 in a CPU's registers, so it cannot be streamed": plan.stream
+        and product.dtype == "bfloat16",
         "A thread holds too many sums": held > (1024 if architecture is None else 128) and not plan.tensor_cores,
         "Unrolling goes up to 16": plan.unroll > 16,
     }
@@ -169,7 +174,8 @@ def _gpu_rules(product: Product, plan: Plan, architecture: str, itemsize: int) -
         "Threads, lanes, sharers, clusters and vectors are powers of two": any(n & (n - 1) for n in powers),
         "A CTA has 32 to 512 threads, and a row at most 32 lanes": not WARP <= plan.threads <= 512 or plan.lanes > WARP,
         "A tile's lanes and sharers fit in a CTA": plan.lanes * plan.sharers > plan.threads,
-        "A vector has at most 16 bytes, and divides the width": plan.vector * itemsize > 16 or product.width % plan.vector,
+        "A vector has at most 16 bytes, and divides the width": plan.vector * itemsize > 16
+        or product.width % plan.vector,
         "A cluster needs length buckets, sm_90a, and at most 8 CTAs": plan.cluster > 1
         and (not plan.bucket or version != 90 or plan.cluster > 8),
         "Streaming stores and outer strips are for a CPU": plan.stream or plan.strips_outside,

@@ -118,7 +118,9 @@ class Product:
     @staticmethod
     def from_json(text: str) -> "Product":
         expression, operands, sparse, dtype = json.loads(text)
-        return analyze(expression, {k: tuple(v) if isinstance(v, list) else v for k, v in operands.items()}, sparse, dtype)
+        return analyze(
+            expression, {k: tuple(v) if isinstance(v, list) else v for k, v in operands.items()}, sparse, dtype
+        )
 
 
 def analyze(text: str, operands: Mapping[str, Operand], sparse_name: str, dtype: str) -> Product:
@@ -150,7 +152,9 @@ def _extents(text: str, output: Access, value: Node, operands: Mapping[str, Oper
     for access in accesses(value):
         name = access.name
         if name == output.name:
-            raise mistake(text, access.at, f"{name} is the output, and cannot also be read. Give the input another name.")
+            raise mistake(
+                text, access.at, f"{name} is the output, and cannot also be read. Give the input another name."
+            )
         if name not in operands:
             raise mistake(text, access.at, f"{name} is not given. Pass {name}= a shape, a number or a sparse matrix.")
         shape = operands[name] if isinstance(operands[name], tuple) else ()
@@ -207,7 +211,9 @@ class _Sums:
         parts = list(children(node))
         holders = [i for i, part in enumerate(parts) if _uses(part, group)]
         if isinstance(node, Reduce) and node.at and stored == (self._sparse in accesses(node)):
-            if not any(isinstance(x, Reduce) and x.at and _uses(x, group) == _uses(node, group) for x in walk(node.body)):
+            if not any(
+                isinstance(x, Reduce) and x.at and _uses(x, group) == _uses(node, group) for x in walk(node.body)
+            ):
                 return replace(node, indices=node.indices + group)
         if len(holders) == 1:
             parts[holders[0]] = self._place(parts[holders[0]], group, stored)
@@ -235,7 +241,9 @@ class _Sums:
             while len(holders := [part for part in children(node) if _uses(part, (index,))]) == 1:
                 linear = isinstance(node, Apply) and node.op in ("*", "neg", "/")
                 if not linear or (isinstance(node, Apply) and node.op == "/" and holders[0] is not node.args[0]):
-                    raise mistake(self._text, at, f"The indices of {name} are summed at different places. Use two steps.")
+                    raise mistake(
+                        self._text, at, f"The indices of {name} are summed at different places. Use two steps."
+                    )
                 node = holders[0]
 
 

@@ -41,7 +41,7 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
         if isinstance(node, Apply):
             return IN_NUMPY[node.op](*(value(arg, at, known) for arg in node.args))
         reduced = tuple(1 + axes.index(index) for index in node.indices)
-        return IN_NUMPY[node.op].reduce(value(node.body, at, known), reduced, keepdims=True)  # type: ignore[attr-defined]
+        return IN_NUMPY[node.op].reduce(value(node.body, at, known), reduced, keepdims=True)
 
     def evaluated(node: Node, row: np.ndarray, cols: Mapping[str, np.ndarray], known: np.ndarray) -> np.ndarray:
         at = {**grids, **{index: column(coords) for index, coords in cols.items()}}
@@ -75,7 +75,7 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
 
 def _by_row(op: str, terms: np.ndarray, firsts: np.ndarray) -> np.ndarray:
     if op != "sum":
-        return IN_NUMPY[op].reduceat(terms, firsts)  # type: ignore[attr-defined]
+        return IN_NUMPY[op].reduceat(terms, firsts)
     count = len(terms)  # as a product, since reduceat is slow along the first axis
     adder = scipy.sparse.csr_array((np.ones(count), np.arange(count), np.append(firsts, count)))
     return (adder @ terms.reshape(count, -1)).reshape(len(firsts), *terms.shape[1:])

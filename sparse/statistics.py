@@ -37,7 +37,9 @@ class Statistics:
         sampled = chosen[owner // MAX_TILE_ROWS]
         self._row = owner[sampled].astype(np.int64)
         self._col = rows.cols[0][sampled] if rows.cols else np.zeros_like(self._row)
-        self.between, self.slices, self.blocks = map(functools.cache, (self._between, self._slices, self._blocks))
+        self.between = functools.cache(self._between)
+        self.slices = functools.cache(self._slices)
+        self.blocks = functools.cache(self._blocks)
 
     def _between(self, shortest: int, longest: int | None) -> Load:
         """The rows with these lengths, as CSR."""
@@ -54,6 +56,8 @@ class Statistics:
 
     def _blocks(self, height: int, width: int, fill: int, skew: int = 0) -> tuple[float, float]:
         """Block columns for each entry, and the share of the entries that are left over."""
-        _, counts = np.unique(self._row // height << 32 | self._col // width + skew * (height - self._row % height), return_counts=True)
+        _, counts = np.unique(
+            self._row // height << 32 | self._col // width + skew * (height - self._row % height), return_counts=True
+        )
         kept, entries = 100 * counts >= fill * height * width, max(1, len(self._row))
         return width * int(kept.sum()) / entries, int(counts[~kept].sum()) / entries

@@ -1,5 +1,7 @@
 """A tile whose blocks a warp multiplies with mma.sync, straight from global memory."""
 
+from collections.abc import Iterator
+
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -24,10 +26,14 @@ class TensorCoreTile(Tile):
     That permutes the columns, and leaves a lane with two neighbouring vectors in every eighth row.
     """
 
-    def __init__(self, function: Function, cta: Cta, part: Part, number: int, tile: Expr, first: Expr, batch: Expr) -> None:
+    def __init__(
+        self, function: Function, cta: Cta, part: Part, number: int, tile: Expr, first: Expr, batch: Expr
+    ) -> None:
         self._cta, self._first, vector = cta, first, part.plan.vector
         self._group = 2 * vector
-        super().__init__(function, cta, part, number, tile, Strip(first + cta.lane % 4 * 2 * vector, vector, 2, vector, batch))
+        super().__init__(
+            function, cta, part, number, tile, Strip(first + cta.lane % 4 * 2 * vector, vector, 2, vector, batch)
+        )
 
     @property
     def held_rows(self) -> int:
@@ -67,7 +73,7 @@ class TensorCoreTile(Tile):
                     else:
                         self._multiply_floats(sums, a, [dense[q], dense[4 + q]])
 
-    def _groups(self, share: Share):  # type: ignore[no-untyped-def]
+    def _groups(self, share: Share) -> Iterator[Expr]:
         for group, _ in self._entries(self.start // self._group, self.end // self._group, share):
             yield group * self._group
 

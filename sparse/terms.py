@@ -43,7 +43,7 @@ IN_TIR: dict[str, Callable[..., Expr]] = {
     "gelu": lambda x: _like(x, 0.5) * x * (_like(x, 1) + tirx.erf(x * _like(x, 0.5**0.5))),
 }
 
-IN_NUMPY: dict[str, Callable[..., Any]] = {
+IN_NUMPY: dict[str, Any] = {
     **_ARITHMETIC,
     **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh")},
     "sum": np.add,

@@ -126,7 +126,14 @@ class Tile:
     def block_slot(self, column: Expr, r: Expr) -> Expr:
         return column * self.plan.rows + r
 
-    def add(self, r: Expr, cols: Sequence[Expr], value: Expr, valid: Expr | bool, gathered: Mapping[Node, Buffer] | None = None) -> None:
+    def add(
+        self,
+        r: Expr,
+        cols: Sequence[Expr],
+        value: Expr,
+        valid: Expr | bool,
+        gathered: Mapping[Node, Buffer] | None = None,
+    ) -> None:
         """Adds one entry to row `r`. `gathered` has operands that are already loaded for each row."""
         function, code, body = self.function, self.code, self.reduction.body
         with code.loop("u", self.strip.repeat, unroll=True) as u:
@@ -146,11 +153,21 @@ class Tile:
         """`store_vector` stores a contiguous vector, given it and its offset in the output."""
         function, code, product = self.function, self.code, self.product
         out, axes = function.arrays[product.output.name], product.output.indices
-        if self._is_across(False) and self.plan.rows > 1 and not self.part.listed and len(axes) == 1 and self.reduction.op == "sum":
+        if (
+            self._is_across(False)
+            and self.plan.rows > 1
+            and not self.part.listed
+            and len(axes) == 1
+            and self.reduction.op == "sum"
+        ):
             # A whole tile of neighbouring rows is one vector.
             with code.when(self._rows[self.plan.rows - 1] >= 0), self._each_row(False) as r:
                 at: At = {axes[0]: self._tile * self.plan.rows + r}
-                code.store(out, function.offset(axes, at), function.value(code, product.value, at, {self.reduction: self.sums[r]}))
+                code.store(
+                    out,
+                    function.offset(axes, at),
+                    function.value(code, product.value, at, {self.reduction: self.sums[r]}),
+                )
             with code.otherwise():
                 self._finish_rows(store_vector)
         else:
@@ -171,7 +188,8 @@ class Tile:
                     if self.reduction.op != "sum":
                         entries = function.index[function.number("entries") + self._rows[r]]
                         total = tirx.Select(entries > 0, total, function.constant(0))
-                    known = {self.reduction: total} | {access: vector[v] for access, vector in staged.items()}
+                    known: dict[Node, Expr] = {self.reduction: total}
+                    known |= {access: vector[v] for access, vector in staged.items()}
                     value = function.value(code, product.value, function.shifted(at, v), known)
                     if result is None:
                         code.store(out, function.offset(axes, function.shifted(at, v)), value)
@@ -184,7 +202,9 @@ class Tile:
         """A row or a column beyond the edge is clamped, so that it can be loaded; it is never stored."""
         product, strip = self.product, self.strip
         row = self._rows[r] if self.plan.rows == 1 else tirx.max(self._rows[r], 0)
-        at = self.function.unflatten(row, product.row_indices) | self.function.unflatten(strip.batch, product.batch_indices)
+        at = self.function.unflatten(row, product.row_indices) | self.function.unflatten(
+            strip.batch, product.batch_indices
+        )
         if product.lane_index:
             col = cast("int32", strip.first + u * strip.step)
             at[product.lane_index] = tirx.min(col, product.width - strip.vector) if self.function.architecture else col

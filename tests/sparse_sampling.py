@@ -88,7 +88,9 @@ class Sample:
                     self.plan = space.plan(choice)
                 except ScheduleError:
                     continue
-                self.sch = apply(space, choice, Schedule(tvm.IRModule(private_copy(self.mod).functions, self.mod.attrs)))
+                self.sch = apply(
+                    space, choice, Schedule(tvm.IRModule(private_copy(self.mod).functions, self.mod.attrs))
+                )
                 return self
 
 
@@ -96,7 +98,12 @@ def sample(seed, target):
     rng = np.random.default_rng(seed)
     text, indices, meaning = EXPRESSIONS[seed % len(EXPRESSIONS)]
     sparse, *dense = indices.split()
-    extents = {"i": rng.integers(1, 90), "k": rng.integers(1, 700 // len(sparse) ** 2 * 3), "l": rng.integers(1, 9), "h": 3}
+    extents = {
+        "i": rng.integers(1, 90),
+        "k": rng.integers(1, 700 // len(sparse) ** 2 * 3),
+        "l": rng.integers(1, 9),
+        "h": 3,
+    }
     extents["j"] = rng.choice([1, 7, 24, 64, 100, 256, 264])
     dtype = rng.choice(["float32", "float32", "float16", "float16", "float64", "bfloat16"])
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import scipy.sparse
-import tvm
 from programs import HOPPER
 from sparse_sampling import EXPRESSIONS, Sample, sample
 from tvm.s_tir import Schedule, Trace
@@ -54,7 +53,9 @@ def test_the_tuners_reference_agrees_with_dense_numpy(seed):
 def spmm(target, dtype, spoil=False):
     rng = np.random.default_rng(0)
     density = np.where(np.arange(70) % 9, 0.03, 0.8)[:, None]
-    a = scipy.sparse.csr_array((rng.standard_normal((70, 3000)) * (rng.random((70, 3000)) < density)).astype(dtype).astype(float))
+    a = scipy.sparse.csr_array(
+        (rng.standard_normal((70, 3000)) * (rng.random((70, 3000)) < density)).astype(dtype).astype(float)
+    )
     b = rng.standard_normal((3000, 72)).astype(dtype)
     if spoil:
         b[0, :5], b[1234, 9], b[2999, 70] = np.inf, np.nan, -np.inf

@@ -7,4 +7,15 @@ from .kernel import Kernel
 from .result import Result
 from .tuning import tune
 
-__all__ = ["Error", "Kernel", "Result", "build", "load", "meta_schedule_rules", "schedule", "sparse", "tune", "workloads"]
+__all__ = [
+    "Error",
+    "Kernel",
+    "Result",
+    "build",
+    "load",
+    "meta_schedule_rules",
+    "schedule",
+    "sparse",
+    "tune",
+    "workloads",
+]

@@ -36,7 +36,7 @@ class Cta(Code):
         self._barrier_bytes = 0
 
     def _coordinates(self, prefix: str, index: Expr, axes: dict[str, Expr]) -> dict[str, Expr]:
-        found = {}
+        found: dict[str, Expr] = {}
         for name, extent in reversed(axes.items()):
             if not isinstance(extent, int):  # only the slowest axis can have an extent that is not yet known
                 return found | {name: index}

@@ -1,0 +1,189 @@
+"""Sparse kernels in real use, on each device."""
+
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+import tvm
+from programs import HOPPER
+
+import tvm_dsm
+from tvm_dsm.errors import ArgumentError, CacheMissError, OptionError, ResourceError
+from tvm_dsm.sparse import compute
+from tvm_dsm.sparse.logical import workload_of
+from tvm_dsm.sparse.matrix import Rows
+from tvm_dsm.sparse.packing import pack
+from tvm_dsm.sparse.plan import Plan
+
+SPMV, SPMM, SDDMM = "y[i] = A[i,k] * x[k]", "C[i,j] = A[i,k] * B[k,j]", "D[i,j] = A[i,j] * B[i,k] * C[j,k]"
+
+each_device = pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
+
+
+def picked(text, target, space=None, **operands):
+    return tvm_dsm.tune(compute(text, dtype="float32", **operands), target, max_trials=0, space=space).build()
+
+
+def run(kernel, target, *arrays):
+    device, out = tvm.cpu() if target == "llvm" else tvm.cuda(), np.full(kernel.params[-1].shape, np.nan)
+    return kernel(*(tvm.runtime.tensor(np.asarray(each, "float32"), device) for each in (*arrays, out))).numpy()
+
+
+def random_matrix(rows, cols, seed=0):
+    return scipy.sparse.random_array((rows, cols), density=0.2, format="csr", dtype=np.float32, rng=seed)
+
+
+@each_device
+@pytest.mark.parametrize("name", ["csr", "dcsr", "coo", "csc", "ell", "sell", "bcsr"])
+def test_an_empty_row_is_written_on_every_call(target, name):
+    kernel = picked(SPMV, target, {"format": name}, A=scipy.sparse.csr_array([[1, 2], [0, 0]]), x=(2,))
+    assert run(kernel, target, [1, 1]).tolist() == run(kernel, target, [1, 1]).tolist() == [3, 0]
+
+
+@each_device
+@pytest.mark.parametrize("shape", [(10, 10), (0, 10), (10, 0)])
+def test_a_matrix_with_no_entries(target, shape):
+    a, b, c = scipy.sparse.csr_array(shape), np.ones((shape[0], 4)), np.ones((shape[1], 4))
+    assert run(picked(SPMM, target, A=a, B=c.shape), target, c).tolist() == (0 * b).tolist()
+    assert run(picked(SDDMM, target, A=a, B=b.shape, C=c.shape), target, b, c).shape == (0,)
+
+
+@each_device
+def test_the_identity_leaves_most_buckets_empty(target):
+    b = np.arange(64.0 * 8).reshape(64, 8)
+    kernel = picked(SPMM, target, {"bucket": 8}, A=scipy.sparse.eye_array(64), B=b.shape)
+    np.testing.assert_array_equal(run(kernel, target, b), b)
+
+
+@each_device
+def test_a_width_and_a_diagonal_of_1_100_000(target):
+    n, a = 1_100_000, scipy.sparse.csr_array([[1, 2], [0, 3]])
+    b = np.arange(2.0 * n).reshape(2, n)
+    np.testing.assert_array_equal(run(picked(SPMM, target, A=a, B=b.shape), target, b), a @ b)
+    np.testing.assert_array_equal(
+        run(picked(SPMV, target, A=2 * scipy.sparse.eye_array(n), x=(n,)), target, b[0]), 2 * b[0]
+    )
+
+
+@each_device
+def test_other_values_and_another_matrix(target):
+    a, other, b = random_matrix(30, 20), random_matrix(75, 41, 1), np.random.default_rng(0).random((41, 8))
+    kernel = picked(SPMM, target, {"format": "bcsr"}, A=a, B=(20, 8))
+    values = tvm.runtime.tensor(-2 * a.data, tvm.cpu() if target == "llvm" else tvm.cuda())
+    np.testing.assert_allclose(run(kernel.with_values(values), target, b[:20]), -2 * a @ b[:20], rtol=1e-5)
+    np.testing.assert_allclose(run(kernel.with_matrix(other), target, b), other @ b, rtol=1e-5)
+    np.testing.assert_allclose(run(kernel, target, b[:20]), a @ b[:20], rtol=1e-5)
+    with pytest.raises(ArgumentError, match="Expected 120 real values"):
+        kernel.with_values(a.data[1:])
+
+
+def test_views_give_what_their_copies_do():
+    a, rng = random_matrix(12, 9), np.random.default_rng(0)
+    b, c = rng.random((16, 12), np.float32).T, rng.random((9, 32), np.float32)[:, ::2]
+    kernel = picked(SDDMM, "llvm", A=a, B=b.shape, C=c.shape)
+    first = kernel(b.copy(), c.copy())
+    np.testing.assert_array_equal(kernel(b, c, np.empty(a.nnz, "float32")), first)
+    np.testing.assert_allclose(first, a.multiply(b @ c.T).tocsr().data, rtol=1e-5)
+
+
+def test_an_output_that_is_not_aligned_for_streaming_stores():
+    a, b = random_matrix(20, 20), np.ones(20 * 64 + 1, "float32")[1:].reshape(20, 64)
+    out = np.empty(20 * 64 + 3, "float32")[3:].reshape(20, 64)
+    kernel = picked(SPMM, "llvm", {"stream": 1}, A=a, B=b.shape)
+    for _ in range(2):
+        np.testing.assert_allclose(kernel(b, out), a @ b, rtol=1e-5)
+
+
+def test_the_quick_path_refuses_what_the_first_call_does():
+    kernel, x = picked(SPMV, "llvm", A=random_matrix(8, 8), x=(8,)), np.ones(8, "float32")
+    kernel(x, x.copy())
+    frozen = x.copy()
+    frozen.flags.writeable = False
+    wrong = {
+        "overlaps": (x, x),
+        "shape": (x[:7], x.copy()),
+        "float64": (x.astype(float), x.copy()),
+        "read-only": (x, frozen),
+    }
+    for message, args in wrong.items():
+        with pytest.raises(ArgumentError, match=message):
+            kernel(*args)
+    assert (frozen == 1).all()
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "lil", "dok", "dia"])
+def test_any_scipy_layout(layout):
+    a = random_matrix(6, 8)
+    got = picked(SPMV, "llvm", A=scipy.sparse.csr_matrix(a).asformat(layout), x=(8,))(
+        x := np.arange(8, dtype="float32")
+    )
+    np.testing.assert_allclose(got, a @ x, rtol=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["to_sparse_coo", "to_sparse_csr", "to_sparse_csc"])
+@pytest.mark.filterwarnings("ignore")
+def test_any_pytorch_layout(layout):
+    torch = pytest.importorskip("torch")
+    dense, x = torch.tensor(random_matrix(6, 8).toarray()), torch.arange(8.0)
+    kernel = picked(SPMV, "llvm", A=getattr(dense, layout)(), x=(8,))
+    torch.testing.assert_close(kernel.with_values(2 * dense[dense != 0])(x), 2 * dense @ x)
+
+
+def test_repeats_are_summed_zeros_stay_and_the_matrix_is_untouched():
+    parts = (np.array([5.0, 1, 0, 2]), np.array([2, 0, 1, 2], "int64"), np.array([0, 4, 4], "int64"))
+    a = scipy.sparse.csr_array(tuple(part.copy() for part in parts), shape=(2, 3))
+    assert picked("D[i,j] = 2 * A[i,j]", "llvm", A=a)(np.empty(3, "float32")).tolist() == [2, 0, 14]
+    for now, before in zip((a.data, a.indices, a.indptr), parts, strict=True):
+        np.testing.assert_array_equal(now, before)
+
+
+def test_a_format_that_pads_too_much_is_pruned_before_it_is_allocated():
+    n = 20_000
+    arrow = scipy.sparse.coo_array((np.ones(n), (np.zeros(n, int), np.arange(n))), shape=(n, n))
+    with pytest.raises(OptionError, match="pads too much"):
+        picked(SPMV, "llvm", {"format": "ell", "bucket": 0}, A=arrow, x=(n,))
+    workload = workload_of(compute(SPMV, A=arrow, x=(n,)))
+    tracemalloc.start()
+    with pytest.raises(ResourceError, match="pad to 400000000 slots"):
+        pack(workload.product, Plan("ell", 4), Rows.of(workload.product, workload.pattern), False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6
+
+
+FORKING = """
+import os, sys, numpy as np, scipy.sparse, tvm_dsm
+cores, x = os.sched_getaffinity(0), np.ones(999, "float32")
+mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(999, dtype="f"), x=(999,))
+kernel = tvm_dsm.tune(mod, "llvm", max_trials=0, space={"threads": len(cores)}).build()
+assert all(kernel(x, np.empty_like(x)).sum() == 999 for _ in range(3))
+if not os.fork():
+    print(all(kernel(x, np.empty_like(x)).sum() == 999 for _ in range(3)), flush=True)
+    os._exit(0)
+os.wait()
+print(os.sched_getaffinity(0) == cores)
+"""
+
+
+def test_a_forked_child_can_call_it_and_the_parent_keeps_its_cores():
+    assert subprocess.check_output([sys.executable, "-c", FORKING], text=True, timeout=120).split() == ["True", "True"]
+
+
+@each_device
+def test_tuning_measures_and_its_records_belong_to_the_pattern(target, tmp_path):
+    a = random_matrix(200, 100)
+    result = tvm_dsm.tune(compute(SPMM, A=a, B=(100, 32)), target, max_trials=4, work_dir=tmp_path)
+    assert (result.measured, result.trials) == (True, 4)
+    assert all(float(record.run_secs[0]) < 1 for record in result.database.get_all_tuning_records())
+    assert result.conversion_us > 0
+    assert "sparse.coords" not in (tmp_path / "database_workload.json").read_text()
+
+    again = tvm_dsm.tune(compute(SPMM, A=3 * a, B=(100, 32)), target, work_dir=tmp_path, cache="only")
+    assert again.plan == result.plan
+    np.testing.assert_allclose(run(again.build(), target, b := np.ones((100, 32))), 3 * a @ b, rtol=1e-5)
+    for other in ({"A": random_matrix(200, 100, 1)}, {"A": a, "dtype": "float64"}):
+        with pytest.raises(CacheMissError):
+            tvm_dsm.tune(compute(SPMM, B=(100, 32), **other), target, work_dir=tmp_path, cache="only")
