@@ -20,6 +20,7 @@ from .runtime.signature import Param
 
 # A CUDA graph can be replayed at any time, so the code and the scratch that it captured are never freed.
 _captured: dict[tuple[int, int, int], tuple[Any, list[Any]]] = {}
+_first_launch = threading.Lock()  # one for all, as kernels can share their code
 
 
 class Kernel:
@@ -29,6 +30,7 @@ class Kernel:
         """`constants` are numbers and NumPy arrays that the function takes before the caller's arguments."""
         self._binary, self._constants = built, constants
         self._functions: dict[int, Callable[..., Any]] = {}
+        self._launched: set[int] = set()
         self._of_thread = threading.local()
 
     @property
@@ -85,9 +87,12 @@ class Kernel:
         stream = tvm_ffi.get_raw_stream(device) if stream is None else stream
         context = driver.api().cuCtxGetCurrent()[1]
         try:
-            function, scratch = self._bound(device), self._scratch(call, device, stream)
-            with tvm_ffi.use_raw_stream(device, stream):
-                function(*passed, *scratch)
+            # TVM sets a kernel's shared memory limit in its first launch, and a second thread would not wait for it.
+            with contextlib.nullcontext() if device.index in self._launched else _first_launch:
+                function, scratch = self._bound(device), self._scratch(call, device, stream)
+                with tvm_ffi.use_raw_stream(device, stream):
+                    function(*passed, *scratch)
+                self._launched.add(device.index)
         except RuntimeError as error:
             raise DeviceError(f"The launch failed: {str(error).partition('// func_name')[0]}") from None
         finally:
