@@ -121,7 +121,7 @@ def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, .
             formats["bcsr+diagonals"] = formats["bcsr"] | {
                 "rows": (4, 8, 16, 32),
                 "cols": (1,),
-                "fill": (15, 30, 60),
+                "fill": (1, 15, 30, 60),
                 "skew": (1,),
             }
     else:
