@@ -167,3 +167,8 @@ def test_on_a_cpu_a_chain_runs_through_the_stock_rules():
     out = result.build()(*arrays)
     assert isinstance(out, np.ndarray)
     program.check(out, arrays)
+
+
+def test_an_array_past_the_size_limit_is_refused():
+    with pytest.raises(tvm_dsm.errors.ResourceError, match=r"up has 2\*\*31 elements"):
+        tvm_dsm.tune(ffn(200_000, 64, 20_000), HOPPER)

@@ -1,5 +1,6 @@
 """Any other function: TVM's own rules and lowering, with its temporaries made into hidden scratch."""
 
+import math
 from typing import Literal
 
 import tvm
@@ -8,6 +9,8 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from ..dataflow.expressions import dtype_of
+from ..dataflow.graph import MAX_ELEMENTS
+from ..errors import ResourceError
 from ..runtime.signature import Param, Signature
 from ..schedule.nest import Buffer, contains, entry, find, private_copy, thread_tag
 from ..target import HOPPER, gpu_architecture
@@ -26,6 +29,7 @@ def stock_schedule(mod: tvm.IRModule, target: Target) -> s_tir.Schedule:
     """The first of dlight's rules that takes the function and gives code that builds, or else no change."""
     from tvm.s_tir import dlight
 
+    _check_sizes(entry(mod))
     architecture = gpu_architecture(target)
     if architecture is None:
         rules = [dlight.cpu.GEMV(), dlight.cpu.Reduction()]
@@ -73,6 +77,17 @@ def lower_stock(func: tirx.PrimFunc, target: Target) -> Program:
     scratch = tuple(_param(buffer, "input") for buffer in lifted)
     pipeline = "s_tir" if func.attrs.get("s_tir") else "tirx"
     return Program(lowered, pipeline, Signature(params, scratch, architecture, _ALIGNMENT))
+
+
+def _check_sizes(func: tirx.PrimFunc) -> None:
+    temporaries = [buffer for block in find(func.body, s_tir.SBlock) for buffer in block.alloc_buffers]
+    for buffer in (*filter(tirx.is_buffer_var, func.params), *temporaries):
+        narrow = all(isinstance(extent, tirx.IntImm) and dtype_of(extent) == "int32" for extent in buffer.shape)
+        if narrow and math.prod(map(int, buffer.shape)) > MAX_ELEMENTS:
+            raise ResourceError(
+                f"{buffer.name} has 2**31 elements or more, which 32-bit extents cannot index. "
+                "Split the work into smaller calls, or give the shapes as int64."
+            )
 
 
 def _on_one_thread(body: tirx.Stmt) -> tirx.Stmt:
