@@ -137,10 +137,11 @@ def _flatten(sch: Schedule, handle: SBlockRV) -> None:
     store = block.body
     batch = shape_of(store.buffer)[:-1]
     axes = list(block.iter_vars)
-    terms = [axis for axis in axes if axis.iter_type == tirx.IterVar.CommReduce]
+    nest = next(each for each in nests(entry(sch.mod)) if each.block.same_as(block))
+    terms = nest.reduced
     in_order = len(axes) == 2 + len(terms) and all(a.var.same_as(i) for a, i in zip(axes, store.indices, strict=False))
     loops = sch.get_loops(handle)
-    values = next(n for n in _realizes(sch) if n.block.same_as(block)).iter_values
+    values = nest.realize.iter_values
     if (
         len(batch) == 1
         and in_order
@@ -163,7 +164,3 @@ def _flatten(sch: Schedule, handle: SBlockRV) -> None:
     if len(batch) != 1 and not contains(entry(sch.mod).params, store.buffer):
         flatten = tirx.IndexMap.from_func(lambda *at: [row_of(list(at)), at[-1]], len(batch) + 1, index_dtype=dtype)
         sch.transform_layout(handle, ("write", 0), flatten)
-
-
-def _realizes(sch: Schedule) -> list:
-    return [nest.realize for nest in nests(entry(sch.mod))]

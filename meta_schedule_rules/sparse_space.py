@@ -143,7 +143,7 @@ def _cpu_loops(product: Product, target: Target) -> dict[str, tuple[int, ...]]:
 
 
 def _gpu_loops(product: Product, architecture: str) -> dict[str, tuple[int, ...]]:
-    widest = 1 if product.has_inner_loops else math.gcd(product.width, 16 // numpy_dtype(product.dtype).itemsize)
+    widest = 1 if product.has_inner_loops else math.gcd(product.width, 16 // product.itemsize)
     vectors = product.width // widest
     loops = {
         "vector": upto(_POWERS, widest)[-2:],

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from tvm_dsm.dataflow.expressions import numpy_dtype
 from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.errors import ResourceError
 from tvm_dsm.hardware import H100
@@ -23,7 +22,7 @@ _LAUNCH_US, _LOAD_US = 1.2, 0.3
 class SparseCost:
     def __init__(self, product: Product, statistics: Statistics, on_gpu: bool) -> None:
         self._product, self._statistics, self._on_gpu = product, statistics, on_gpu
-        self._itemsize = numpy_dtype(product.dtype).itemsize
+        self._itemsize = product.itemsize
         self._cols = math.prod(product.extents[index] for index in product.col_indices[:1])
         outputs = statistics.rows * product.width if product.reduction else statistics.entries
         self._output_bytes = outputs * product.batches * self._itemsize

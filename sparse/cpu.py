@@ -65,7 +65,7 @@ def lower_for_cpu(function: Function) -> Program:
                     _run_part(function, part, number, thread)
             if plan.stream:
                 code.do(tirx.call_extern("void", "stream_fence"))
-    size = plan.vector * function.itemsize if plan.stream else 16
+    size = plan.vector * function.product.itemsize if plan.stream else 16
     real, kind = ("double", "f64") if function.product.dtype == "float64" else ("float", "f32")
     gather = {"rows": plan.rows, "real": real, "kind": kind, "all": ", ".join(["i1 true"] * plan.rows)}
     source = tvm.ir.StringImm(_INSTRUCTIONS.format(words=size // 4, size=size, **gather))
@@ -100,7 +100,9 @@ def _refuse_overlap(function: Function) -> None:
     """This lets a call on NumPy arrays skip the same check in Python, which would outlast a small product."""
     spans = []
     for buffer in function.buffers:
-        size = math.prod((cast("int64", extent) for extent in buffer.shape), start=cast("int64", function.itemsize))
+        size = math.prod(
+            (cast("int64", extent) for extent in buffer.shape), start=cast("int64", function.product.itemsize)
+        )
         spans.append((start := _as_number(buffer.data), start + size))
     for start, end in spans[:-1]:
         apart = tirx.any(end <= spans[-1][0], spans[-1][1] <= start)
@@ -185,7 +187,7 @@ def _strips(function: Function) -> Iterator[Strip]:
 def _stream(function: Function, vector: Buffer, offset: Expr) -> None:
     code, out, width = function.host, function.arrays[function.product.output.name], int(vector.shape[0])
     address = T.address_of(out[offset])
-    misalignment = cast("int32", _as_number(address) % (width * function.itemsize))
+    misalignment = cast("int32", _as_number(address) % (width * function.product.itemsize))
     with code.when(equal(misalignment, 0)):
         code.do(tirx.call_extern("void", "stream_store", address, T.address_of(vector[0])))
     with code.otherwise(), function.each_lane(code, width) as v:

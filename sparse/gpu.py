@@ -9,7 +9,7 @@ from tvm_dsm.dataflow.expressions import cast
 from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.lower.cta import Cta
 from tvm_dsm.lower.emit import all_of, equal, u32
-from tvm_dsm.lower.host import Program
+from tvm_dsm.lower.host import DEPENDENT_LAUNCH, Program
 from tvm_dsm.schedule.nest import Buffer, Expr
 from tvm_dsm.target import HOPPER
 
@@ -42,10 +42,8 @@ def lower_for_gpu(function: Function) -> Program:
         with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
             _run_part(function, cta, joiner, part, number, cta.in_grid["all"] - first)
     _wait(function, cta)  # also for a CTA with no work: our end must imply the end of the launch before
-    joiner.allocate()
     function.host.add(cta.finish(1))
-    overlaps = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
-    return function.program(overlaps if function.architecture == HOPPER else {})
+    return function.program(DEPENDENT_LAUNCH if function.architecture == HOPPER else {})
 
 
 def ceil_div_expr(a: Expr, b: int) -> Expr:
@@ -145,11 +143,8 @@ class _Joiner:
     """Brings a tile's sums to its first sharer, in a fixed order: by shuffles, shared memory, and then DSM."""
 
     def __init__(self, function: Function, cta: Cta) -> None:
-        self._cta, self._bytes = cta, 0
+        self._cta = cta
         self._size = 8 if function.product.sum_dtype == "float64" else 4
-
-    def allocate(self) -> None:
-        self._cta.shared_bytes = self._bytes
 
     def join(self, work: Tile) -> None:
         cta, plan, op = self._cta, work.plan, work.reduction.op
@@ -159,7 +154,7 @@ class _Joiner:
             return
         warps, holds = min(group, plan.threads) // WARP, cta.lane < plan.lanes
         per_warp = work.count * plan.lanes * self._size
-        self._bytes = max(self._bytes, plan.threads // WARP * per_warp)
+        cta.shared_bytes = max(cta.shared_bytes, plan.threads // WARP * per_warp)  # a CTA runs only one part
         mine = cta.shared + cta.thread // WARP * per_warp + cta.lane * self._size
         leads = all_of(holds, equal(cta.thread // WARP % warps, 0))
         with cta.when(holds):

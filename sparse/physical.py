@@ -10,9 +10,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tvm_dsm.dataflow.expressions import cast, numpy_dtype
+from tvm_dsm.dataflow.expressions import cast
 from tvm_dsm.lower.emit import Code, new_buffer
-from tvm_dsm.lower.host import Program
+from tvm_dsm.lower.host import Program, register_pipeline
 from tvm_dsm.runtime.signature import Param, Signature
 from tvm_dsm.schedule.nest import Buffer, Expr
 
@@ -53,8 +53,7 @@ def extent_name(product: Product, index: str | None) -> str | int:
 class Function:
     def __init__(self, product: Product, plan: Plan, architecture: str | None) -> None:
         self.product, self.plan, self.architecture = product, plan, architecture
-        self.itemsize = numpy_dtype(product.dtype).itemsize
-        self._alignment = 16 if architecture else self.itemsize
+        self._alignment = 16 if architecture else product.itemsize
         self.host = Code()
         self.after_wait: Expr = 0
         """A zero in every dense offset, which keeps a GPU's loads behind its wait for the launch ahead."""
@@ -117,16 +116,11 @@ class Function:
             code.store(total, 0, IN_TIR[node.op](total[0], self.value(code, node.body, {**at, **inner}, known)))
         return total[0]
 
-    def along_lanes(self, indices: tuple[str | None, ...]) -> bool:
-        """Whether a vector of the lane index is contiguous in an array with these indices."""
-        lane = self.product.lane_index
-        return lane is not None and indices[-1:] == (lane,) and indices.count(lane) == 1
-
     def load_vectors(self, code: Code, node: Node, at: At, width: int, skip: Node | None = None) -> dict[Node, Buffer]:
         """On a GPU, loads each operand of `node` that can be with one instruction. A CPU needs no such help."""
         staged: dict[Node, Buffer] = {}
         for access in _accesses_outside(node, skip) if self.architecture and width > 1 else ():
-            if self.along_lanes(access.indices) and access not in staged:
+            if self.product.along_lanes(access.indices) and access not in staged:
                 staged[access] = code.registers("vector", width, self.product.dtype)
                 first = self.offset(access.indices, at)
                 with code.loop_of(tirx.ForKind.VECTORIZED, "v", width) as v:
@@ -165,21 +159,14 @@ def _accesses_outside(node: Node, skip: Node | None) -> list[Access]:
     return [access for access in accesses(node) if id(access) not in inside]
 
 
-def _pipeline() -> tuple[Callable, Callable, Callable]:
-    _, finalize_host, finalize_device = tirx.get_tir_pipeline("tirx")
-    passes = [
+def _first_passes() -> list[Any]:
+    return [
         tirx.transform.FlattenBuffer(),
         tirx.transform.BF16ComputeLegalize(),
         tirx.transform.VectorizeLoop(True),
         *([] if tvm.target.Target.current().kind.name == "cuda" else [tirx.transform.UnrollLoop()]),
         tirx.transform.StmtSimplify(),
-        tirx.transform.AnnotateEntryFunc(),
-        tirx.transform.SplitHostDevice(),
-        tirx.transform.MakePackedAPI(),
-        tirx.transform.BF16StorageLegalize(),
     ]
-    return tvm.transform.Sequential(passes), finalize_host, finalize_device
 
 
-_PIPELINE = "tvm_dsm.sparse"
-tirx.register_tir_pipeline(_PIPELINE, _pipeline)
+_PIPELINE = register_pipeline("tvm_dsm.sparse", _first_passes)

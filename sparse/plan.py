@@ -120,8 +120,11 @@ def mma_operand(product: Product) -> Access | None:
     if product.sparse not in body.args or not isinstance(other, Access) or len(product.col_indices) != 1:
         return None
     whole_vectors = product.width % mma_vector(product) == 0 and not product.has_inner_loops
-    along_lanes = other.indices[-1:] == (product.lane_index,) and other.indices.count(other.indices[-1]) == 1
-    return other if whole_vectors and along_lanes and not set(other.indices) & set(product.row_indices) else None
+    return (
+        other
+        if whole_vectors and product.along_lanes(other.indices) and not set(other.indices) & set(product.row_indices)
+        else None
+    )
 
 
 def mma_vector(product: Product) -> int:
@@ -131,7 +134,7 @@ def mma_vector(product: Product) -> int:
 
 def check(product: Product, plan: Plan, architecture: str | None) -> None:
     """Raises ScheduleError if the plan cannot run this product."""
-    sampled, itemsize = product.reduction is None, {"float64": 8, "float32": 4}.get(product.dtype, 2)
+    sampled, itemsize = product.reduction is None, product.itemsize
     held = plan.repeat * plan.vector * (1 if sampled else plan.rows)
     counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
     rules: dict[str, object] = {
@@ -161,20 +164,20 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
             plan.lanes * plan.sharers * plan.cluster > 1 or plan.tensor_cores > 0
         )
     else:
-        rules |= _gpu_rules(product, plan, architecture, itemsize)
+        rules |= _gpu_rules(product, plan, architecture)
     for rule, broken in rules.items():
         if broken:
             raise ScheduleError(f"{rule}, so this plan does not fit: {plan}.")
 
 
-def _gpu_rules(product: Product, plan: Plan, architecture: str, itemsize: int) -> dict[str, object]:
+def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, object]:
     powers = (plan.threads, plan.lanes, plan.sharers, plan.cluster, plan.vector)
     version = int(architecture[3:].rstrip("af"))
     return {
         "Threads, lanes, sharers, clusters and vectors are powers of two": any(n & (n - 1) for n in powers),
         "A CTA has 32 to 512 threads, and a row at most 32 lanes": not WARP <= plan.threads <= 512 or plan.lanes > WARP,
         "A tile's lanes and sharers fit in a CTA": plan.lanes * plan.sharers > plan.threads,
-        "A vector has at most 16 bytes, and divides the width": plan.vector * itemsize > 16
+        "A vector has at most 16 bytes, and divides the width": plan.vector * product.itemsize > 16
         or product.width % plan.vector,
         "A cluster needs length buckets, sm_90a, and at most 8 CTAs": plan.cluster > 1
         and (not plan.bucket or version != 90 or plan.cluster > 8),

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tvm_dsm.dataflow.expressions import numpy_dtype
 from tvm_dsm.errors import ExpressionError
 
 from .notation import Access, Apply, Node, Number, Reduce, accesses, children, mistake, parse, walk
@@ -97,6 +98,15 @@ class Product:
     @property
     def sum_dtype(self) -> str:
         return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def itemsize(self) -> int:
+        return numpy_dtype(self.dtype).itemsize
+
+    def along_lanes(self, indices: tuple[str | None, ...]) -> bool:
+        """Whether a vector of the lane index is contiguous in an array with these indices."""
+        lane = self.lane_index
+        return lane is not None and indices[-1:] == (lane,) and indices.count(lane) == 1
 
     def shape(self, access: Access) -> tuple[int, ...]:
         return tuple(self.extents[index] for index in access.indices)

@@ -181,7 +181,7 @@ class Tile:
             with code.when(inside):
                 at = self._place(r, u)
                 staged = function.load_vectors(code, product.value, at, strip.vector, skip=self.reduction)
-                whole = store_vector and strip.vector > 1 and function.along_lanes(axes)
+                whole = store_vector and strip.vector > 1 and product.along_lanes(axes)
                 result = code.registers("result", strip.vector, product.dtype) if whole else None
                 with function.each_lane(code, strip.vector) as v:
                     total = self.sums[(r * strip.repeat + u) * strip.vector + v]
@@ -239,7 +239,7 @@ class Tile:
     def _gather(self, slot: Expr) -> dict[Node, Buffer]:
         """Loads each vector operand for all of a slot's rows, by the CPU's gather instruction."""
         gathered: dict[Node, Buffer] = {}
-        for access in accesses(self.reduction.body) if self.function.itemsize >= 4 else ():
+        for access in accesses(self.reduction.body) if self.product.itemsize >= 4 else ():
             if access.indices == self.product.col_indices[:1] and access != self.product.sparse:
                 gathered[access] = self.code.registers("gathered", self.plan.rows, self.product.dtype)
                 places = (gathered[access][0], self.function.arrays[access.name][0], self.at("col0", slot))

@@ -16,7 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from .cost.residual import ResidualModel, Residuals
-from .errors import CacheMissError, OptionError, PatternError, ScheduleError, TuningError
+from .errors import CacheMissError, OptionError, PatternError, TuningError
 from .lower.stock import has_threads, stock_schedule
 from .measure.problem import AnyFunction
 from .meta_schedule_rules import FuseChain, SparseFormats
@@ -26,7 +26,7 @@ from .runtime.driver import can_run
 from .schedule.nest import entry, private_copy
 from .search.family import Family, Options
 from .search.proposer import Proposer
-from .search.space import Choice, apply, belongs, recorded
+from .search.space import Choice, allowed_choice, apply, recorded
 from .search.strategy import GuidedSearch
 from .sparse.logical import is_sparse_function
 from .target import gpu_architecture, parse_target
@@ -120,14 +120,7 @@ class _Task:
 
     def choice_of(self, record: Record) -> Choice | None:
         """The record's choice, if the space still allows it."""
-        found = recorded(record.trace)
-        if found is None or self.family is None or not belongs(self.family.space, found[1]):
-            return None
-        try:
-            self.family.space.plan(found[1])
-        except ScheduleError:
-            return None
-        return found[1]
+        return allowed_choice(self.family.space, record.trace) if self.family else None
 
     def is_current(self, record: Record) -> bool:
         found = recorded(record.trace)

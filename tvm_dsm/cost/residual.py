@@ -11,8 +11,8 @@ import scipy.linalg
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from ..errors import FormatError, ScheduleError
-from ..search.space import Choice, Space, belongs, recorded
+from ..errors import FormatError
+from ..search.space import Choice, Space, allowed_choice, allows
 
 FORMAT = 1
 
@@ -67,7 +67,7 @@ class ResidualModel(ms.cost_model.PyCostModel):
         if stored["format"] > FORMAT:
             raise FormatError(f"{path} has format {stored['format']}, and this release reads {FORMAT}.")
         for sketch, values, time_us in stored["times"]:
-            if self._is_legal(choice := Choice.of(sketch, values)):
+            if allows(self.residuals.space, choice := Choice.of(sketch, values)):
                 self.residuals.times_us[choice] = time_us
 
     def save(self, path: str) -> None:
@@ -76,22 +76,12 @@ class ResidualModel(ms.cost_model.PyCostModel):
 
     def update(self, context: Any, candidates: Sequence[ms.MeasureCandidate], results: Sequence[Any]) -> None:
         for candidate, result in zip(candidates, results, strict=True):
-            if (choice := self._choice(candidate)) and result.run_secs:
+            if (choice := allowed_choice(self.residuals.space, candidate.sch.trace)) and result.run_secs:
                 self.residuals.times_us[choice] = 1e6 * float(np.mean([float(s) for s in result.run_secs]))
 
     def predict(self, context: Any, candidates: Sequence[ms.MeasureCandidate]) -> np.ndarray:
-        choices = [self._choice(candidate) for candidate in candidates]
+        choices = [allowed_choice(self.residuals.space, candidate.sch.trace) for candidate in candidates]
         known = [choice for choice in choices if choice]
         logs = dict(zip(known, self.residuals.posterior(known)[0], strict=True)) if known else {}
         best = min(logs.values(), default=0.0)
         return np.array([math.exp(-(logs[choice] if choice else best)) for choice in choices])
-
-    def _choice(self, candidate: ms.MeasureCandidate) -> Choice | None:
-        found = recorded(candidate.sch.trace)
-        return found[1] if found and self._is_legal(found[1]) else None
-
-    def _is_legal(self, choice: Choice) -> bool:
-        try:
-            return belongs(self.residuals.space, choice) and self.residuals.space.plan(choice) is not None
-        except ScheduleError:
-            return False

@@ -1,9 +1,10 @@
 """The function that the caller sees: its arrays, its hidden scratch, and its launches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -18,6 +19,8 @@ from ..schedule.nest import Buffer, Expr, contains
 from ..target import HOPPER
 from .cta import Cta
 from .emit import Code, new_buffer
+
+DEPENDENT_LAUNCH = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
 
 _ALIGNMENT = 16  # bytes, for TMA and vector stores
 _SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}
@@ -88,7 +91,7 @@ class Host:
         self._code.add(cta.finish(per_sm))
 
     def program(self) -> Program:
-        attrs = {"global_symbol": "main", "tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
+        attrs = {"global_symbol": "main", **DEPENDENT_LAUNCH}
         func = tirx.PrimFunc(self._buffers, self._code.body()).with_attr(attrs)
         return Program(func, PIPELINE, Signature(tuple(self._params), tuple(self._scratch), HOPPER, _ALIGNMENT))
 
@@ -101,19 +104,23 @@ class Host:
         self.arrays.append(flat)
 
 
-def _pipeline() -> tuple:
-    """TIRx's own last passes. Our statements are already at their level, and NVRTC does the unrolling."""
-    _, finalize_host, finalize_device = tirx.get_tir_pipeline("tirx")
-    passes = [
-        tirx.transform.StmtSimplify(),
-        tirx.transform.FlattenBuffer(),
-        tirx.transform.AnnotateEntryFunc(),
-        tirx.transform.SplitHostDevice(),
-        tirx.transform.MakePackedAPI(),
-        tirx.transform.BF16StorageLegalize(),  # for the host, where LLVM has no such type
-    ]
-    return tvm.transform.Sequential(passes), finalize_host, finalize_device
+def register_pipeline(name: str, first_passes: Callable[[], list[Any]]) -> str:
+    """These passes, and then TIRx's own last ones: our statements are already at their level."""
+
+    def pipeline() -> tuple:
+        _, finalize_host, finalize_device = tirx.get_tir_pipeline("tirx")
+        passes = [
+            *first_passes(),
+            tirx.transform.AnnotateEntryFunc(),
+            tirx.transform.SplitHostDevice(),
+            tirx.transform.MakePackedAPI(),
+            tirx.transform.BF16StorageLegalize(),  # for the host, where LLVM has no such type
+        ]
+        return tvm.transform.Sequential(passes), finalize_host, finalize_device
+
+    tirx.register_tir_pipeline(name, pipeline)
+    return name
 
 
-PIPELINE = "tvm_dsm"
-tirx.register_tir_pipeline(PIPELINE, _pipeline)
+# NVRTC does the unrolling.
+PIPELINE = register_pipeline("tvm_dsm", lambda: [tirx.transform.StmtSimplify(), tirx.transform.FlattenBuffer()])

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from tvm.s_tir import Schedule, Trace
 
+from ..errors import ScheduleError
 from ..schedule.nest import Expr, entry
 
 Knobs = Mapping[str, tuple[int, ...]]
@@ -83,9 +84,21 @@ def recorded(trace: Trace) -> tuple[str, Choice] | None:
     return version, Choice(sketch, tuple(zip(names, values, strict=True)))
 
 
-def belongs(space: Space, choice: Choice) -> bool:
+def allows(space: Space, choice: Choice) -> bool:
+    """Whether a choice from elsewhere, such as a record, is a legal point of this space."""
     knobs = space.sketches.get(choice.sketch, {})
-    return list(knobs) == [name for name, _ in choice.values] and all(v in knobs[n] for n, v in choice.values)
+    if list(knobs) != [name for name, _ in choice.values] or any(v not in knobs[n] for n, v in choice.values):
+        return False
+    try:
+        space.plan(choice)
+    except ScheduleError:
+        return False
+    return True
+
+
+def allowed_choice(space: Space, trace: Trace) -> Choice | None:
+    found = recorded(trace)
+    return found[1] if found and allows(space, found[1]) else None
 
 
 def neighbours(space: Space, choice: Choice) -> Iterator[Choice]:
