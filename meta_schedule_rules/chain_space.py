@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tvm.s_tir import Schedule
 
-from tvm_dsm.cost.analytical import predict_kernel_us, predict_us
+from tvm_dsm.cost.analytical import estimate, predict_kernel_us
 from tvm_dsm.dataflow.chain import Chain
 from tvm_dsm.dataflow.footprint import MMA_MAX_COLS, TILE_ROWS, footprints
 from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Plan, Release
@@ -19,7 +19,7 @@ from tvm_dsm.errors import OptionError, ScheduleError
 from tvm_dsm.hardware import H100
 from tvm_dsm.schedule import place
 from tvm_dsm.schedule.nest import Expr
-from tvm_dsm.search.space import Choice, Knobs
+from tvm_dsm.search.space import Choice, Estimate, Knobs, Surroundings
 
 from .chain_sketches import fuse_in_cluster, normalise, tile_gemm
 from .chain_starts import fused_starts, gemm_starts
@@ -36,6 +36,7 @@ class ChainSpace:
     """The sketch "global" has a kernel for each stage. The others fuse both, and name the hidden layer's level."""
 
     version = "chain1"
+    uncertainty = 0.05
 
     def __init__(self, chain: Chain, pins: Mapping[str, Any] | None = None, deterministic: bool = True) -> None:
         self.chain, self.size = chain, chain.size
@@ -59,8 +60,11 @@ class ChainSpace:
         footprints(self.size, plan)
         return plan
 
-    def predict_us(self, choice: Choice) -> float:
-        return predict_us(self.size, self._unchecked(choice))
+    def estimate(self, choice: Choice) -> Estimate:
+        return Estimate(*estimate(self.size, self._unchecked(choice)))
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings({"gpu": 1, "cores": H100.sms})
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         stages = normalise(sch, self.chain)
@@ -105,7 +109,7 @@ class ChainSpace:
             timed = {}
             for choice in choices:
                 try:
-                    timed[choice] = self.predict_us(choice)
+                    timed[choice] = self.estimate(choice).time_us
                 except ScheduleError:
                     continue
             found += sorted(timed, key=timed.__getitem__)[: 4 * _STARTS if sketch == "global" else _STARTS]

@@ -11,6 +11,7 @@ from tvm_dsm.errors import PatternError
 from tvm_dsm.schedule.nest import entry, private_copy
 from tvm_dsm.search.family import Family, Options
 from tvm_dsm.search.space import Space, apply
+from tvm_dsm.search.task import Task, announce
 
 from .chain_family import chain_family
 from .sparse_family import sparse_family
@@ -23,6 +24,7 @@ class _FamilyRule(ms.schedule_rule.PyScheduleRule):
         super().__init__()
         self.space: Space | None = None
         self.target: Target | None = None
+        self._context: int | None = None
 
     def within(self, space: Space | None) -> ms.ScheduleRule:
         rule = self.another()
@@ -30,7 +32,7 @@ class _FamilyRule(ms.schedule_rule.PyScheduleRule):
         return rule
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
-        self.target = context.target
+        self.target, self._context = context.target, context.__chandle__()
 
     def apply(self, sch: Schedule, block: SBlockRV) -> list[Schedule]:
         if not sch.get(block).same_as(entry(sch.mod).body.block):
@@ -39,6 +41,9 @@ class _FamilyRule(ms.schedule_rule.PyScheduleRule):
             space = self.space or self.family(sch.mod, self.target, Options()).space
         except PatternError:
             return [sch]
+        if self.space is None and self._context is not None:
+            self._task = Task(space)
+            announce(self._context, self._task)
         firsts = {choice.sketch: choice for choice in reversed(space.starts())}
         return [apply(space, choice, Schedule(private_copy(sch.mod))) for choice in firsts.values()]
 

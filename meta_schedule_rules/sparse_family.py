@@ -2,6 +2,8 @@
 
 import functools
 import time
+from collections.abc import Sequence
+from concurrent.futures import Executor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,7 @@ from tvm_dsm.sparse.kernel import constants
 from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import Workload, is_sparse_function, workload_of
 from tvm_dsm.sparse.matrix import Pattern, Rows
-from tvm_dsm.sparse.packing import format_of, pack
+from tvm_dsm.sparse.packing import Packed, format_of, pack
 from tvm_dsm.sparse.physical import Recipe
 from tvm_dsm.sparse.plan import Plan
 from tvm_dsm.sparse.product import Product
@@ -32,6 +34,7 @@ from tvm_dsm.target import HOPPER, gpu_architecture
 from .sparse_space import SparseSpace
 
 _TF32_TOLERANCE = 2e-3
+_KEPT_ENTRIES = 1 << 25
 
 
 def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
@@ -43,10 +46,10 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
 
     def describe(func: tirx.PrimFunc) -> tuple[Plan, str]:
         plan = read_plan(func)
-        slots = sum(load.slots for _, load in space.cost.loads(plan)) / max(1, workload.pattern.nnz)
+        slots = sum(load.slots for _, load in space.loads.of(plan)) / max(1, workload.pattern.nnz)
         return (
             plan,
-            f"{space.cost.least_bytes / 1e6:.3g} MB of operands; the format has about {slots:.2f} slots an entry",
+            f"{space.loads.least_bytes / 1e6:.3g} MB of operands; the format has about {slots:.2f} slots an entry",
         )
 
     def conversion_us(plan: Plan) -> float:
@@ -55,8 +58,8 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
         return 1e6 * (time.perf_counter() - started)
 
     # Operands that fit in L2 can beat the time of DRAM.
-    streams = architecture == HOPPER and space.cost.least_bytes > H100.l2_bytes
-    floor = (space.cost.least_bytes - H100.l2_bytes) / H100.dram_bytes_per_us if streams else None
+    streams = architecture == HOPPER and space.loads.least_bytes > H100.l2_bytes
+    floor = (space.loads.least_bytes - H100.l2_bytes) / H100.dram_bytes_per_us if streams else None
     problem = SparseProblem(product.to_json(), workload.pattern, options.allow_tf32)
     return Family(space, problem, floor, describe, conversion_us)
 
@@ -77,13 +80,32 @@ class SparseProblem:
             for i, each in enumerate(product.dense_operands)
         }
         expected, rows = reference(Workload(product, self.pattern, values), dense), Rows.of(product, self.pattern)
-        packed = functools.lru_cache(4)(functools.partial(pack, product, rows=rows))
-
-        def hidden(signature: Signature) -> list[Any]:
-            on_gpu = bool(signature.architecture)
-            plan = format_of(Recipe.from_json(signature.recipe).plan, on_gpu)
-            return constants(signature, self.pattern, packed(plan, on_gpu=on_gpu), values)
-
+        packer = _Packer(product, self.pattern, rows, values)
         arrays = [*dense.values(), np.zeros(expected.shape, numpy_dtype(product.dtype))]
         tolerance = _TF32_TOLERANCE if self.allow_tf32 and product.dtype == "float32" else None
-        return Case(arrays, {len(dense): expected}, (), hidden, tolerance)
+        return Case(arrays, {len(dense): expected}, (), packer.constants, tolerance, packer.prepare)
+
+
+class _Packer:
+    """Keeps the latest conversions, which candidates of one format share."""
+
+    def __init__(self, product: Product, pattern: Pattern, rows: Rows, values: np.ndarray) -> None:
+        self._product, self._pattern, self._rows, self._values = product, pattern, rows, values
+        self._room = max(1, min(64, _KEPT_ENTRIES // max(1, pattern.nnz)))
+        self._converted = functools.lru_cache(self._room)(self._convert)
+
+    def constants(self, signature: Signature) -> list[Any]:
+        return constants(signature, self._pattern, *self._converted(*_format(signature)))
+
+    def prepare(self, signatures: Sequence[Signature], threads: Executor) -> None:
+        formats = list(dict.fromkeys(map(_format, signatures)))[: self._room]
+        wait([threads.submit(self._converted, *each) for each in formats])
+
+    def _convert(self, plan: Plan, on_gpu: bool) -> tuple[Packed, np.ndarray]:
+        packed = pack(self._product, plan, self._rows, on_gpu)
+        return packed, packed.values(self._values)
+
+
+def _format(signature: Signature) -> tuple[Plan, bool]:
+    on_gpu = bool(signature.architecture)
+    return format_of(Recipe.from_json(signature.recipe).plan, on_gpu), on_gpu

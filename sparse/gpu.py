@@ -1,6 +1,8 @@
 """A sparse product on a GPU. One launch covers every length bucket, the longest rows first."""
 
 import functools
+import math
+from collections.abc import Iterator
 
 from tvm import tirx
 from tvm.script import tirx as T
@@ -15,12 +17,11 @@ from tvm_dsm.target import HOPPER
 
 from .physical import Function
 from .pieces import Piece
-from .plan import WARP, Part, parts
-from .tensor_cores import TensorCoreTile
+from .plan import WARP, WARPGROUP, Part, mma_strip, parts
+from .tensor_cores import WarpTile
 from .terms import IN_TIR
 from .tiles import Share, Strip, Tile
-
-_ALL_LANES = 0xFFFFFFFF
+from .warpgroups import WarpgroupTile
 
 
 def lower_for_gpu(function: Function) -> Program:
@@ -63,7 +64,7 @@ def _start_on_operands(function: Function, cta: Cta) -> None:
 
 def _strip_width(part: Part) -> int:
     plan = part.plan
-    return 8 * plan.vector if plan.tensor_cores else plan.lanes * plan.repeat * plan.vector
+    return mma_strip(plan) if plan.tensor_cores else plan.lanes * plan.repeat * plan.vector
 
 
 def _strips(function: Function, part: Part) -> int:
@@ -83,24 +84,33 @@ def _run_part(function: Function, cta: Cta, joiner: "_Joiner", part: Part, numbe
     plan, strips, tiles = part.plan, _strips(function, part), function.number(f"{number}.tiles")
     across = ceil_div(function.product.width, _strip_width(part))
     thread, group = cta.rank * plan.threads + cta.thread, plan.lanes * plan.sharers
-    tile = cta.let("tile", tirx.truncdiv(cluster, strips) * _tiles_per_cluster(part) + thread // group)
-    strip = cta.let("strip", tirx.truncmod(cluster, strips))
+    if plan.strips_outside:
+        strip, place = _divided(cta, cluster, ceil_div_expr(tiles, _tiles_per_cluster(part)))
+    else:
+        place, strip = _divided(cta, cluster, strips)
+    tile = cta.let("tile", place * _tiles_per_cluster(part) + thread // group)
     first, batch = tirx.truncmod(strip, across) * _strip_width(part), tirx.truncdiv(strip, across)
     # A thread beyond the last tile repeats that one, since it must still meet the others at their barriers.
     mine = cta.let("mine", tirx.min(tile, tiles - 1))
     if plan.tensor_cores:
-        work: Tile = TensorCoreTile(function, cta, part, number, mine, first, batch)
+        kind = WarpgroupTile if plan.lanes == WARPGROUP else WarpTile
+        work: Tile = kind(function, cta, part, number, mine, first, batch)
     else:
         columns = Strip(
             first + thread % plan.lanes * plan.vector, plan.lanes * plan.vector, plan.repeat, plan.vector, batch
         )
         work = Tile(function, cta, part, number, mine, columns)
     share = Share(thread % group // plan.lanes, plan.sharers)
+    work.prefetch(share)
     _start_on_operands(function, cta)
     work.reduce(share)
     joiner.join(work)
     with cta.when(all_of(tile < tiles, equal(share.me, 0))):
         work.finish(functools.partial(_store_vector, function, cta))
+
+
+def _divided(cta: Cta, number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    return cta.let("quotient", tirx.truncdiv(number, divisor)), cta.let("remainder", tirx.truncmod(number, divisor))
 
 
 def _store_vector(function: Function, cta: Cta, vector: Buffer, offset: Expr) -> None:
@@ -134,8 +144,7 @@ def _across_warp(cta: Cta, values: Buffer, op: str, distance: int, end: int) -> 
     """Combines the lanes whose numbers differ by `distance`, twice that, and so on below `end`."""
     while distance < end:
         with cta.loop("i", int(values.shape[0]), unroll=True) as i:
-            other = cta.let("other", T.tvm_warp_shuffle_xor(u32(_ALL_LANES), values[i], distance, WARP, WARP))
-            cta.store(values, i, IN_TIR[op](values[i], other))
+            cta.store(values, i, IN_TIR[op](values[i], cta.from_lane_across(values[i], distance)))
         distance *= 2
 
 
@@ -150,33 +159,52 @@ class _Joiner:
         cta, plan, op = self._cta, work.plan, work.reduction.op
         group = plan.lanes * plan.sharers
         _across_warp(cta, work.sums, op, plan.lanes, min(group, WARP))
-        if group <= WARP:
+        unit = max(plan.lanes, WARP)
+        if group <= unit:
             return
-        warps, holds = min(group, plan.threads) // WARP, cta.lane < plan.lanes
-        per_warp = work.count * plan.lanes * self._size
-        cta.shared_bytes = max(cta.shared_bytes, plan.threads // WARP * per_warp)  # a CTA runs only one part
-        mine = cta.shared + cta.thread // WARP * per_warp + cta.lane * self._size
-        leads = all_of(holds, equal(cta.thread // WARP % warps, 0))
-        with cta.when(holds):
-            self._put(work, mine)
-        cta.do(T.cuda.cta_sync())
-        with cta.when(leads), cta.loop("warp", warps, start=1) as warp:
-            self._add(work, "shared", u32(mine + warp * per_warp))
+        units, holds = min(group, plan.threads) // unit, cta.thread % unit < plan.lanes
+        per_unit = work.count * plan.lanes * self._size
+        cta.shared_bytes = max(cta.shared_bytes, plan.threads // unit * per_unit)  # a CTA runs only one part
+        mine = cta.shared + cta.thread // unit * per_unit + cta.thread % unit * self._size * self._vector(work)
+        leads = all_of(holds, equal(cta.thread // unit % units, 0))
+        if units > 1:
+            self._free_memory(work)
+            with cta.when(all_of(holds, tirx.Not(leads))):
+                self._put(work, mine)
+            cta.do(T.cuda.cta_sync())
+            with cta.when(leads), cta.loop("unit", units, start=1) as other:
+                self._add(work, "shared", u32(mine + other * per_unit))
         if group > plan.threads:
-            with cta.when(leads):
+            with cta.when(all_of(leads, cta.rank > 0)):
                 self._put(work, mine)
             cta.do(T.cuda.cluster_sync())
             with cta.when(all_of(leads, equal(cta.rank, 0))), cta.loop("peer", plan.cluster, start=1) as peer:
                 self._add(work, "shared::cluster", cta.at_peer(mine, peer))
             cta.do(T.cuda.cluster_sync())  # the first CTA may still be reading ours
 
+    def _free_memory(self, work: Tile) -> None:
+        """The sums go where other warpgroups may still have gathered rows."""
+        if work.plan.lanes == WARPGROUP:
+            self._cta.do(T.cuda.cta_sync())
+
+    def _vector(self, work: Tile) -> int:
+        return math.gcd(work.count, 16 // self._size)
+
+    def _pieces(self, work: Tile, address: Expr) -> Iterator[tuple[str, list[Expr], Expr]]:
+        """Iterating over it emits a loop over the sums' vectors: their PTX type, their indices and their address."""
+        vector = self._vector(work)
+        with self._cta.loop("i", work.count // vector, unroll=True) as i:
+            kind = f"v{vector}." * (vector > 1) + f"f{8 * self._size}"
+            offset = i * vector * work.plan.lanes * self._size
+            yield kind, [i * vector + v for v in range(vector)], u32(address) + u32(offset)
+
     def _put(self, work: Tile, address: Expr) -> None:
-        with self._cta.loop("i", work.count, unroll=True) as i:
-            where = u32(address + i * work.plan.lanes * self._size)
-            self._cta.ptx(f"st.shared.f{8 * self._size}", where, work.sums[i])
+        for kind, indices, where in self._pieces(work, address):
+            self._cta.ptx(f"st.shared.{kind}", where, *(work.sums[i] for i in indices))
 
     def _add(self, work: Tile, space: str, address: Expr) -> None:
-        cta, other = self._cta, self._cta.registers("other", 1, work.product.sum_dtype)
-        with cta.loop("i", work.count, unroll=True) as i:
-            cta.ptx(f"ld.{space}.f{8 * self._size}", other[0], address + u32(i * work.plan.lanes * self._size))
-            cta.store(work.sums, i, IN_TIR[work.reduction.op](work.sums[i], other[0]))
+        cta, other = self._cta, self._cta.registers("other", self._vector(work), work.product.sum_dtype)
+        for kind, indices, where in self._pieces(work, address):
+            cta.ptx(f"ld.{space}.{kind}", *(other[v] for v in range(len(indices))), where)
+            for v, i in enumerate(indices):
+                cta.store(work.sums, i, IN_TIR[work.reduction.op](work.sums[i], other[v]))

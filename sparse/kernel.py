@@ -28,13 +28,9 @@ def numbers_of(pattern: Pattern) -> dict[str, int]:
 
 
 def constants(signature: Signature, pattern: Pattern, packed: Packed, values: np.ndarray) -> list[Any]:
-    """The arguments that come before the caller's."""
+    """The arguments that come before the caller's. `values` are in the format's order."""
     numbers = packed.numbers | numbers_of(pattern)
-    return [
-        *(numbers[name] for name in Recipe.from_json(signature.recipe).numbers),
-        packed.index,
-        packed.values(values),
-    ]
+    return [*(numbers[name] for name in Recipe.from_json(signature.recipe).numbers), packed.index, values]
 
 
 class SparseKernel(Kernel):
@@ -45,7 +41,7 @@ class SparseKernel(Kernel):
         self._generic, self._product, self._pattern = built, workload.product, workload.pattern
         self._packed = packed or _packed(signature, workload.product, workload.pattern)
         params = tuple(replace(param, shape=sized(param, numbers_of(self._pattern))) for param in signature.params)
-        hidden = constants(signature, self._pattern, self._packed, workload.values)
+        hidden = constants(signature, self._pattern, self._packed, self._packed.values(workload.values))
         super().__init__(replace(built, signature=replace(signature, params=params)), hidden)
         self._direct: Any = None
 

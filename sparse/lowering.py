@@ -23,3 +23,8 @@ def lower_plan(product: Product, plan: Plan, architecture: str | None) -> Progra
     check(product, plan, architecture)
     function = Function(product, plan, architecture)
     return lower_for_gpu(function) if architecture else lower_for_cpu(function)
+
+
+def plan_identity(product: Product, plan: Plan) -> str:
+    """All that `lower_plan` depends on. The sparse operand's extents are run-time numbers."""
+    return f"{product.with_sparse_shape((1,) * len(product.sparse.indices)).to_json()} {plan!r}"

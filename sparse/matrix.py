@@ -3,7 +3,7 @@
 import hashlib
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import scipy.sparse
 
 from tvm_dsm.errors import ArgumentError
 
+from .ordering import row_order
 from .product import Product
 
 MAX_ENTRIES = 2**31 - 1
@@ -44,6 +45,7 @@ class Rows:
     cols: tuple[np.ndarray, ...]
     positions: np.ndarray
     """Where each entry is in the pattern."""
+    _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -52,6 +54,14 @@ class Rows:
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.diff(self.starts)
+
+    def owners(self) -> np.ndarray:
+        return np.repeat(np.arange(self.count, dtype=np.int32), self.lengths)
+
+    def order(self, sort: int) -> np.ndarray:
+        if sort not in self._orders:
+            self._orders[sort] = row_order(self.starts, self.cols[0] if self.cols else self.positions[:0], sort)
+        return self._orders[sort]
 
     @staticmethod
     def of(product: Product, pattern: Pattern) -> "Rows":

@@ -9,6 +9,7 @@ from tvm_dsm.dataflow.sizes import ceil_div, round_up
 from tvm_dsm.errors import ResourceError
 
 from .matrix import MAX_ENTRIES, Rows
+from .ordering import entries_of
 from .plan import Part, Plan, mma_vector, parts
 from .product import Product
 
@@ -17,6 +18,8 @@ MAX_PADDING = 16
 _SMALL = 1 << 16
 _ALIGNMENT = 8  # elements, so that every array starts on 16 bytes
 _NO_COLUMN = 2**31 - 1
+BAND = 16
+"""A band has this many rows for each column of a panel, so that they fit in the next level of cache."""
 _ROW_COST = 3  # writing a row takes about as long as this many entries
 
 
@@ -40,7 +43,7 @@ def slot_limit(entries: int, padding: int = MAX_PADDING) -> int:
 def format_of(plan: Plan, on_gpu: bool) -> Plan:
     """The plan without the decisions that packing ignores, so that candidates can share one conversion."""
     plan = replace(plan, repeat=1, unroll=1, stream=0, strips_outside=0, vector=1)
-    return replace(plan, threads=1, lanes=1, sharers=1) if on_gpu and not plan.bucket else plan
+    return replace(plan, threads=1, lanes=1, sharers=1, cluster=1) if on_gpu and not plan.bucket else plan
 
 
 def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = MAX_PADDING) -> Packed:
@@ -51,12 +54,11 @@ def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = 
         return out.finish()
     if product.reduction.op != "sum":
         out.add("entries", rows.lengths)
-    shortest = 0
+    shortest, order = 0, rows.order(plan.sort)
     for number, part in enumerate(parts(plan, on_gpu)):
         out.prefix = f"{number}."
-        members = np.flatnonzero((rows.lengths >= shortest) & (part.longest is None or rows.lengths <= part.longest))
-        if plan.sort:
-            members = members[np.argsort(-rows.lengths[members], kind="stable")]
+        fits = (rows.lengths >= shortest) & (part.longest is None or rows.lengths <= part.longest)
+        members = order[fits[order]]
         work = _pack_part(out, product, part, rows, members)
         if not on_gpu:
             out.add("bounds", _balanced(work + _ROW_COST * part.plan.rows, plan.threads))
@@ -110,16 +112,31 @@ def _pack_pieces(out: _Arrays, plan: Plan, rows: Rows, threads: int) -> None:
     nnz = len(rows.positions)
     if plan.format == "coo":
         starts = np.arange(0, nnz, plan.rows)
-        out.add("rows", np.repeat(np.arange(rows.count, dtype=np.int32), rows.lengths))
+        ends = np.minimum(starts + plan.rows, nnz)
+        out.add("rows", rows.owners())
     else:
-        counts = -(-rows.lengths // plan.rows)
-        owner = np.repeat(np.arange(rows.count), counts)
-        starts = rows.starts[owner] + (np.arange(len(owner)) - _pointers(counts)[owner]) * plan.rows
-        out.add("rows", owner)
+        owner, starts, ends = _runs(rows, plan)
+        counts = -((starts - ends) // plan.rows)
+        run = np.repeat(np.arange(len(starts)), counts)
+        starts = starts[run] + (np.arange(len(run)) - _pointers(counts)[run]) * plan.rows
+        ends = np.minimum(starts + plan.rows, ends[run])
+        out.add("rows", owner[run])
     out.note("tiles", len(starts))
-    out.add("starts", starts := np.append(starts, nnz))
-    out.add("bounds", _balanced(np.diff(starts) + 1, threads))
+    out.add("ranges", np.stack((starts, ends), 1).reshape(-1))
+    out.add("bounds", _balanced(ends - starts + 1, threads))
     _add_entries(out, "", rows.cols, rows.positions)
+
+
+def _runs(rows: Rows, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, start and end of each run of entries: band by band, and within a band panel by panel."""
+    order = rows.order(plan.sort)
+    if not plan.panel:
+        return order, rows.starts[order], rows.starts[order + 1]
+    owners, panels = rows.owners(), rows.cols[0] // plan.panel
+    starts = np.flatnonzero(_firsts(owners) | _firsts(panels))
+    ends, owners, rank = np.append(starts, len(owners))[1:], owners[starts], np.argsort(order)
+    turn = np.lexsort((rank[owners], panels[starts], rank[owners] // (BAND * plan.panel)))
+    return owners[turn], starts[turn], ends[turn]
 
 
 def _add_entries(out: _Arrays, prefix: str, cols: tuple[np.ndarray, ...], positions: np.ndarray) -> None:
@@ -138,8 +155,7 @@ def _pack_part(out: _Arrays, product: Product, part: Part, rows: Rows, members: 
     cols, positions = rows.cols, rows.positions
     if part.listed:
         out.add("rows", np.concatenate((members, np.full(tiles * height - len(members), -1))))
-        entries = np.repeat(rows.starts[members] - starts[: len(members)], lengths[: len(members)])
-        entries += np.arange(len(entries))
+        entries = entries_of(rows.starts[members], lengths[: len(members)])
         cols, positions = tuple(axis[entries] for axis in cols), positions[entries]
     if plan.format in ("csr", "dcsr"):
         out.add("starts", starts)
@@ -239,7 +255,9 @@ def _pack_blocks(out: _Arrays, plan: Plan, entries: _Listing, group: int, extent
     out.add("values", out.scattered(columns * height, slots, entries.positions[kept], -1), is_values=True)
     out.add("starts", starts)
     out.add("col0", out.scattered(int(starts[-1]), place, blocks & _NO_COLUMN, 0))
-    out.add("valid", np.bincount(column, 2.0**row, columns).astype(np.uint32).view(np.int32))
+    words = ceil_div(height, 32)
+    valid = np.bincount(column * words + row // 32, 1 << row % 32, columns * words)
+    out.add("valid", valid.astype(np.uint32).view(np.int32))
     work = np.diff(starts) * plan.cols * height
     if plan.fill:
         rest = np.bincount((entries.tile * height + entries.row)[~kept], minlength=entries.tiles * height)

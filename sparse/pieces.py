@@ -24,7 +24,7 @@ class Piece:
         """Loads only the packed matrix, which no other launch writes."""
         self._function, self._code, self._product, self._plan = function, code, function.product, function.plan
         self._lane, self._batch = lane, function.unflatten(batch, self._product.batch_indices)
-        self.start, self.end = (code.let("bound", self._at("starts", piece + i)) for i in (0, 1))
+        self.start, self.end = (code.let("bound", self._at("ranges", 2 * piece + i)) for i in (0, 1))
         self._row = code.let("row", self._at("rows", piece)) if self._plan.format == "csr" else None
         self._vector = min(self._plan.vector, self._product.width)
         self._stride = self._vector * self._plan.lanes

@@ -25,8 +25,8 @@ FORMATS: dict[str, tuple[Level, ...]] = {
 throughout the matrix, or throughout a tile."""
 
 PADDED = ("ell", "sell", "bcsr")
-MAX_TILE_ROWS = 32  # a block's column keeps one word of validity bits
-WARP = 32
+WARP, WARPGROUP = 32, 128
+_MAX_TILE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Plan:
     skew: int = 0
     """Whether a BCSR block is a piece of a diagonal: each of its rows is one column further right."""
     sort: int = 0
-    """Whether rows are ordered by length."""
+    """1 orders the rows by length, and 2 by the columns that they share."""
+    panel: int = 0
+    """Where each entry has an output: the columns that a band of rows finishes before it takes the next."""
     bucket: int = 0
     """A row with more entries than this for each of its sharers moves to a CSR part with more sharers."""
     vector: int = 1
@@ -59,7 +61,7 @@ class Plan:
     tensor_cores: int = 0
     """GPU: 1 at full accuracy, and 2 for float32 rounded to TF32."""
     strips_outside: int = 0
-    """CPU: whether all rows are done for one strip of the width before the next, from a copy that stays in cache."""
+    """Whether all rows are done for one strip of the width before the next. A CPU works from a copy of it."""
     stream: int = 0
     """CPU: whether stores bypass the cache."""
 
@@ -69,14 +71,15 @@ class Plan:
             f"{self.format.upper()}{tile}": True,
             f"blocks under {self.fill}% full as CSR": self.fill,
             "blocks along diagonals": self.skew,
-            "rows sorted by length": self.sort,
+            f"rows sorted by {'length' if self.sort == 1 else 'their columns'}": self.sort,
+            f"panels of {self.panel} columns": self.panel,
             f"length buckets from {self.bucket * self.sharers}": self.bucket,
             "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
-            f"{self.lanes} lanes a row": self.lanes > 1,
+            f"{self.lanes} lanes a row": self.lanes > 1 and not self.tensor_cores,
             f"{self.repeat} x {self.vector} wide": self.repeat * self.vector > 1,
             f"{self.sharers} sharers": self.sharers > 1,
-            f"long rows over {self.cluster} CTAs": self.cluster > 1,
-            "copied strips": self.strips_outside,
+            f"{'long rows' if self.bucket else 'tiles'} over {self.cluster} CTAs": self.cluster > 1,
+            "strip by strip": self.strips_outside,
             "streaming stores": self.stream,
             f"{self.threads} thread{'s' * (self.threads > 1)}": True,
         }
@@ -132,15 +135,22 @@ def mma_vector(product: Product) -> int:
     return 4 if product.dtype == "float32" else 8
 
 
+def mma_strip(plan: Plan) -> int:
+    """The columns of the output that a tile on tensor cores has."""
+    return 8 * plan.vector * plan.repeat
+
+
 def check(product: Product, plan: Plan, architecture: str | None) -> None:
     """Raises ScheduleError if the plan cannot run this product."""
     sampled, itemsize = product.reduction is None, product.itemsize
     held = plan.repeat * plan.vector * (1 if sampled else plan.rows)
     counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
     rules: dict[str, object] = {
-        "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket) < 0,
-        "An output at each entry needs CSR or COO, in the pattern's order": sampled
-        and (plan.format not in ("csr", "coo") or plan.sort or plan.bucket),
+        "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket, plan.panel) < 0,
+        "There are three orders of the rows": plan.sort not in range(3),
+        "An output at each entry needs CSR, or COO in the pattern's order": sampled
+        and (plan.format not in ("csr", "coo") or plan.bucket or (plan.format == "coo" and plan.sort + plan.panel)),
+        "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
         "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
         "BCSR and CSC need one reduced sparse index": plan.format in ("bcsr", "csc") and len(product.col_indices) != 1,
         "CSR, DCSR and CSF have one row in a tile": plan.format in ("csr", "dcsr", "csf")
@@ -149,8 +159,8 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
         "Diagonal blocks have one column, and a fill for those at the edges": plan.skew
         and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
         "Only BCSR has columns and a fill": plan.format != "bcsr" and (plan.cols > 1 or plan.fill),
-        f"A tile has at most {MAX_TILE_ROWS} rows and columns": not sampled
-        and max(plan.rows, plan.cols) > MAX_TILE_ROWS,
+        f"A tile has at most {_MAX_TILE_ROWS} rows and columns": not (sampled or plan.tensor_cores)
+        and max(plan.rows, plan.cols) > _MAX_TILE_ROWS,
         "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,
         "Streaming stores need whole vectors of an output's last axis": plan.stream
         and (sampled or product.output.indices[-1:] != (product.lane_index,) or plan.vector * itemsize % 16),
@@ -172,26 +182,41 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
 
 def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, object]:
     powers = (plan.threads, plan.lanes, plan.sharers, plan.cluster, plan.vector)
-    version = int(architecture[3:].rstrip("af"))
-    return {
+    version, group = int(architecture[3:].rstrip("af")), plan.lanes * plan.sharers
+    rules: dict[str, object] = {
         "Threads, lanes, sharers, clusters and vectors are powers of two": any(n & (n - 1) for n in powers),
-        "A CTA has 32 to 512 threads, and a row at most 32 lanes": not WARP <= plan.threads <= 512 or plan.lanes > WARP,
-        "A tile's lanes and sharers fit in a CTA": plan.lanes * plan.sharers > plan.threads,
+        "A CTA has 32 to 512 threads": not WARP <= plan.threads <= 512,
         "A vector has at most 16 bytes, and divides the width": plan.vector * product.itemsize > 16
         or product.width % plan.vector,
-        "A cluster needs length buckets, sm_90a, and at most 8 CTAs": plan.cluster > 1
-        and (not plan.bucket or version != 90 or plan.cluster > 8),
-        "Streaming stores and outer strips are for a CPU": plan.stream or plan.strips_outside,
-        "Sharers in several warps hold too many sums to add in shared memory": plan.lanes * plan.sharers > WARP
-        and not plan.tensor_cores
-        and plan.threads * plan.rows * plan.repeat * plan.vector > 12288,
-        "Tensor cores need sm_80, a plain product, and BCSR blocks of 16 or 32 x 1 for whole warps": plan.tensor_cores
+        "A cluster needs sm_90a, and has at most 8 CTAs": plan.cluster > (8 if version == 90 else 1),
+        "Streaming stores are for a CPU": plan.stream,
+        "Strips are for a sum over the entries": plan.strips_outside and product.reduction is None,
+        "Tensor cores need sm_80, a plain product, and BCSR blocks of one column": plan.tensor_cores
         and (
             version < 80
             or mma_operand(product) is None
-            or (plan.format, plan.cols, plan.lanes, plan.repeat) != ("bcsr", 1, WARP, 1)
-            or plan.rows not in (16, 32)
-            or plan.vector != mma_vector(product)
+            or (plan.format, plan.cols, plan.vector) != ("bcsr", 1, mma_vector(product))
             or plan.tensor_cores > (2 if product.dtype == "float32" else 1)
         ),
+    }
+    if plan.lanes == WARPGROUP:
+        return rules | {
+            "A warpgroup needs sm_90a's tensor cores, a 16-bit type and 64 rows, with no other part": version != 90
+            or (plan.tensor_cores, product.itemsize, plan.rows, plan.fill, plan.bucket) != (1, 2, 64, 0, 0),
+            "A tile's warpgroups fit in a CTA, or fill a cluster": group > plan.threads
+            if plan.cluster == 1
+            else plan.threads < WARPGROUP or group != plan.threads * plan.cluster,
+            "A warpgroup's sums and blocks fit in its registers": plan.repeat > 4
+            or 32 * plan.repeat + 5 * plan.unroll + 48 > min(255, 65536 // plan.threads),
+            "The gathered rows fit in shared memory": plan.threads * plan.repeat * plan.unroll > 14 << 10,
+        }
+    return rules | {
+        "A row has at most 32 lanes": plan.lanes > WARP,
+        "A tile's lanes and sharers fit in a CTA": group > plan.threads,
+        "A cluster needs length buckets": plan.cluster > 1 and not plan.bucket,
+        "Sharers in several warps hold too many sums to add in shared memory": group > WARP
+        and not plan.tensor_cores
+        and plan.threads * plan.rows * plan.repeat * plan.vector > 12288,
+        "A warp's tensor cores take 16 or 32 rows, and one strip": plan.tensor_cores
+        and ((plan.lanes, plan.repeat) != (WARP, 1) or plan.rows not in (16, 32)),
     }

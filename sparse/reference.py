@@ -10,6 +10,7 @@ import scipy.sparse
 from .logical import Workload
 from .matrix import Rows
 from .notation import Access, Apply, Node, Number
+from .product import Product
 from .terms import IDENTITIES, IN_NUMPY
 
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -52,8 +53,13 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
 
     reduction, owner = product.reduction, np.repeat(np.arange(rows.count), rows.lengths)
     totals = np.full((rows.count if reduction else len(owner), *outer), IDENTITIES[reduction.op] if reduction else 0.0)
+    plain = _gathered_operand(workload.product)
     with np.errstate(all="ignore"):
-        for piece in (slice(i, i + step) for i in range(0, len(owner), step)):
+        if plain:  # many times faster
+            parts = workload.values[rows.positions].astype(np.float64), rows.cols[0], rows.starts
+            matrix = scipy.sparse.csr_array(parts, shape=(rows.count, extents[plain.indices[0]]))
+            totals = matrix @ dense[plain.name].astype(np.float64)
+        for piece in (slice(i, i + step) for i in range(0, 0 if plain else len(owner), step)):
             cols = {index: coords[piece] for index, coords in zip(product.col_indices, rows.cols, strict=True)}
             stored = column(workload.values[rows.positions[piece]].astype(np.float64))
             terms = evaluated(reduction.body if reduction else product.value, owner[piece], cols, stored)
@@ -71,6 +77,20 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     totals = totals.reshape([*(len(owner) if index is None else extents[index] for index in leading), *outer])
     order = [*leading, *product.dense_indices]
     return totals.transpose([order.index(index) for index in product.output_axes()])
+
+
+def _gathered_operand(product: Product) -> Access | None:
+    """The dense operand, if the sum is a plain product of the matrix with a vector or a matrix."""
+    body = product.reduction.body if product.reduction and product.reduction.op == "sum" else None
+    if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.sparse not in body.args:
+        return None
+    other = body.args[body.args[0] == product.sparse]
+    fits = len(product.col_indices) == 1 and len(product.dense_indices) <= 1 and other != product.sparse
+    return (
+        other
+        if fits and isinstance(other, Access) and other.indices == product.col_indices + product.dense_indices
+        else None
+    )
 
 
 def _by_row(op: str, terms: np.ndarray, firsts: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tvm_dsm.dataflow.expressions import cast
+from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.lower.emit import Code, all_of
 from tvm_dsm.schedule.nest import Buffer, Expr
 
@@ -72,6 +73,9 @@ class Tile:
     def stored(self, array: str, i: Expr) -> Expr:
         return self.function.values[self.function.number(self._prefix + array) + i]
 
+    def prefetch(self, share: Share) -> None:
+        """May load more of the packed matrix, while the launch ahead is still running."""
+
     def reduce(self, share: Share) -> None:
         """Padding is zero, and multiplying it is fastest. That is wrong only where it meets an infinity or a NaN,
         and then the sum is NaN: such a tile is done again, skipping the padding."""
@@ -120,7 +124,8 @@ class Tile:
         last = self.function.extent(self.product.col_indices[0]) - 1
         col = self.code.let("col", tirx.min(col, last) if self.plan.cols > 1 else col)
         with self._each_row(exact) as r:
-            valid = not exact or ((self.at("valid", column) >> self.row_in_tile(r)) & 1) > 0
+            row, words = self.row_in_tile(r), ceil_div(self.plan.rows, 32)
+            valid = not exact or ((self.at("valid", column * words + row // 32) >> row % 32) & 1) > 0
             self.add(r, [col + r if self.plan.skew else col], self.stored("values", self.block_slot(column, r)), valid)
 
     def block_slot(self, column: Expr, r: Expr) -> Expr:

@@ -3,7 +3,6 @@
 import os
 import time
 
-import numpy as np
 import programs
 import pytest
 import tvm
@@ -11,11 +10,8 @@ from programs import HOPPER
 from sampling import sample
 from tvm import te
 from tvm.s_tir import Schedule
-from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule import _ffi_api
 
 import tvm_dsm
-from tvm_dsm.cost.residual import ResidualModel, Residuals
 from tvm_dsm.errors import TuningError
 from tvm_dsm.measure.bench import Bench
 from tvm_dsm.measure.problem import AnyFunction
@@ -24,7 +20,6 @@ from tvm_dsm.meta_schedule_rules import FuseChain, MutateDecision, VerifyPlan
 from tvm_dsm.records import Record, Records
 from tvm_dsm.schedule.nest import private_copy
 from tvm_dsm.search.family import Options
-from tvm_dsm.search.proposer import Proposer
 from tvm_dsm.search.space import apply, recorded
 from tvm_dsm.target import parse_target
 
@@ -66,38 +61,9 @@ def test_a_candidate_that_skips_a_row_is_rejected_after_a_right_one():
 @pytest.mark.parametrize("seed", range(12))
 def test_a_record_survives_reopening_and_gives_the_same_plan(seed, tmp_path):
     program, plan, sch = sample(seed)
-    with Records(tmp_path, private_copy(program.mod), TARGET) as store:
-        for time_us in (5.0, None, 3.0):
-            store.add(Record(sch.trace, time_us), [])
+    Records(tmp_path, private_copy(program.mod), TARGET).add([Record(sch.trace, each) for each in (5.0, None, 3.0)], [])
     result = tvm_dsm.tune(program.mod, HOPPER, work_dir=tmp_path, cache="only", deterministic=False)
     assert (result.plan, result.time_us, result.trials, result.measured) == (plan, pytest.approx(3), 3, True)
-
-
-def test_the_search_follows_measurements_that_contradict_the_model(space):
-    def time_us(choice):  # a GPU that dislikes the clusters which the model favours
-        return space.predict_us(choice) * space.plan(choice).cluster ** 0.5
-
-    residuals = Residuals(space)
-    proposer, plans = Proposer(space, residuals, 0), []
-    first = proposer.best
-    for _ in range(4):
-        for choice in proposer.propose(16):
-            proposer.exclude(choice)
-            plans.append(space.plan(choice))
-            residuals.times_us[choice] = time_us(choice)
-    assert len(set(plans)) == 64
-    assert min(residuals.times_us.values()) < 0.8 * time_us(first)
-
-
-def test_the_cost_model_learns_and_is_saved(space, tmp_path):
-    candidates = [ms.MeasureCandidate(scheduled(space, choice), []) for choice in space.starts()[::150]]
-    times = np.linspace(3e-6, 2e-6, len(candidates))
-    model, loaded = ResidualModel(Residuals(space)), ResidualModel(Residuals(space))
-    context = _ffi_api.TuneContext(None, TARGET, None, None, "main", 1, 1, print)
-    model.update(context, candidates, [ms.runner.RunnerResult([float(each)], None) for each in times])
-    model.save(str(tmp_path / "model.json"))
-    loaded.load(str(tmp_path / "model.json"))
-    assert 1e-6 / loaded.predict(context, candidates) == pytest.approx(times, rel=0.05)
 
 
 def test_a_mutated_trace_is_the_schedule_of_the_mutated_choice_or_is_pruned(space):

@@ -1,6 +1,6 @@
 """Tunes kernels that are limited by moving data, on stock Apache TVM."""
 
-from . import meta_schedule_rules, schedule, sparse, workloads
+from . import cost, meta_schedule_rules, schedule, search, sparse, workloads
 from .building import build, load
 from .errors import Error
 from .kernel import Kernel
@@ -12,9 +12,11 @@ __all__ = [
     "Kernel",
     "Result",
     "build",
+    "cost",
     "load",
     "meta_schedule_rules",
     "schedule",
+    "search",
     "sparse",
     "tune",
     "workloads",

@@ -16,13 +16,21 @@ from .lower.dense import lower_dense
 from .lower.host import Program
 from .schedule.nest import entry
 from .sparse.kernel import SparseKernel
-from .sparse.logical import is_sparse_function, workload_of
-from .sparse.lowering import lower_sparse
+from .sparse.levels import read_plan
+from .sparse.logical import is_sparse_function, product_of, workload_of
+from .sparse.lowering import lower_sparse, plan_identity
 from .target import parse_target
 
 
 def lower(func: tirx.PrimFunc, target: Target) -> Program:
     return lower_sparse(func, target) if is_sparse_function(func) else lower_dense(func, target)
+
+
+def identity(func: tirx.PrimFunc) -> str:
+    """Equal for functions that lower alike, as one sparse plan does for every matrix."""
+    if is_sparse_function(func):
+        return plan_identity(product_of(func), read_plan(func))
+    return tvm.ir.save_json(func)
 
 
 def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -> Kernel:

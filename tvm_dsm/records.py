@@ -1,8 +1,15 @@
-"""The tuning records of one function on one target, in a stock MetaSchedule JSON database."""
+"""The tuning records of one function on one target, in the files of a stock MetaSchedule JSON database."""
 
+import contextlib
+import hashlib
 import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -16,6 +23,8 @@ from .folders import cache_folder
 from .target import identity
 
 FORMAT = 1
+_WORKLOADS, _RECORDS = "database_workload.json", "database_tuning_record.json"
+_RECORD_LINE = re.compile(rb"\s*\[\s*(\d+)\s*,(.*)")  # it starts with its function's position
 _FAILED = 1e10  # seconds; how MetaSchedule records a candidate that did not run
 
 
@@ -27,57 +36,134 @@ class Record:
 
 
 class Records:
-    """Use it as a context: the database appends by position, so one process at a time has the folder."""
+    """A stock database replays every function's traces when it opens, and appends by position. This reads only
+    its own, and holds the folder's lock only while it reads or appends, so that processes can share it."""
 
     def __init__(self, folder: Path | None, mod: tvm.IRModule, target: Target) -> None:
-        # By default each function has a folder, as opening a database parses all of it.
-        self.folder = folder or cache_folder() / "records" / f"{tvm_ffi.structural_hash(mod) % 2**64:016x}"
-        self._mod, self._target = mod, target
-        self._lock = FileLock(self.folder / "lock")
-
-    def __enter__(self) -> "Records":
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except OSError as error:
-            raise FormatError(
-                f"Cannot keep records in {self.folder}: {error.strerror}. Give another work_dir."
-            ) from None
-        try:
-            self._check_format()
-            self.database = ms.database.JSONDatabase(work_dir=str(self.folder))
-        except (OSError, RuntimeError, ValueError, TypeError, KeyError) as error:
-            self._lock.release()
-            if isinstance(error, FormatError):
-                raise
-            raise FormatError(
-                f"Cannot read the records in {self.folder}: {str(error)[:200]}. Mend them, or give another work_dir."
-            ) from None
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._hash = tvm_ffi.structural_hash(mod) % 2**64
+        self.folder = (folder or cache_folder() / "records" / f"{self._hash:016x}").absolute()
+        self._target = target
+        self.in_memory = ms.database.MemoryDatabase()
+        """These records alone, for a strategy to consult."""
+        self._workload = self.in_memory.commit_workload(mod)
 
     def stored(self) -> list[Record]:
         """The fastest first."""
         found = []
-        for record in self.database.get_all_tuning_records():
-            ours = record.target is not None and identity(record.target) == identity(self._target)
-            if ours and record.run_secs and tvm_ffi.structural_equal(record.workload.mod, self._mod):
+        with self._opened(), tempfile.TemporaryDirectory() as excerpt:
+            workloads = self._lines(_WORKLOADS)
+            if not (ours := self._positions(workloads)):
+                return []
+            lines = (_RECORD_LINE.fullmatch(line) for line in self._lines(_RECORDS))
+            kept = [b"[0," + line[2] for line in lines if int(line[1]) in ours]  # type: ignore[index]
+            Path(excerpt, _WORKLOADS).write_bytes(workloads[ours[0]] + b"\n")
+            Path(excerpt, _RECORDS).write_bytes(b"".join(line + b"\n" for line in kept))
+            records = ms.database.JSONDatabase(work_dir=excerpt).get_all_tuning_records()
+        for record in records:
+            if record.run_secs and record.target is not None and identity(record.target) == identity(self._target):
                 seconds = sum(map(float, record.run_secs)) / len(record.run_secs)
                 found.append(Record(record.trace, 1e6 * seconds if seconds < _FAILED / 10 else None))
-        return sorted(found, key=lambda record: record.time_us or float("inf"))
+                self.in_memory.commit_tuning_record(self._stock(found[-1], record.args_info))
+        return found
 
-    def add(self, record: Record, arguments: list[ms.arg_info.ArgInfo]) -> None:
+    def add(self, records: Sequence[Record], arguments: list[ms.arg_info.ArgInfo]) -> None:
+        """They are on the disk when it returns."""
+        with self._opened(), tempfile.TemporaryDirectory() as excerpt:
+            writer = ms.database.JSONDatabase(work_dir=excerpt)
+            writer.commit_workload(self._workload.mod)
+            for record in records:
+                for database in (writer, self.in_memory):
+                    database.commit_tuning_record(self._stock(record, arguments))
+            workloads = self._lines(_WORKLOADS)
+            if not (ours := self._positions(workloads)):
+                self._append(_WORKLOADS, Path(excerpt, _WORKLOADS).read_bytes().splitlines())
+            start = b"[%d," % min(ours, default=len(workloads))
+            lines = Path(excerpt, _RECORDS).read_bytes().splitlines()
+            self._append(_RECORDS, [start + line.partition(b",")[2] for line in lines])
+
+    def database(self) -> ms.Database:
+        """All of the folder."""
+        with self._opened():
+            for name in (_WORKLOADS, _RECORDS):
+                self._append(name, [])
+            return ms.database.JSONDatabase(work_dir=str(self.folder))
+
+    def settled_at(self, search: str) -> int:
+        """The largest budget within which this search has ended by itself."""
+        try:
+            return int(self._settled(search).read_text())
+        except (OSError, ValueError):
+            return 0
+
+    def settle(self, search: str, max_trials: int) -> None:
+        with contextlib.suppress(OSError):  # the next run then searches a little further
+            self._settled(search).parent.mkdir(exist_ok=True)
+            self._settled(search).write_text(str(max_trials))
+
+    def _settled(self, search: str) -> Path:
+        name = f"{self._hash} {identity(self._target)} {search}"
+        return self.folder / "settled" / hashlib.sha256(name.encode()).hexdigest()[:32]
+
+    def _stock(self, record: Record, arguments: Any) -> ms.database.TuningRecord:
         seconds = _FAILED if record.time_us is None else record.time_us / 1e6
-        workload = self.database.commit_workload(self._mod)
-        self.database.commit_tuning_record(
-            ms.database.TuningRecord(record.trace, workload, [seconds], self._target, arguments)
-        )
+        return ms.database.TuningRecord(record.trace, self._workload, [seconds], self._target, arguments)
+
+    def _positions(self, workloads: list[bytes]) -> list[int]:
+        """Each line starts with its function's hash."""
+        return [
+            position
+            for position, fields in enumerate(map(json.loads, workloads))
+            if int(fields[0]) % 2**64 == self._hash
+            and tvm_ffi.structural_equal(ms.database.Workload.from_json(fields).mod, self._workload.mod)
+        ]
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / "lock"):
+                self._check_format()
+                yield
+        except FormatError:
+            raise
+        except OSError as error:
+            raise FormatError(
+                f"Cannot keep records in {self.folder}: {error.strerror}. Give another work_dir."
+            ) from None
+        except (RuntimeError, ValueError, TypeError, LookupError) as error:
+            raise FormatError(
+                f"Cannot read the records in {self.folder}: {str(error)[:200]}. Mend them, or give another work_dir."
+            ) from None
+
+    def _lines(self, name: str) -> list[bytes]:
+        path = self.folder / name
+        *lines, last = path.read_bytes().split(b"\n") if path.exists() else [b""]
+        return [line for line in lines + [last] * _is_whole(last) if line.strip()]
+
+    def _append(self, name: str, lines: list[bytes]) -> None:
+        """First it drops a line that a crash or a full disk has cut short, which was never reported as stored."""
+        with open(self.folder / name, "a+b") as file:
+            size, text = file.seek(0, os.SEEK_END), b"".join(line + b"\n" for line in lines)
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                last = (self.folder / name).read_bytes().rpartition(b"\n")[2]
+                if _is_whole(last):
+                    text = b"\n" + text
+                else:
+                    file.truncate(size - len(last))
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
 
     def _check_format(self) -> None:
         path = self.folder / "format.json"
-        if not path.exists():
+        if not path.exists() or not path.stat().st_size:
             path.write_text(json.dumps({"format": FORMAT}))
         elif (version := json.loads(path.read_text())["format"]) > FORMAT:
             raise FormatError(f"{self.folder} has format {version}, and this release reads {FORMAT}. Upgrade tvm_dsm.")
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        return isinstance(json.loads(line), list)
+    except ValueError:
+        return False

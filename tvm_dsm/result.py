@@ -1,6 +1,8 @@
 """What `tune` returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tvm.s_tir import Schedule
@@ -17,7 +19,7 @@ class Result:
     """Its `str` says it in words. None when the schedule is TVM's own or a user's."""
     schedule: Schedule = field(repr=False)
     target: Target = field(repr=False)
-    database: ms.Database = field(repr=False)
+    _open_database: Callable[[], ms.Database] = field(repr=False)
     time_us: float | None
     """Measured if `measured`, and otherwise predicted. None where there is no model to predict it."""
     floor_us: float | None
@@ -30,6 +32,13 @@ class Result:
     conversion_us: float | None = None
     """For a sparse product, the one-off time to convert the matrix to the plan's format."""
     _traffic: Any = field(default=None, repr=False)
+    _measured: Any = field(default=None, repr=False)
+    """The space and the times of its choices, for a cost model to learn from."""
+
+    @cached_property
+    def database(self) -> ms.Database:
+        """All the records in the folder, as they are at the first use."""
+        return self._open_database()
 
     @property
     def tasks(self) -> tuple["Result", ...]:

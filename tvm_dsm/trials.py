@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from rich.console import Console
@@ -16,19 +16,28 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
-from .building import lower
+from .building import identity, lower
+from .measure.artifacts import artifact_folder
 from .measure.builder import ParallelBuilder
+from .measure.forker import forker
 from .measure.problem import Problem
 from .measure.runner import VerifyingRunner
 from .meta_schedule_rules import MutateDecision, VerifyPlan
 from .records import Record, Records
 from .schedule.nest import private_copy
+from .search.task import Task, announce
 from .target import gpu_architecture, usable_cores
 
 _BATCH = 16
 _RUN_TIMEOUT = 20  # seconds
 
 _log = logging.getLogger("tvm_dsm")
+
+
+class Search(NamedTuple):
+    strategy: ms.SearchStrategy
+    model: ms.CostModel
+    task: Task | None
 
 
 class Trials:
@@ -38,29 +47,26 @@ class Trials:
         self._mod, self._target, self._problem, self._count = mod, target, problem, count
         self.records: list[Record] = []
         self.failures: list[str] = []
-        self._out_of_time = False
+        self.out_of_time = False
 
     def __enter__(self) -> "Trials":
         with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm")))
+            folder = artifact_folder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm"))))
             on_gpu = bool(gpu_architecture(self._target))
             self._runner = VerifyingRunner(self._problem, on_gpu, _RUN_TIMEOUT)
             stack.callback(self._runner.workers.close)
-            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), on_gpu, lower)
+            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), lower, identity)
             stack.callback(self._builder.workers.close)
             self._cleanup = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._cleanup.close()
+        if kind is not None:
+            forker.stop()
 
-    def run(
-        self, rules: Sequence[Any], strategy: Any, models: Sequence[Any], store: Records, seed: int, deadline: float
-    ) -> None:
-        """Each group of `rules` gives design spaces of its own.
-
-        The strategy consults the first of `models`, and all of them learn.
-        """
+    def run(self, rules: Sequence[Any], search: Search, store: Records, seed: int, deadline: float) -> None:
+        """Each group of `rules` gives design spaces of its own."""
         checks = ([VerifyPlan()], {MutateDecision(seed): 1.0})
         generators = [ms.space_generator.PostOrderApply(None, list(group), *checks) for group in rules]
         generator = (
@@ -68,29 +74,30 @@ class Trials:
         )
         # Not TuneContext's own constructor, which spends 16 s importing tensor intrinsics.
         context = _ffi_api.TuneContext(
-            private_copy(self._mod), self._target, generator, strategy, "main", 1, seed % (2**31 - 2) + 1, _quiet
+            private_copy(self._mod), self._target, generator, search.strategy, "main", 1, seed % (2**31 - 2) + 1, _quiet
         )
         _ffi_api.TuneContextInitialize(context)
+        if search.task:
+            announce(context.__chandle__(), search.task)
         columns = (TextColumn("Tuning"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         with Progress(*columns, TextColumn("{task.description}"), console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task("", total=self._count)
 
             def note(candidates: Sequence[Any], results: Sequence[Any]) -> None:
                 self._record(store, candidates, results)
-                for model in models:
-                    model.update(context, candidates, results)
+                search.model.update(context, candidates, results)
                 best = min((record.time_us for record in self.records if record.time_us), default=None)
                 bar.update(task, completed=len(self.records), description=f"best {best:.1f} us" if best else "")
                 if time.monotonic() > deadline:
-                    self._out_of_time = True
+                    self.out_of_time = True
                     raise TimeoutError  # the only way to end the scheduler's loop, whatever the strategy
 
             scheduler = _ffi_api.TaskSchedulerRoundRobin(_quiet)
-            parts = (self._builder, self._runner, [_Callback(note)], store.database, models[0])
+            parts = (self._builder, self._runner, [_Callback(note)], store.in_memory, search.model)
             try:
                 scheduler.tune([context], [1.0], self._count, self._count, _BATCH, *parts)
             except (RuntimeError, TimeoutError):
-                if not self._out_of_time:
+                if not self.out_of_time:
                     raise
 
     def _record(self, store: Records, candidates: Sequence[Any], results: Sequence[Any]) -> None:
@@ -100,7 +107,8 @@ class Trials:
                 _log.info("A candidate failed: %s", result.error_msg)
             time_us = None if result.error_msg else 1e6 * float(result.run_secs[0])
             self.records.append(Record(candidate.sch.trace, time_us))
-            store.add(self.records[-1], candidate.args_info)
+        if candidates:
+            store.add(self.records[-len(candidates) :], candidates[0].args_info)
 
 
 @derived_object

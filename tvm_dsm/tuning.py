@@ -15,7 +15,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from .cost.residual import ResidualModel, Residuals
+from .cost.model import MultimodalModel, first_belief
 from .errors import CacheMissError, OptionError, PatternError, TuningError
 from .lower.stock import has_threads, stock_schedule
 from .measure.problem import AnyFunction
@@ -24,13 +24,14 @@ from .records import Record, Records
 from .result import Result
 from .runtime.driver import can_run
 from .schedule.nest import entry, private_copy
+from .search.choices import ChoiceSearch
 from .search.family import Family, Options
-from .search.proposer import Proposer
 from .search.space import Choice, allowed_choice, apply, recorded
-from .search.strategy import GuidedSearch
+from .search.strategy import DQNAnnealing
+from .search.task import Task
 from .sparse.logical import is_sparse_function
 from .target import gpu_architecture, parse_target
-from .trials import Trials
+from .trials import Search, Trials
 
 
 def tune(
@@ -54,31 +55,32 @@ def tune(
     _check_options(max_trials, time_budget, seed, work_dir, cache, space)
     _check_parts(rules, strategy, cost_model)
     task = _Task.of(_as_module(mod), parse_target(target), rules, Options(space, deterministic, allow_tf32))
-    with Records(Path(work_dir) if work_dir is not None else None, task.mod, task.target) as store:
-        if not task.rules:
-            return task.fallback(store)
-        stored = store.stored()
-        records = [record for record in stored if task.is_current(record)]
-        if cache == "refresh" and max_trials and task.has_device:
-            records = []
+    store = Records(Path(work_dir) if work_dir is not None else None, task.mod, task.target)
+    if not task.rules:
+        return task.fallback(store)
+    stored = store.stored()
+    records = [record for record in stored if task.is_current(record)]
+    if cache == "refresh" and max_trials and task.has_device:
+        records = []
+    if not any(record.time_us for record in records):
+        if cache == "only":
+            raise CacheMissError(f'{store.folder} has no record for this function and target. Tune with cache="use".')
+        records = []  # the failures may have been the machine's
+    count = max_trials - len(records) if cache != "only" and task.has_device and time_budget != 0 else 0
+    settled = task.search_name() if strategy is None else None
+    if count > 0 and not (records and settled and store.settled_at(settled) >= max_trials):
+        problem = task.family.problem if task.family else AnyFunction(task.mod)
+        with Trials(task.mod, task.target, problem, count) as trials:
+            parts = (strategy or DQNAnnealing(seed=seed), cost_model or MultimodalModel())
+            deadline = math.inf if time_budget is None else started + time_budget
+            trials.run(task.rules, Search(*parts, task.announcement(records, stored)), store, seed, deadline)
+        records += trials.records
         if not any(record.time_us for record in records):
-            if cache == "only":
-                raise CacheMissError(
-                    f'{store.folder} has no record for this function and target. Tune with cache="use".'
-                )
-            records = []  # the failures may have been the machine's
-        count = max_trials - len(records) if cache != "only" and task.has_device and time_budget != 0 else 0
-        if count > 0:
-            problem = task.family.problem if task.family else AnyFunction(task.mod)
-            with Trials(task.mod, task.target, problem, count) as trials:
-                guided, models = task.search_parts(records, stored, cost_model, seed)
-                deadline = math.inf if time_budget is None else started + time_budget
-                trials.run(task.rules, strategy or guided, models, store, seed, deadline)
-            records += trials.records
-            if not any(record.time_us for record in records):
-                reason = trials.failures[0] if trials.failures else "The rules gave no legal schedule."
-                raise TuningError(f"None of {len(trials.records)} candidates worked. The first failure: {reason}")
-        return task.best(records, store, seed)
+            reason = trials.failures[0] if trials.failures else "The rules gave no legal schedule."
+            raise TuningError(f"None of {len(trials.records)} candidates worked. The first failure: {reason}")
+        if settled and len(records) < max_trials and not trials.out_of_time:
+            store.settle(settled, max_trials)
+    return task.best(records, store, cost_model, seed)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ class _Task:
     has_foreign_rules: bool
     family: Family | None
     reason: str
+    pins: Mapping[str, Any] | None = None
 
     @staticmethod
     def of(mod: tvm.IRModule, target: Target, rules: Any, options: Options) -> "_Task":
@@ -108,7 +111,8 @@ class _Task:
             except PatternError as error:
                 reason = str(error)
                 continue
-            return _Task(mod, whole.attrs, target, [[rule.within(family.space)], *others], bool(foreign), family, "")
+            groups = [[rule.within(family.space)], *others]
+            return _Task(mod, whole.attrs, target, groups, bool(foreign), family, "", options.pins)
         if options.pins:
             raise OptionError(f"space has no decision to pin, as tvm_dsm has no plan for this function: {reason}.")
         return _Task(mod, whole.attrs, target, others, bool(foreign), None, reason)
@@ -128,22 +132,21 @@ class _Task:
             return found is None and self.has_foreign_rules
         return found[0] == self.family.space.version and self.choice_of(record) is not None
 
-    def search_parts(self, records: list[Record], stored: list[Record], model: Any, seed: int) -> tuple[Any, list[Any]]:
-        if self.family is None:
-            return GuidedSearch(None, None, model is not None, seed), [model or ms.cost_model.RandomModel(seed=seed)]
-        residuals = Residuals(self.family.space)
-        # The best of the records that no longer count are where the search starts.
-        stale = [self.choice_of(record) for record in stored if record.time_us and record not in records]
-        proposer = Proposer(self.family.space, residuals, seed, [choice for choice in stale if choice])
-        for record in records:
-            if choice := self.choice_of(record):
-                proposer.exclude(choice)
-                if record.time_us:
-                    residuals.times_us[choice] = record.time_us
-        models = [ResidualModel(residuals)] if model is None else [model, ResidualModel(residuals)]
-        return GuidedSearch(self.family.space, proposer, model is not None, seed), models
+    def search_name(self) -> str | None:
+        """Names what is searched, unless other rules have a part in it."""
+        if self.family is None or self.has_foreign_rules:
+            return None
+        return repr((self.family.space.version, self.family.space.sketches, self.pins))
 
-    def best(self, records: list[Record], store: Records, seed: int) -> Result:
+    def announcement(self, records: list[Record], stored: list[Record]) -> Task | None:
+        """The best of the records that no longer count are where the search starts."""
+        if self.family is None:
+            return None
+        stale = [self.choice_of(record) for record in stored if record.time_us and record not in records]
+        past = {choice: record.time_us for record in records if (choice := self.choice_of(record))}
+        return Task(self.family.space, past, [choice for choice in stale if choice])
+
+    def best(self, records: list[Record], store: Records, model: ms.CostModel | None, seed: int) -> Result:
         sch = Schedule(tvm.IRModule(private_copy(self.mod).functions, attrs=self.attrs))
         timed = [record for record in records if record.time_us]
         if timed:
@@ -151,16 +154,19 @@ class _Task:
             best.trace.apply_to_schedule(sch, remove_postproc=True)
             time_us, ours = best.time_us, recorded(best.trace) is not None
         elif self.family:
-            space = self.family.space
-            choice = Proposer(space, Residuals(space), seed).best
-            sch, time_us, ours = apply(space, choice, sch), space.predict_us(choice), True
+            belief = first_belief(model, self.family.space)
+            (choice,) = ChoiceSearch(belief, seed).propose(1)
+            sch, ours = apply(belief.space, choice, sch), True
+            time_us = max(math.exp(belief.guess([choice])[0]), self.family.floor_us or 0)
         else:
             return self.fallback(store)
         plan, traffic = self.family.describe(entry(sch.mod)) if self.family and ours else (None, None)
         floor = self.family.floor_us if self.family else None
         convert = self.family.conversion_us if self.family and ours else None
         counts = (len(records), bool(timed), None, convert(plan) if convert else None)
-        return Result(plan, sch, self.target, store.database, time_us, floor, *counts, traffic)
+        times = {choice: each.time_us for each in timed if (choice := self.choice_of(each))}
+        measured = (self.family.space, times) if self.family else None
+        return Result(plan, sch, self.target, store.database, time_us, floor, *counts, traffic, measured)
 
     def fallback(self, store: Records) -> Result:
         sch = stock_schedule(self.mod, self.target)

@@ -10,10 +10,12 @@ from ..dataflow.sizes import ChainSize, GemmSize, ceil_div, round_up
 from ..dataflow.traffic import floor_us, fused_traffic, gemm_traffic
 from ..hardware import H100
 
+_TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
+
 
 @dataclass(frozen=True)
 class Rates:
-    """Microseconds, bytes for each microsecond, and plain factors, as fitted by benchmarks/fit_rates.py."""
+    """Microseconds, bytes for each microsecond, and plain factors, as fitted by training/fit_rates.py."""
 
     launch: float = 0.519
     cold_start: float = 0.783
@@ -70,25 +72,34 @@ class _Work:
 
 
 def predict_us(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> float:
-    """The time for each call in a stream of calls with cold weights. Raises ScheduleError for an illegal plan."""
+    return estimate(size, plan, rates)[0]
+
+
+def estimate(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> tuple[float, dict[str, float]]:
+    """The time for each call in a stream of calls with cold weights, and the terms that it comes from.
+
+    Raises ScheduleError for an illegal plan.
+    """
     if isinstance(plan, FusedPlan):
         works = [_fused_work(size, plan)]
     else:
         if plan.kernels[0].pipeline.release == Release.AT_START:
             footprints(size, plan)
         works = [_gemm_work(stage, each, i > 0) for i, (stage, each) in enumerate(zip(size, plan.kernels, strict=True))]
-    total = sum(_kernel_us(work, works[i - 1], rates) for i, work in enumerate(works))
+    kernels = [_kernel_terms(work, works[i - 1], rates) for i, work in enumerate(works)]
+    total = sum(terms["us"] for terms in kernels)
     total += sum(rates.finish + 2 * stage.repacked_bytes / rates.dram for stage in size if stage.repacked_bytes)
-    return max(total, floor_us(size))
+    counts = {f"{i}.{name}": value for i, terms in enumerate(kernels) for name, value in terms.items()}
+    return max(total, floor_us(size)), counts | {"floor_share": floor_us(size) / total}
 
 
 def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = Rates()) -> float:
     """One kernel of a plan, as if the kernel before it were the same size."""
     work = _gemm_work(size, plan, second)
-    return _kernel_us(work, work, rates)
+    return _kernel_terms(work, work, rates)["us"]
 
 
-def _kernel_us(work: _Work, before: _Work, rates: Rates) -> float:
+def _kernel_terms(work: _Work, before: _Work, rates: Rates) -> dict[str, float]:
     plan, footprint, load = work.plan, work.footprint, work.ctas_per_sm
     hidden = _overlap(footprint, before.footprint) if before.plan.splits == 1 else 1.0
     fetched = min(work.prefetchable, rates.prefetch_window)
@@ -127,7 +138,12 @@ def _kernel_us(work: _Work, before: _Work, rates: Rates) -> float:
     finish = rates.finish * (1 + plan.atomic) + work.partial_bytes / rates.l2 if plan.splits > 1 else 0
     # Where two CTAs fit on an SM, some land together while other SMs stay idle.
     crowding = 1 + rates.crowding * (footprint.per_sm > load) * min(1.0, footprint.ctas / H100.sms)
-    return start + crowding * (stream + tail) + finish
+    total = start + crowding * (stream + tail) + finish
+    shares = {name: each / total for name, each in zip(_TERMS, (*limits, tail, start), strict=True)}
+    fit = {"ctas": footprint.ctas, "per_sm": footprint.per_sm, "load": load, "cluster": plan.cluster}
+    ring = {"stages": footprint.rings[0].stages, "steps": steps, "shared_bytes": footprint.shared_bytes}
+    overlap = {"hidden": hidden, "cold": cold, "prefetched_bytes": work.prefetchable, "weight_bytes": work.weight_bytes}
+    return {"us": total, **shares, **fit, **ring, **overlap}
 
 
 def _refills(ring: RingSize) -> float:

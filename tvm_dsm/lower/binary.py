@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -53,17 +54,27 @@ def generate(program: Program, target: Target) -> Binary:
 
 
 def stash(binary: Binary, folder: Path) -> None:
-    """Leaves it for `unstash` in another process, with no need for a linker."""
+    """Leaves it for `unstash` in another process. Without a linker, that one has to compile the host code."""
     folder.mkdir()
-    binary.module.write_to_file(str(folder / "host.ll"))
+    binary.module.write_to_file(str(folder / "host.o"))
+    try:
+        link = ["cc", "-shared", "-o", "host.so", "host.o", "-lm"]
+        subprocess.run(link, cwd=folder, check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        binary.module.write_to_file(str(folder / "host.ll"))
+    (folder / "host.o").unlink()
     (folder / "signature.json").write_text(binary.signature.to_json())
     if binary.module.imports:
         (folder / "device.bin").write_bytes(_device_bytes(binary.module))
 
 
+def stashed_signature(folder: Path) -> Signature:
+    return Signature.from_json((folder / "signature.json").read_text())
+
+
 def unstash(folder: Path) -> Binary:
-    signature = Signature.from_json((folder / "signature.json").read_text())
-    module = tvm.runtime.load_module(str(folder / "host.ll"))
+    signature = stashed_signature(folder)
+    module = tvm.runtime.load_module(str(folder / ("host.ll" if (folder / "host.ll").exists() else "host.so")))
     if (folder / "device.bin").exists():
         with _compiling_for(signature.architecture):
             load = tvm.get_global_func("ffi.Module.load_from_bytes.cuda")

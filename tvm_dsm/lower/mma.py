@@ -45,8 +45,8 @@ Left = Callable[[Expr], Callable[[int], list[Expr]]]
 
 def left_in_shared(consumers: Consumers, tile: Tile, address: Callable[[Expr], Expr]) -> Left:
     def at_step(step: Expr) -> Callable[[int], list[Expr]]:
-        descriptor = _descriptor(consumers.cta, tile, address(step) + tile.offset(0, consumers.first_mma_row))
-        return lambda term: [descriptor(term)]
+        at = descriptor(consumers.cta, tile, address(step) + tile.offset(0, consumers.first_mma_row))
+        return lambda term: [at(term)]
 
     return at_step
 
@@ -60,38 +60,45 @@ def left_in_registers(cta: Cta, words: Buffer) -> Left:
 
 def accumulate(cta: Cta, sums: Sums, left: Left, ring: Ring, first: Expr, steps: int, dtype: str) -> None:
     """Adds `steps` steps of the ring, from `first`. The weights are the ring's last operand."""
-    tile, kind = ring.operands[-1].tile, PTX_TYPES[dtype]
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.count}k16.f32.{kind}.{kind}"
-    accumulator = [sums.registers[i] for i in range(sums.count)]
+    tile = ring.operands[-1].tile
     # Overlapping two steps holds a stage for longer, which a shallow ring cannot afford.
     lag = int(ring.size.stages > _SHALLOW_RING)
-    _pin(cta, sums)
+    pin(cta, sums)
     with cta.loop("k", steps) as k:
         step = first + k
-        a, b = left(k), _descriptor(cta, tile, ring.tile_address(len(ring.operands) - 1, step))
+        a, b = left(k), descriptor(cta, tile, ring.tile_address(len(ring.operands) - 1, step))
         ring.wait(step)
-        cta.ptx("wgmma.fence.sync.aligned")
-        for term in range(0, tile.depth, 16):
-            operands = a(term)
-            transposes = [0] * (len(operands) == 1) + [int(tile.transposed)]
-            cta.ptx(instruction, *accumulator, *operands, b(term), cast("bool", 1), 1, 1, *transposes)
-        cta.ptx("wgmma.commit_group.sync.aligned")
+        multiply(cta, sums, a, b, tile, dtype)
         if ring.refills:
             cta.ptx("wgmma.wait_group.sync.aligned", lag)
             with cta.when(not lag or k > 0):
                 ring.release(step - lag)
     cta.ptx("wgmma.wait_group.sync.aligned", 0)
-    _pin(cta, sums)
+    pin(cta, sums)
     if lag:
         ring.release(first + steps - 1)
 
 
-def _pin(cta: Cta, sums: Sums) -> None:
+def multiply(
+    cta: Cta, sums: Sums, left: Callable[[int], list[Expr]], right: Callable[[int], Expr], tile: Tile, dtype: str
+) -> None:
+    """Starts the products with all the terms of the right operand's tile, as one group."""
+    kind, accumulator = PTX_TYPES[dtype], [sums.registers[i] for i in range(sums.count)]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.count}k16.f32.{kind}.{kind}"
+    cta.ptx("wgmma.fence.sync.aligned")
+    for term in range(0, tile.depth, 16):
+        operands = left(term)
+        transposes = [0] * (len(operands) == 1) + [int(tile.transposed)]
+        cta.ptx(instruction, *accumulator, *operands, right(term), cast("bool", 1), 1, 1, *transposes)
+    cta.ptx("wgmma.commit_group.sync.aligned")
+
+
+def pin(cta: Cta, sums: Sums) -> None:
     with cta.loop("i", sums.count, unroll=True) as i:
         cta.touch(sums.registers[i])
 
 
-def _descriptor(cta: Cta, tile: Tile, address: Expr) -> Callable[[int], Expr]:
+def descriptor(cta: Cta, tile: Tile, address: Expr) -> Callable[[int], Expr]:
     low, high = tile.descriptor_bits
     start = cta.let("descriptor", u32(((address & 0x3FFFF) >> 4) + low))
 

@@ -66,10 +66,8 @@ class _Join:
         self._across_warp(total, combine)
 
     def _across_warp(self, total: Buffer, combine: type) -> None:
-        other = self._cta.registers("other", 1)
         for distance in (16, 8, 4, 2, 1):
-            self._cta.ptx("shfl_sync.bfly.b32", other[0], total[0], u32(distance), u32(31), u32(0xFFFFFFFF))
-            self._cta.store(total, 0, combine(total[0], other[0]))
+            self._cta.store(total, 0, combine(total[0], self._cta.from_lane_across(total[0], distance)))
 
 
 class _RowKernel:

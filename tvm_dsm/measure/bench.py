@@ -1,47 +1,58 @@
 """Verifies and times built candidates, on arrays that stay in place between them."""
 
+import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tvm
 import tvm_ffi
+from filelock import FileLock
 
 from ..dataflow.sizes import ceil_div
+from ..folders import cache_folder
 from ..hardware import H100
 from ..lower.binary import Binary
 from ..runtime import threads
 from ..runtime.arrays import upload
 from ..runtime.driver import api, checked
-from .problem import Case, Expected
+from .difference import DTYPES, GpuDifference
+from .problem import Case, Expected, Problem
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
-_CPU_SECONDS = 0.02
+_LONGEST_WAIT = 8  # seconds
+_CPU_SECONDS, _GPU_US = 0.01, 3000
+_SMALL_OUTPUT = 1 << 20  # bytes
 
 
 class Bench:
     def __init__(self, case: Case, device: tvm.runtime.Device) -> None:
-        self._case, self._device = case, device
+        self.case, self._device = case, device
         self._arrays = [tvm.runtime.tensor(array, device) for array in case.arrays]
         self._expected = {i: Expected(value, case.arrays[i], case.tolerance) for i, value in case.expected.items()}
+        self._poisons = {i: tvm.runtime.tensor(each.poison, device) for i, each in self._expected.items()}
 
     def _function(self, binary: Binary) -> Callable[..., Any]:
-        return functools.partial(binary.module["main"], *upload(self._case.constants(binary.signature), self._device))
+        return functools.partial(binary.module["main"], *upload(self.case.constants(binary.signature), self._device))
 
     def _scratch(self, binary: Binary) -> list[Any]:
         return [tvm.runtime.empty(param.shape, param.dtype, self._device) for param in binary.signature.scratch]
 
     def _poison(self, binary: Binary) -> None:
-        for i, expected in self._expected.items():
+        for i, poison in self._poisons.items():
             is_read = binary.signature.params[i].role == "inout"
-            self._arrays[i].copyfrom(self._case.arrays[i] if is_read else expected.poison)
+            self._arrays[i].copyfrom(self.case.arrays[i] if is_read else poison)
 
     def _verify(self, binary: Binary) -> None:
         for i, expected in self._expected.items():
-            expected.verify(binary.signature.params[i], self._arrays[i].numpy())
+            expected.verify(binary.signature.params[i], self._squares(i))
+
+    def _squares(self, output: int) -> float:
+        return self._expected[output].squares(self._arrays[output].numpy())
 
     def time_us(self, binary: Binary) -> float:
         """The lower quartile: on a shared machine, noise only adds time."""
@@ -50,11 +61,13 @@ class Bench:
         threads.run(function, *self._arrays)
         self._verify(binary)
         times: list[float] = []
-        while len(times) < _REPLAYS or sum(times) < _CPU_SECONDS:
+        spent = 0.0
+        while len(times) < 3 or (spent < _CPU_SECONDS * (5 if len(times) < _REPLAYS else 1) and len(times) < 200):
             start = time.perf_counter()
             function(*self._arrays)
             times.append(time.perf_counter() - start)
-        return 1e6 * statistics.quantiles(times)[0]
+            spent += times[-1]
+        return 1e6 * statistics.quantiles(times, method="inclusive")[0]
 
 
 class GpuBench(Bench):
@@ -64,15 +77,29 @@ class GpuBench(Bench):
         super().__init__(case, tvm.cuda())
         cold_bytes = sum(case.arrays[i].nbytes for i in case.cold)
         calls = ceil_div(4 * H100.l2_bytes, cold_bytes) if cold_bytes else 20
-        self._calls = [self._arrays] + [
-            [array.copyto(self._device) if i in case.cold else array for i, array in enumerate(self._arrays)]
-            for _ in range(min(max(calls, _FEWEST_CALLS), _MOST_CALLS) - 1)
-        ]
-        self._device.sync()
+        with _turn():
+            self._calls = [self._arrays] + [
+                [array.copyto(self._device) if i in case.cold else array for i, array in enumerate(self._arrays)]
+                for _ in range(min(max(calls, _FEWEST_CALLS), _MOST_CALLS) - 1)
+            ]
+            self._device.sync()
+        self._differences = {
+            i: GpuDifference(expected, self._arrays[i])
+            for i, expected in self._expected.items()
+            if case.arrays[i].nbytes > _SMALL_OUTPUT and case.arrays[i].dtype.name in DTYPES
+        }
         self._stream = checked(api().cuStreamCreate(0))
         self._events = [checked(api().cuEventCreate(0)) for _ in range(2)]
 
+    def _squares(self, output: int) -> float:
+        return self._differences[output].squares() if output in self._differences else super()._squares(output)
+
     def time_us(self, binary: Binary) -> float:
+        self.case.constants(binary.signature)  # converts before our turn
+        with _turn():
+            return self._time_us(binary)
+
+    def _time_us(self, binary: Binary) -> float:
         cuda, function, scratch = api(), self._function(binary), self._scratch(binary)
         for array in scratch:  # it may be the memory in which the last candidate left right values
             checked(cuda.cuMemsetD8(array.data_ptr(), 0xFF, array.numel() * array.dtype.itemsize))
@@ -81,28 +108,58 @@ class GpuBench(Bench):
             function(*self._arrays, *scratch)
             checked(cuda.cuStreamSynchronize(self._stream))
             self._verify(binary)
+            calls = self._calls
+            if not self.case.cold:  # a slow candidate needs fewer calls
+                once_us = self._elapsed_us(lambda: function(*self._arrays, *scratch))
+                calls = calls[: max(2, int(_GPU_US / 4 / once_us))]
             checked(cuda.cuStreamBeginCapture(self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
-                for arrays in self._calls:
+                for arrays in calls:
                     function(*arrays, *scratch)
             finally:
                 graph = checked(cuda.cuStreamEndCapture(self._stream))
         replay = checked(cuda.cuGraphInstantiate(graph, 0))
         try:
             self._poison(binary)
-            times = [self._replay_us(replay) for _ in range(1 + _REPLAYS)]
+            times: list[float] = []
+            while len(times) < 2 or (len(times) <= _REPLAYS and sum(times) < _GPU_US / (1 if self.case.cold else 3)):
+                times.append(self._replay_us(replay))
         finally:
             cuda.cuGraphExecDestroy(replay)
             cuda.cuGraphDestroy(graph)
         if all(param.role != "inout" for param in binary.signature.params):
             self._verify(binary)  # launches overlap only here, so a race between them shows only here
-        return statistics.median(times[1:]) / len(self._calls)
+        return statistics.median(times[1:]) / len(calls)
 
     def _replay_us(self, replay: Any) -> float:
+        checked(api().cuGraphLaunch(replay, self._stream))  # keeps the GPU busy while the timed one is submitted
+        return self._elapsed_us(lambda: checked(api().cuGraphLaunch(replay, self._stream)))
+
+    def _elapsed_us(self, launch: Callable[[], Any]) -> float:
         cuda, (start, end) = api(), self._events
-        checked(cuda.cuGraphLaunch(replay, self._stream))  # keeps the GPU busy while the timed one is submitted
         checked(cuda.cuEventRecord(start, self._stream))
-        checked(cuda.cuGraphLaunch(replay, self._stream))
+        launch()
         checked(cuda.cuEventRecord(end, self._stream))
         checked(cuda.cuEventSynchronize(end))
         return 1e3 * checked(cuda.cuEventElapsedTime(start, end))
+
+
+def new_bench(problem: Problem, on_gpu: bool) -> Bench:
+    if not on_gpu:
+        return Bench(problem.case(), tvm.cpu())
+    with ThreadPoolExecutor(1) as beside:
+        case = beside.submit(problem.case)
+        tvm.runtime.empty((1,), "int8", tvm.cuda())  # starts CUDA meanwhile
+        return GpuBench(case.result())
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """Runs that share a cache folder take turns on the GPU. None waits long for another's hung candidate."""
+    lock = FileLock(cache_folder() / "gpu.lock")
+    with contextlib.suppress(OSError):  # its Timeout is one
+        lock.acquire(_LONGEST_WAIT, poll_interval=0.001)
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,9 +1,11 @@
 """What a candidate is run on, and what it must give."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import ml_dtypes
 import numpy as np
 import tvm
 
@@ -34,6 +36,8 @@ class Case:
     """What a candidate with this signature takes before the arrays."""
     tolerance: float | None = None
     """In place of the output type's own."""
+    prepare: Callable[[Sequence[Signature], Executor], None] = lambda signatures, threads: None
+    """May make the constants of the next candidates side by side."""
 
 
 class Problem(Protocol):
@@ -73,18 +77,26 @@ class Expected:
 
     def __init__(self, value: np.ndarray, like: np.ndarray, tolerance: float | None) -> None:
         self._tolerance = tolerance or _TOLERANCES.get(like.dtype.name, 0)
+        largest = float(ml_dtypes.finfo(like.dtype).max) if is_float(like.dtype.name) else np.inf
         with np.errstate(all="ignore"):
-            finite = np.isfinite(value.astype(like.dtype)).reshape(-1)
+            self.flat = value.astype(np.float32 if like.itemsize <= 4 else np.float64, order="C").reshape(-1)
+            """NaN where any value passes."""
+            finite = np.abs(self.flat) <= largest
         self._where = slice(None) if finite.all() else finite
-        self._value = value.reshape(-1)[self._where].astype(np.float32 if like.itemsize <= 4 else np.float64)
-        self._norm = float(np.linalg.norm(self._value.astype(np.float64)))
+        self.flat[~finite] = np.nan
+        self._value = self.flat[self._where]
+        self._norm = float(np.einsum("i,i", self._value, self._value, dtype=np.float64)) ** 0.5
         self.poison = np.full_like(like, np.nan if is_float(like.dtype.name) else 113)
         """What the output holds before a check, so that an element that is never written shows."""
 
-    def verify(self, param: Param, got: np.ndarray) -> None:
+    def squares(self, got: np.ndarray) -> float:
+        """The sum of the squared errors."""
         flat, squares = got.reshape(-1)[self._where], 0.0
         for i in range(0, len(flat), _CHUNK):  # pieces that stay in the cache
             difference = flat[i : i + _CHUNK].astype(self._value.dtype, copy=False) - self._value[i : i + _CHUNK]
             squares += float(np.einsum("i,i", difference, difference))
+        return squares
+
+    def verify(self, param: Param, squares: float) -> None:
         if not squares**0.5 <= self._tolerance * self._norm:
             raise TuningError(f"Wrong result: {param.name} is off by {squares**0.5 / (self._norm or 1):.2g}.")

@@ -1,16 +1,15 @@
 """The MetaSchedule Runner."""
 
-import shutil
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from ..lower.binary import unstash
-from .bench import Bench, GpuBench
+from ..lower.binary import stashed_signature, unstash
+from ..target import usable_cores
+from .bench import Bench, new_bench
 from .problem import Problem
 from .workers import Failure, Workers
 
@@ -29,6 +28,8 @@ class VerifyingRunner(ms.runner.PyRunner):
     def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
         # A failed candidate may have broken the CUDA context, or written over the inputs.
         paths = [Path(each.artifact_path) for each in runner_inputs]
+        if self._on_gpu:  # whose host has cores to spare
+            self.workers.submit(_prepare_constants, paths, timeout=self._timeout * len(paths), restart=True)
         return [_Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in paths]
 
 
@@ -50,10 +51,14 @@ class _Pending(ms.runner.PyRunnerFuture):
 
 def _prepare(problem: Problem, on_gpu: bool) -> None:
     global _bench
-    _bench = GpuBench(problem.case()) if on_gpu else Bench(problem.case(), tvm.cpu())
+    _bench = new_bench(problem, on_gpu)
+
+
+def _prepare_constants(paths: list[Path]) -> None:
+    signatures = [stashed_signature(path) for path in paths]
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        _bench.case.prepare(signatures, threads)
 
 
 def _run(path: Path) -> float:
-    binary = unstash(path)
-    shutil.rmtree(path)
-    return _bench.time_us(binary)
+    return _bench.time_us(unstash(path))

@@ -1,25 +1,19 @@
 """Worker processes that start in the background, and are replaced when a candidate kills them."""
 
-import os
+import contextlib
 import queue
-import subprocess
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
+import psutil
 
-# tvm_ffi imports PyTorch if it can, which would triple a worker's start.
-_MAIN = """
-import sys
-sys.path[:], sys.modules["torch"] = sys.argv[2:], None
-from tvm_dsm.measure.workers import serve
-del sys.modules["torch"]
-serve(int(sys.argv[1]))
-"""
+from .forker import forker
+
+_DYING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -62,17 +56,16 @@ class Workers:
 class _Worker:
     def __init__(self, prepare: bytes) -> None:
         self._prepare = prepare
-        self._process: subprocess.Popen | None = None
+        self._process: psutil.Process | None = None
         self._unusable: Failure | None = None
 
     def start(self) -> Failure | None:
         """A process that cannot even prepare is not tried again."""
         if self._process is None and self._unusable is None:
-            self._pipe, theirs = Pipe()
-            with theirs:
-                command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)]
-                quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-                self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], **quiet)
+            try:
+                self._pipe, self._process = forker.fork()
+            except (EOFError, OSError):
+                self._unusable = self._unusable or Failure("A worker process could not be started.")
             if self._unusable is None and isinstance(result := self.call(self._prepare, None), Failure):
                 self._unusable = result
         return self._unusable
@@ -91,25 +84,29 @@ class _Worker:
     def retire(self) -> None:
         """Safe from any thread: it wakes the one that waits for a result."""
         self._unusable = Failure("Tuning was stopped.")
-        if process := self._process:
-            process.kill()
+        self._kill()
 
     def stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            process.kill()
-            process.wait()
+        if self._process:
+            self._kill()
+            with contextlib.suppress(EOFError, OSError):
+                self._pipe.poll(_DYING_SECONDS)  # its end of the pipe closes when it is gone
             self._pipe.close()
+            self._process = None
+
+    def _kill(self) -> None:
+        if process := self._process:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
-def serve(descriptor: int) -> None:
+def serve(pipe: Connection) -> None:
     """A worker's life. It ends with its parent's end of the pipe."""
-    pipe = Connection(descriptor)
     while True:
         try:
             message = pipe.recv_bytes()
         except EOFError:
-            os._exit(0)
+            return
         try:
             job, args = cloudpickle.loads(message)
             result = job(*args)

@@ -1,8 +1,8 @@
 """What the tuner needs of an operator family, and how a trace records a point of its space."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from tvm.s_tir import Schedule, Trace
@@ -30,11 +30,32 @@ class Choice:
         return Choice.of(self.sketch, dict(self.values) | dict(changes))
 
 
+class Estimate(NamedTuple):
+    """What a family's analytical model says of a choice."""
+
+    time_us: float
+    counts: Mapping[str, float]
+    """The terms behind that time, for a learned model to weigh anew."""
+
+
+@dataclass(frozen=True, eq=False)
+class Surroundings:
+    """What all the choices of a space have in common."""
+
+    hardware: Mapping[str, float]
+    pattern: Mapping[str, float] = field(default_factory=dict)
+    images: np.ndarray | None = None
+    """A sparse operand's density images, flat."""
+
+
 class Space(Protocol):
     """The choices for one function on one target."""
 
     version: str
     """It changes with the meaning of a choice, after which old times no longer count."""
+
+    uncertainty: float
+    """The standard deviation that each part of `features` adds to the log of a trained model's guess."""
 
     sketches: Mapping[str, Knobs]
 
@@ -44,8 +65,10 @@ class Space(Protocol):
     def plan(self, choice: Choice) -> Any:
         """What the choice means, with no scheduling. Raises ScheduleError if it is illegal or excluded."""
 
-    def predict_us(self, choice: Choice) -> float:
+    def estimate(self, choice: Choice) -> Estimate:
         """Raises ScheduleError as `plan` does."""
+
+    def surroundings(self) -> Surroundings: ...
 
     def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
         """A vector for each part of the plan whose time varies on its own.
@@ -99,13 +122,3 @@ def allows(space: Space, choice: Choice) -> bool:
 def allowed_choice(space: Space, trace: Trace) -> Choice | None:
     found = recorded(trace)
     return found[1] if found and allows(space, found[1]) else None
-
-
-def neighbours(space: Space, choice: Choice) -> Iterator[Choice]:
-    """One knob moved by one or two places."""
-    for name, value in choice.values:
-        options = space.sketches[choice.sketch][name]
-        at = options.index(value)
-        for other in options[max(0, at - 2) : at + 3]:
-            if other != value:
-                yield choice.but({name: other})

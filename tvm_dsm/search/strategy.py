@@ -1,36 +1,40 @@
-"""The MetaSchedule search strategy: the cost model's best plans first, then guided by their times."""
+"""The MetaSchedule search strategy."""
 
-import random
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir import meta_schedule as ms
 
-from ..schedule.nest import entry, private_copy
-from .proposer import Proposer
-from .space import Space, apply, recorded
+from ..cost.model import belief_in, first_belief, time_of
+from ..errors import OptionError
+from ..schedule.nest import private_copy
+from ..target import identity
+from .choices import ChoiceSearch
+from .space import allowed_choice, apply, recorded
+from .task import Task, task_of
+from .traces import TraceSearch
 
+_FIRST_ROUNDS = (8, 8)  # short, since the model learns the most from its first mistakes
 _OVERSAMPLING = 3
-_ATTEMPTS = 8
 
 
 @derived_object
-class GuidedSearch(ms.search_strategy.PySearchStrategy):
-    """Searches `space` through its choices, with no scheduling until a candidate is measured.
+class DQNAnnealing(ms.search_strategy.PySearchStrategy):
+    """A Q-network proposes moves, annealing on the cost model accepts them, and the best new states are measured.
 
-    Design spaces from other rules are sampled by replay, and share each round.
+    With `stop_early`, it ends once more trials are unlikely to pay. docs/search.md describes it.
     """
 
-    def __init__(self, space: Space | None, proposer: Proposer | None, rerank: bool, seed: int) -> None:
-        """With `rerank`, the task's cost model has the last word on what is proposed."""
+    def __init__(self, *, seed: int = 0, stop_early: bool = True) -> None:
         super().__init__()
-        self._space, self._proposer, self._rerank, self._seed = space, proposer, rerank, seed
-        self._random = random.Random(seed)
-        self._seen: set[int] = set()
+        if not isinstance(seed, int) or seed < 0:
+            raise OptionError(f"seed must be an integer, 0 or more, not {seed!r}.")
+        self._seed, self._stop_early = seed, stop_early
+        self._choices: ChoiceSearch | None = None
+        self._traces: TraceSearch | None = None
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         self._context = context
@@ -44,53 +48,91 @@ class GuidedSearch(ms.search_strategy.PySearchStrategy):
         cost_model: Any = None,
     ) -> None:
         self._left, self._batch, self._model = max_trials, num_trials_per_iter, cost_model
-        self._foreign = [sch.trace for sch in design_spaces if not (self._proposer and recorded(sch.trace))]
+        self._rounds = iter(_FIRST_ROUNDS)
+        self._arguments = ms.arg_info.ArgInfo.from_entry_func(self._context.mod, False)
+        task = task_of(self._context) if any(recorded(sch.trace) for sch in design_spaces) else None
+        others = [sch.trace for sch in design_spaces if not (task and recorded(sch.trace))]
+        self._choices = self._search_of(task, database) if task else None
+        self._traces = TraceSearch(others, self._replay, self._speeds, self._seed) if others else None
+        for trace, time_us in self._stored(database) if self._traces else ():
+            if self._traces and not recorded(trace) and (sch := self._replay(trace, 1)):
+                self._traces.note(sch, time_us)
 
     def post_tuning(self) -> None:
-        self._foreign = []
+        self._choices = self._traces = self._model = None
 
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
-        count = min(self._left, self._batch)
-        wanted = count * (_OVERSAMPLING if self._rerank else 1)
-        found = self._replayed((wanted + 1) // 2 if self._proposer else wanted) if self._foreign else []
-        if self._space and self._proposer:
-            for choice in self._proposer.propose(wanted - len(found)):
-                sch = apply(self._space, choice, Schedule(private_copy(self._context.mod)))
-                if self._passes(sch):
-                    found.append(sch)
-                else:
-                    self._proposer.exclude(choice)
-        info = ms.arg_info.ArgInfo.from_entry_func(self._context.mod, False)
-        candidates = [ms.MeasureCandidate(sch, info) for sch in found]
-        if len(candidates) > count:
-            order = np.argsort(-self._model.predict(self._context, candidates), kind="stable")
-            candidates = [candidates[i] for i in order[:count]]
-        for candidate in candidates:
-            if self._proposer and (known := recorded(candidate.sch.trace)):
-                self._proposer.exclude(known[1])
-        self._left -= len(candidates)
-        return candidates or None
+        """Our own design spaces and those of other rules share each round."""
+        count = min(self._left, self._batch, next(self._rounds, self._batch))
+        found: list[Schedule] = []
+        if count and self._traces and not (self._stop_early and self._traces.is_settled()):
+            found += self._traces.propose((count + 1) // 2 if self._choices else count)
+        if count > len(found) and self._choices:
+            found += self._from_choices(self._choices, count - len(found))
+        self._left -= len(found)
+        return self._candidates(found) or None
 
     def notify_runner_results(self, measure_candidates: Sequence[Any], results: Sequence[Any]) -> None:
-        """The proposer learns through its cost model."""
+        for candidate, result in zip(measure_candidates, results, strict=True):
+            if self._choices and (found := recorded(candidate.sch.trace)):
+                self._choices.note(found[1], time_of(result))
+            elif self._traces:
+                self._traces.note(candidate.sch, time_of(result))
 
     def clone(self) -> ms.SearchStrategy:
-        return GuidedSearch(self._space, self._proposer, self._rerank, self._seed)
+        return DQNAnnealing(seed=self._seed, stop_early=self._stop_early)
 
-    def _replayed(self, count: int) -> list[Schedule]:
-        found: list[Schedule] = []
-        for _ in range(count * _ATTEMPTS):
-            sch = Schedule(private_copy(self._context.mod), seed=self._random.randrange(1, 2**31 - 1))
-            try:
-                Trace(self._random.choice(self._foreign).insts, {}).apply_to_schedule(sch, True)
-            except (RuntimeError, ValueError):
-                continue
-            if self._passes(sch) and (key := tvm_ffi.structural_hash(entry(sch.mod))) not in self._seen:
-                self._seen.add(key)
+    def _search_of(self, task: Task, database: Any) -> ChoiceSearch:
+        shared = belief_in(self._model, self._context, task)
+        self._reranks = shared is None and self._model is not None
+        search = ChoiceSearch(shared or first_belief(None, task.space), self._seed, task.hints)
+        stored = self._stored(database) if task.past is None else ()
+        past = task.past or {allowed_choice(task.space, trace): time_us for trace, time_us in stored}
+        # The slowest first, so that the records' order does not look like a search that has stalled.
+        for choice, time_us in sorted(past.items(), key=lambda pair: -(pair[1] or np.inf)):
+            if choice:
+                search.note(choice, time_us)
+        return search
+
+    def _stored(self, database: Any) -> list[tuple[Trace, float | None]]:
+        task = task_of(self._context)
+        if database is None or not database.has_workload(self._context.mod) or (task and task.past == {}):
+            return []
+        workload, target = database.commit_workload(self._context.mod), identity(self._context.target)
+        records = (each for each in database.get_all_tuning_records() if each.workload.same_as(workload))
+        return [(each.trace, time_of(each)) for each in records if each.target and identity(each.target) == target]
+
+    def _from_choices(self, search: ChoiceSearch, count: int) -> list[Schedule]:
+        """A cost model of another kind is too slow to walk on, and has the last word instead."""
+        choices = search.propose(count * (_OVERSAMPLING if self._reranks else 1))
+        if self._stop_early and search.is_settled():
+            return []
+        found = []
+        for choice in choices:
+            sch = apply(search.belief.space, choice, Schedule(private_copy(self._context.mod)))
+            if self._passes(sch):
                 found.append(sch)
-            if len(found) == count:
-                break
+            else:
+                search.note(choice, None)
+        if len(found) > count:
+            found = [found[i] for i in np.argsort(-self._speeds(found), kind="stable")[:count]]
         return found
+
+    def _candidates(self, schedules: list[Schedule]) -> list[ms.MeasureCandidate]:
+        return [ms.MeasureCandidate(sch, self._arguments) for sch in schedules]
+
+    def _speeds(self, schedules: list[Schedule]) -> np.ndarray:
+        if self._model is None:
+            return np.ones(len(schedules))
+        return self._model.predict(self._context, self._candidates(schedules))
+
+    def _replay(self, trace: Trace, seed: int) -> Schedule | None:
+        sch = Schedule(private_copy(self._context.mod), seed=seed, error_render_level="none")
+        try:
+            trace.apply_to_schedule(sch, True)
+            return sch if self._passes(sch) else None
+        except (RuntimeError, ValueError):
+            return None
 
     def _passes(self, sch: Schedule) -> bool:
         sch.enter_postproc()

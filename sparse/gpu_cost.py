@@ -1,0 +1,91 @@
+"""A rough time for a sparse plan on a GPU. The constants are estimates, which the learned model corrects."""
+
+import math
+from typing import NamedTuple
+
+from tvm_dsm.dataflow.sizes import ceil_div
+from tvm_dsm.hardware import H100
+
+from .loads import Loads
+from .plan import WARP, WARPGROUP, Plan, mma_strip
+from .statistics import Load
+
+_L2_BYTES_PER_US, _L1_BYTES_PER_US, _WARP_INSTRUCTIONS_PER_US, _CTAS_PER_US = 5e6, 2e7, 6e5, 1500
+_LAUNCH_US, _LOAD_US = 1.0, 0.3
+
+
+class _Work(NamedTuple):
+    """Of one part."""
+
+    l1_bytes: float
+    l2_bytes: float
+    instructions: float
+    waits: float
+    """How often a warp waits for its loads, over all warps."""
+    warps: float
+    path_us: float
+    registers: float
+    steps: float
+    strips: int
+
+
+def gpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
+    found = loads.of(plan)
+    works = [_work(loads, *each) for each in found]
+    l1, l2, instructions, waits, warps, *_ = map(sum, zip(*works, strict=True))
+    main, registers = max(works, key=lambda work: work.waits), max(work.registers for work in works)
+    resident, ctas = min(64, 2048 / registers), warps * WARP / plan.threads
+    limits = {
+        "l1": l1 / _L1_BYTES_PER_US,
+        "l2": (l2 + loads.output_bytes) / _L2_BYTES_PER_US,
+        "dram": _dram_bytes(loads, plan, main.strips) / H100.dram_bytes_per_us,
+        "waiting": waits * _LOAD_US / (H100.sms * resident),
+        "path": max(work.path_us for work in works),
+        "instructions": instructions / _WARP_INSTRUCTIONS_PER_US,
+        "overhead": ctas / _CTAS_PER_US * (1 + (plan.cluster > 1)),
+    }
+    total = _LAUNCH_US + 0.3 * (plan.cluster > 1) + math.hypot(*limits.values())
+    fit = {"ctas": ctas, "waves": warps / (H100.sms * resident), "held": registers, "steps": main.steps}
+    fit |= {"strips": main.strips, "group": plan.lanes * plan.sharers, "ahead": plan.sharers * plan.unroll}
+    return total, loads.counts(found) | fit | {name: each / total for name, each in limits.items()}
+
+
+def _dram_bytes(loads: Loads, plan: Plan, strips: int) -> float:
+    """Data that every SM reads has a copy in each half of L2."""
+    room, gathered = H100.l2_bytes / 2, loads.statistics.used_cols * loads.row_bytes
+    reused = gathered / (strips if plan.strips_outside else 1)
+    again = loads.statistics.entries * loads.row_bytes * loads.misses(plan, 192) * max(0, 1 - room / max(1, reused))
+    return loads.least_bytes * min(1, max(0, loads.least_bytes / room - 1)) + again / 2
+
+
+def _work(loads: Loads, plan: Plan, load: Load) -> _Work:
+    product, group = loads.product, plan.lanes * plan.sharers
+    row_bytes, sampled = max(16, loads.row_bytes) * product.batches, product.reduction is None
+    span = mma_strip(plan) if plan.tensor_cores else plan.lanes * plan.vector * plan.repeat
+    strips = product.batches * (1 if sampled else ceil_div(product.width, span))
+    held = plan.vector * (ceil_div(product.width, span) if sampled else plan.repeat)
+    sums = plan.rows * span / plan.lanes if plan.tensor_cores else held * (1 if sampled else plan.rows)
+    if plan.tensor_cores:
+        ahead = 2 * plan.vector * plan.unroll
+        per_step = 30 + plan.rows * (3.5 if loads.itemsize == 4 and plan.tensor_cores == 1 else 0.8)
+        per_step = 30 + plan.unroll * (20 + 12 * plan.repeat) if plan.lanes == WARPGROUP else per_step
+        per_step, registers = per_step + 200 * bool(plan.fill), 40 + sums + 5 * plan.unroll
+    else:
+        ahead = plan.unroll * plan.cols * (plan.rows if "ell" in plan.format else 1)
+        per_step = ahead * (8 + held * (load.slots / max(1, load.gathers) + (loads.itemsize == 2)))
+        per_step *= 3 if plan.format in ("coo", "csc") and not sampled else 1
+        registers = min(255, 20 + sums + ahead * (2 + held * loads.itemsize / 4))
+    warps = load.tiles * strips * group / WARP
+    steps = load.gathers / max(1, load.tiles) / (plan.sharers * ahead) + 0.5
+    joins = steps * ahead * 2 * math.log2(plan.lanes) if sampled else (1 + math.log2(plan.sharers)) * sums * 2
+    length = loads.statistics.entries / max(1, loads.statistics.rows)
+    rows_in_cta = plan.threads / group * (load.gathers / max(1, load.tiles) / max(1, length) if sampled else plan.rows)
+    misses = 1.0 if plan.lanes == WARPGROUP else loads.misses(plan, rows_in_cta)
+    l1 = load.gathers * row_bytes * (2 if sampled and (plan.format == "coo" or held > 32) else 1)
+    l1 += sampled * load.tiles * row_bytes
+    l2 = load.gathers * row_bytes * (0.15 + 0.85 * misses) + strips * (load.slots * loads.itemsize + load.gathers * 4)
+    l2 += sampled * (load.tiles if plan.panel else loads.statistics.rows) * row_bytes
+    path = load.longest / (plan.sharers * ahead) * (_LOAD_US + per_step / 2000) + 0.15 * (group > WARP) * (warps > 0)
+    return _Work(
+        l1, l2, warps * (40 + steps * per_step + joins), warps * (2 + steps), warps, path, registers, steps, strips
+    )

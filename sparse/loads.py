@@ -1,0 +1,83 @@
+"""The work that each part of a plan's format has, for a pattern."""
+
+import math
+
+from tvm_dsm.errors import ResourceError
+
+from .packing import MAX_PADDING, slot_limit
+from .plan import Part, Plan, parts
+from .product import Product
+from .statistics import BAND_ROWS, Load, Statistics
+
+_HEIGHTS = (1, 4, 16, 64, BAND_ROWS)
+
+
+class Loads:
+    def __init__(self, product: Product, statistics: Statistics, on_gpu: bool) -> None:
+        self.product, self.statistics, self._on_gpu = product, statistics, on_gpu
+        self.itemsize, self.row_bytes = product.itemsize, product.width * product.itemsize
+        self.cols = math.prod(product.extents[index] for index in product.col_indices[:1])
+        outputs = statistics.rows * product.width if product.reduction else statistics.entries
+        self.output_bytes = outputs * product.batches * self.itemsize
+        dense = sum(math.prod(product.shape(access)) for access in product.dense_operands)
+        self.least_bytes = self.output_bytes + dense * self.itemsize + statistics.entries * (4 + self.itemsize)
+
+    def of(self, plan: Plan) -> list[tuple[Plan, Load]]:
+        """Raises ResourceError for a format that pads too much. The estimate keeps a margin to the packer's limit."""
+        statistics, found, shortest = self.statistics, [], 0
+        if self.product.reduction is None:
+            entries = statistics.entries
+            runs = statistics.blocks(1, plan.panel)[0] / plan.panel * entries if plan.panel else statistics.rows
+            pieces = max(runs, entries / plan.rows + runs / 2) if plan.format == "csr" else entries / plan.rows
+            return [(plan, Load(pieces, entries, entries, min(plan.rows, statistics.longest)))]
+        for part in parts(plan, self._on_gpu):
+            found.append((part.plan, self._load(part, statistics.between(shortest, part.longest))))
+            shortest = (part.longest or 0) + 1
+        if sum(load.slots for _, load in found) > 0.75 * slot_limit(statistics.entries):
+            raise ResourceError(f"The format pads to about {MAX_PADDING} slots an entry or more: {plan}.")
+        return found
+
+    def misses(self, plan: Plan, rows: float) -> float:
+        """The share of the gathers that about this many neighbouring rows have not just made."""
+        own = self.statistics.blocks(plan.rows, sort=plan.sort)[0] if plan.format == "bcsr" else 1
+        height = next((each for each in _HEIGHTS if 2 * each > rows), BAND_ROWS)
+        return min(1.0, self.statistics.blocks(height, sort=plan.sort)[0] / max(own, 1e-9))
+
+    def left_over(self, plan: Plan) -> float:
+        """The share of the entries that BCSR keeps as CSR."""
+        return self.statistics.blocks(plan.rows, plan.cols, plan.fill, plan.skew, plan.sort)[1] if plan.fill else 0
+
+    def counts(self, loads: list[tuple[Plan, Load]]) -> dict[str, float]:
+        """What a learned model can use on either device."""
+        entries, product = max(1, self.statistics.entries), self.product
+        plan, main = next((each for each in loads if each[0].format != "empty"), loads[0])
+        return {
+            "width": product.width,
+            "itemsize": self.itemsize,
+            "sampled": product.reduction is None,
+            "least_bytes": self.least_bytes,
+            "output_bytes": self.output_bytes,
+            "gathered_bytes": self.statistics.used_cols * self.row_bytes,
+            "parts": len(loads),
+            "padding": sum(load.slots for _, load in loads) / entries,
+            "gathers": sum(load.gathers for _, load in loads) / entries,
+            "elsewhere": sum(load.gathers for each, load in loads if each is not plan) / entries,
+            "left_over": self.left_over(plan),
+            "tile_length": main.gathers / max(1, main.tiles),
+            "near_misses": self.misses(plan, 16),
+            "far_misses": self.misses(plan, BAND_ROWS),
+        }
+
+    def _load(self, part: Part, rows: Load) -> Load:
+        plan, tiles, statistics = part.plan, rows.tiles / part.plan.rows, self.statistics
+        if plan.format in ("ell", "sell"):
+            return statistics.slices(plan.rows, part.longest, plan.sort, plan.format == "ell")
+        if plan.rows == 1:
+            return rows
+        heaviest = min(statistics.heaviest(plan.rows, plan.sort), plan.rows * rows.longest)
+        if plan.format != "bcsr":
+            return Load(tiles, rows.slots, rows.gathers, heaviest)
+        columns, rest = statistics.blocks(plan.rows, plan.cols, plan.fill, plan.skew, plan.sort)
+        blocks = columns * rows.slots + tiles * (plan.vector if plan.tensor_cores else 0)
+        longest = max(rows.longest, min(heaviest * (columns + rest), self.cols + heaviest * rest))
+        return Load(tiles, blocks * plan.rows + rest * rows.slots, blocks + rest * rows.slots, longest)

@@ -1,0 +1,167 @@
+"""Times many plans of many tasks on this machine, and prints a line for each. measurements.py stores those.
+
+    python training/collect.py MATRIX_FOLDER "gpu SpMM float32 256" "gpu SpMV float32 1" --cases real copies0 > new.jsonl
+    python training/collect.py . "gpu chain" --cases G4 S2@16 --proposals 16 --reused 0 >> new.jsonl
+
+In each round a task takes the tuner's proposals, random changes to its fastest plans, and plans that other tasks
+have had compiled. Processes compile side by side, and take turns on a GPU.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import os
+import pathlib
+import signal
+import sys
+import tempfile
+import time
+
+import measurements
+import numpy as np
+import patterns
+import tasks
+
+from tvm_dsm.cost.model import first_belief
+from tvm_dsm.errors import BuildError, ResourceError, TuningError
+from tvm_dsm.lower.binary import unstash
+from tvm_dsm.lower.chain import lower_chain
+from tvm_dsm.measure.artifacts import artifact_folder, artifact_name, build_artifact
+from tvm_dsm.measure.bench import new_bench
+from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats
+from tvm_dsm.search.choices import ChoiceSearch
+from tvm_dsm.search.family import Options
+from tvm_dsm.search.space import Choice, allows
+from tvm_dsm.sparse.lowering import lower_plan, plan_identity
+from tvm_dsm.target import gpu_architecture, parse_target
+
+HANG_SECONDS = 30
+loaded = functools.cache(unstash)
+
+
+class Sampler:
+    def __init__(self, name, options, known, scratch):
+        self.name, self.options, self.random = name, options, np.random.default_rng()
+        self.target, self.folder = parse_target(tasks.TARGETS[name.device]), artifact_folder(scratch)
+        matrix = None if name.op == "chain" else patterns.pattern(name.case, options.folder)
+        rule = FuseChain() if name.op == "chain" else SparseFormats()
+        family = rule.family(tasks.module(name, matrix), self.target, Options())
+        self.space, self.bench = family.space, new_bench(family.problem, name.device == "gpu")
+        self.search = ChoiceSearch(first_belief(None, self.space), int(self.random.integers(1 << 30)))
+        self.compiled, self.seen = scratch / str(name._replace(case="")), set()
+        self.compiled.touch()
+        for choice, time_us in known.items():
+            if allows(self.space, choice):
+                self.note(choice, time_us)
+
+    def note(self, choice, time_us):
+        self.seen.add(self.search.belief.kernel_of(choice))
+        self.search.note(choice, time_us)
+
+    def is_new(self, choice):
+        return allows(self.space, choice) and self.search.belief.kernel_of(choice) not in self.seen
+
+    def changes(self, count):
+        """Plans near the fastest or a start, which the model may rate too low ever to propose."""
+        times, found = self.search.belief.times_us, []
+        for _ in range(50 * count):
+            parents = sorted(times, key=times.get)[:8] if times and self.random.random() < 0.7 else self.space.starts()
+            choice = parents[self.random.integers(len(parents))]
+            knobs = {name: options for name, options in self.space.sketches[choice.sketch].items() if len(options) > 1}
+            names = self.random.permutation(list(knobs))[: self.random.integers(1, 5)]
+            choice = choice.but({str(name): int(self.random.choice(knobs[name])) for name in names})
+            if len(found) < count and self.is_new(choice):
+                found.append(choice)
+        return found
+
+    def reused(self, count):
+        """Mostly the promising ones."""
+        lines = sorted(set(self.compiled.read_text().split("\n")[:-1])) if count else []
+        choices = [choice for choice in (Choice.of(*json.loads(line)) for line in lines) if self.is_new(choice)]
+        hopes = self.search.belief.marginal(choices)[0] - 0.25 * self.random.gumbel(size=len(choices))
+        return [choices[i] for i in np.argsort(hopes)[:count]]
+
+    def binary(self, choice, is_own):
+        plan = self.space.plan(choice)
+        if self.name.op == "chain":
+            identity, lower = f"{self.name} {plan!r}", functools.partial(lower_chain, self.space.chain, plan)
+        else:
+            identity = plan_identity(self.space.product, plan)
+            lower = functools.partial(lower_plan, self.space.product, plan, gpu_architecture(self.target))
+        if not (path := self.folder / artifact_name(identity, self.target)).is_dir():
+            build_artifact(lower, self.target, path)
+        if is_own:
+            with self.compiled.open("a") as file:
+                file.write(json.dumps([choice.sketch, dict(choice.values)]) + "\n")
+        return loaded(path)
+
+    def run_round(self, until):
+        options = self.options
+        own = self.search.propose(options.proposals) + self.changes(options.changes)
+        for choice in own + self.reused(options.reused):
+            if time.monotonic() > until or not self.is_new(choice):
+                continue
+            time_us = None
+            try:
+                binary = self.binary(choice, choice in own)
+                signal.alarm(HANG_SECONDS)
+                time_us = self.bench.time_us(binary)
+                line = [str(self.name), str(self.target), choice.sketch, dict(choice.values), round(time_us, 3)]
+                os.write(1, json.dumps(line).encode() + b"\n")
+            except (BuildError, ResourceError, TuningError) as error:
+                print(self.name, self.space.plan(choice), error, file=sys.stderr)
+            signal.alarm(0)
+            self.note(choice, time_us)
+
+
+def work(names, turn, options, known, scratch, until):
+    while time.monotonic() < until:
+        with turn.get_lock():
+            mine, turn.value = turn.value, turn.value + 1
+        if mine >= len(names):
+            return
+        sampler = Sampler(names[mine], options, known.get(names[mine], {}), scratch)
+        for _ in range(options.rounds):
+            if time.monotonic() < until:
+                sampler.run_round(until)
+
+
+def expanded(case):
+    """`real`, `copies<seed>` and `generated<seed>` stand for several patterns."""
+    if (kind := case.rstrip("0123456789")) in ("copies", "generated"):
+        return getattr(patterns, kind)(int(case.removeprefix(kind)))
+    return patterns.REAL if case == "real" else [case]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", help="with the real matrices")
+    parser.add_argument("kinds", nargs="+", help="task names, less the case")
+    parser.add_argument("--cases", nargs="+", required=True)
+    for option, default in {
+        "seconds": 600,
+        "processes": 1,
+        "rounds": 3,
+        "proposals": 3,
+        "changes": 1,
+        "reused": 30,
+    }.items():
+        parser.add_argument(f"--{option}", type=int, default=default)
+    options = parser.parse_args()
+    until, cases = time.monotonic() + options.seconds, [each for case in options.cases for each in expanded(case)]
+    names = [tasks.Name.of(f"{kind} {case}") for kind in options.kinds for case in cases]
+    names = [names[i] for i in np.random.default_rng(0).permutation(len(names))]
+    known = {name: table.times_us for name, table in measurements.read().items()}
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = (names, context.Value("i"), options, known, pathlib.Path(scratch), until)
+        processes = [context.Process(target=work, args=arguments) for _ in range(options.processes)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The measurements that the pretrained model comes from: times and pattern statistics, but no matrices.
+
+    python training/measurements.py MATRIX_FOLDER [NEW.jsonl ...]
+
+This adds what collect.py printed, works out the statistics anew, and drops plans that the rules no longer have.
+"""
+
+import functools
+import json
+import lzma
+import math
+import pathlib
+import sys
+from dataclasses import dataclass
+
+import patterns
+import tasks
+
+from tvm_dsm.search.space import Choice, allows
+from tvm_dsm.sparse.logical import workload_of
+from tvm_dsm.sparse.matrix import Rows
+from tvm_dsm.sparse.statistics import Statistics
+
+FILE = pathlib.Path(__file__).with_name("measurements.json.xz")
+FORMAT = 1
+STEPS = 250  # a time is stored as its logarithm, in steps of 0.4%
+
+
+@dataclass(eq=False)
+class Table:
+    name: tasks.Name
+    target: str
+    times_us: dict
+    shape: list = None
+    answers: dict = None
+
+    @functools.cached_property
+    def space(self):
+        return tasks.stored_space(self.name, self.target, self.shape, self.answers)
+
+
+def read():
+    stored = json.loads(lzma.decompress(FILE.read_bytes()))
+    if stored["format"] != FORMAT:
+        raise SystemExit(f"{FILE} has format {stored['format']}, and this script reads {FORMAT}.")
+    choices = [
+        Choice(sketch, tuple(zip(knobs, values, strict=True)))
+        for sketch, knobs, plans in stored["choices"]
+        for values in plans
+    ]
+    tables = {}
+    for text, (target, gaps, logs) in stored["tasks"].items():
+        name, at, times = tasks.Name.of(text), 0, {}
+        for gap, log in zip(gaps, logs, strict=True):
+            times[choices[at := at + gap]] = math.exp(log / STEPS)
+        tables[name] = Table(name, target, times, *stored["patterns"].get(name.case, ()))
+    return tables
+
+
+def write(tables):
+    layouts = {}
+    for choice in {choice for table in tables for choice in table.times_us}:
+        layouts.setdefault((choice.sketch, tuple(dict(choice.values))), []).append(tuple(dict(choice.values).values()))
+    listed = [(*layout, sorted(plans)) for layout, plans in sorted(layouts.items())]
+    ordered = [Choice(sketch, tuple(zip(knobs, v, strict=True))) for sketch, knobs, plans in listed for v in plans]
+    numbers, stored = {choice: i for i, choice in enumerate(ordered)}, {}
+    for table in sorted(tables, key=lambda table: table.name):
+        at, times = zip(*sorted((numbers[choice], time) for choice, time in table.times_us.items()), strict=True)
+        gaps = [b - a for a, b in zip((0, *at), at, strict=False)]
+        stored[str(table.name)] = table.target, gaps, [round(STEPS * math.log(time)) for time in times]
+    described = {table.name.case: (table.shape, table.answers) for table in tables if table.shape}
+    whole = {"format": FORMAT, "choices": listed, "tasks": stored, "patterns": described}
+    FILE.write_bytes(lzma.compress(json.dumps(whole, separators=(",", ":"), sort_keys=True).encode()))
+
+
+def describe(tables, folder):
+    """Asks the real pattern all that the tables' plans need to know of it."""
+    source = None
+    if (name := tables[0].name).op != "chain":
+        workload = workload_of(tasks.module(name, patterns.pattern(name.case, folder)))
+        source = Statistics(Rows.of(workload.product, workload.pattern))
+    for table in tables:
+        if source:
+            table.shape, table.answers = workload.pattern.shape, source.answers
+        space = tasks.stored_space(table.name, table.target, table.shape, source)
+        space.surroundings()
+        table.times_us = {choice: time for choice, time in table.times_us.items() if allows(space, choice)}
+        for choice in table.times_us:
+            space.estimate(choice)
+
+
+def main(folder, *paths):
+    tables, by_case = read() if FILE.exists() else {}, {}
+    for line in (line for path in paths for line in pathlib.Path(path).read_text().splitlines()):
+        text, target, sketch, values, time_us = json.loads(line)
+        name = tasks.Name.of(text)
+        tables.setdefault(name, Table(name, target, {})).times_us[Choice.of(sketch, values)] = time_us
+    for name, table in tables.items():
+        by_case.setdefault(name.case, []).append(table)
+    for each in by_case.values():
+        describe(each, folder)
+    write(kept := [table for table in tables.values() if len(table.times_us) > 1])
+    print(f"{sum(len(table.times_us) for table in kept)} times of {len(kept)} tasks, {FILE.stat().st_size} bytes")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

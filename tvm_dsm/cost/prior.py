@@ -1,0 +1,79 @@
+"""What the cost model knows before a task's first trial: a family's estimate, corrected by trained rankers."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..errors import ScheduleError
+from ..search.space import Choice, Space
+from .modalities import MODALITIES, Embedding, of_choice, of_task
+from .ranker import Group, Ranker, fit
+
+Measured = tuple[Space, Mapping[Choice, float]]
+"""A task, and the microseconds of its choices."""
+
+_log = logging.getLogger("tvm_dsm")
+
+
+@dataclass(frozen=True)
+class Stage:
+    ranker: Ranker
+    versions: tuple[str, ...]
+    """Of the spaces that it was trained on. It says nothing about any other."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """Each stage corrects those before it. With none, it is the analytical estimate."""
+
+    stages: tuple[Stage, ...] = ()
+    embedding: Embedding = field(default_factory=lambda: Embedding.learn([]))
+
+    def trained(
+        self, tasks: Sequence[Measured], trees: int, modalities: Collection[str] = MODALITIES, **options: float
+    ) -> "Prior":
+        """A copy with one more stage."""
+        prior, prefixes = self, tuple(modalities)
+        if not self.stages:
+            images = (space.surroundings().images for space, _ in tasks)
+            prior = replace(self, embedding=Embedding.learn([each for each in images if each is not None]))
+        groups = []
+        for space, times in tasks:
+            common, choices = of_task(space.surroundings(), prior.embedding), list(times)
+            rows = [common | of_choice(choice, space.estimate(choice)) for choice in choices]
+            guesses = Guesser(prior, space)(choices) if prior.stages else np.log([row["program.us"] for row in rows])
+            if set(modalities) != set(MODALITIES):
+                rows = [{name: value for name, value in row.items() if name.startswith(prefixes)} for row in rows]
+            groups.append(Group(rows, np.log(list(times.values())), guesses))
+        stage = Stage(fit(groups, trees, **options), tuple(sorted({space.version for space, _ in tasks})))  # type: ignore[arg-type]
+        return replace(prior, stages=(*prior.stages, stage))
+
+
+class Guesser:
+    """A prior's log microseconds for the choices of one space: infinite for an illegal one."""
+
+    def __init__(self, prior: Prior, space: Space) -> None:
+        self._space, self._known = space, dict[Choice, float]()
+        self._rankers = [stage.ranker for stage in prior.stages if space.version in stage.versions]
+        self._common = of_task(space.surroundings(), prior.embedding) if self._rankers else {}
+        self.is_trained = bool(self._rankers)
+        if prior.stages and not self._rankers:
+            _log.info("The cost model was not trained on the space %s, and starts from its estimates.", space.version)
+
+    def __call__(self, choices: Sequence[Choice]) -> np.ndarray:
+        estimates = {}
+        for choice in choices:
+            if choice not in self._known and choice not in estimates:
+                try:
+                    estimates[choice] = self._space.estimate(choice)
+                except ScheduleError:
+                    self._known[choice] = math.inf
+        logs = np.log([estimate.time_us for estimate in estimates.values()])
+        if estimates and self._rankers:
+            rows = [of_choice(*each) for each in estimates.items()]
+            logs += sum(ranker.predict(rows, self._common) for ranker in self._rankers)
+        self._known.update(zip(estimates, logs.tolist(), strict=True))
+        return np.array([self._known[choice] for choice in choices])

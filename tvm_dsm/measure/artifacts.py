@@ -1,0 +1,63 @@
+"""Built candidates in the cache folder, so that no run builds what another has."""
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import tvm
+from tvm.target import Target
+
+from ..folders import cache_folder
+from ..lower import binary
+from ..lower.host import Program
+
+MAX_ARTIFACTS = 20_000
+_GENERATORS = ("dataflow", "lower", "runtime", "sparse")
+
+
+def artifact_folder(fallback: Path) -> Path:
+    """Past the limit, the older half goes. `fallback` serves when the cache cannot be written."""
+    folder = cache_folder() / "candidates"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if len(names := os.listdir(folder)) > MAX_ARTIFACTS:
+            for path in sorted((folder / name for name in names), key=os.path.getmtime)[: len(names) // 2]:
+                shutil.rmtree(path, ignore_errors=True)
+    except OSError:
+        return fallback
+    return folder if os.access(folder, os.W_OK) else fallback
+
+
+def artifact_name(identity: str, target: Target) -> str:
+    return hashlib.sha256(f"{_generator()} {target} {identity}".encode()).hexdigest()[:32]
+
+
+def build_artifact(lower: Callable[[], Program], target: Target, path: Path) -> None:
+    """The folder appears whole, or not at all."""
+    # The bench's arrays are right by construction, and the checks are most of the host code to compile.
+    with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        built = binary.generate(lower(), target)
+    with tempfile.TemporaryDirectory(dir=path.parent) as beside:
+        binary.stash(built, Path(beside, "built"))
+        try:
+            Path(beside, "built").rename(path)
+        except OSError:
+            if not path.is_dir():  # or else another process was faster
+                raise
+
+
+@functools.cache
+def _generator() -> str:
+    """Changes with any code that a candidate is made by."""
+    digest = hashlib.sha256(tvm.__version__.encode())
+    for package in importlib.metadata.distributions(name="nvidia-cuda-nvrtc"):
+        digest.update(package.version.encode())
+    for folder in _GENERATORS:
+        for path in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

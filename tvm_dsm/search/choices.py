@@ -1,0 +1,121 @@
+"""The search of a `Space`. It walks over choices, with no scheduling."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from ..cost.belief import Belief
+from .annealer import Annealer
+from .space import Choice
+
+_WALKERS, _FIRST_STEPS, _STEPS = 32, 50, 24
+_PARENTS = 6
+_SHORTLIST, _PER_SKETCH = 400, 24
+_OPTIMISM = 1.5  # standard deviations
+_FEWEST_TRIALS, _PATIENCE = 24, 16
+_WORTHWHILE = 0.004  # the expected gain of the best next trial, in log time
+
+
+class ChoiceSearch:
+    def __init__(self, belief: Belief, seed: int, hints: Sequence[Choice] = (), learns: bool = True) -> None:
+        """The first few `hints` are proposed before anything else."""
+        self.belief, self._space, self._random = belief, belief.space, np.random.default_rng(seed)
+        self._annealer, self._hints = Annealer(self, self._random, learns), list(hints[:_PARENTS])
+        self._tried: set[Hashable] = set()
+        self._found: dict[Choice, float] = {}
+        self._bests: list[float] = []
+        self.expected_gain = math.inf
+        """Of the most promising choice that the last `propose` saw."""
+
+    def places(self, state: Choice) -> list[tuple[str, float]]:
+        knobs = self._space.sketches[state.sketch]
+        return [(n, knobs[n].index(v) / (len(knobs[n]) - 1)) for n, v in state.values if len(knobs[n]) > 1]
+
+    def moved(self, state: Choice, name: str, step: int) -> Choice | None:
+        options, values = self._space.sketches[state.sketch][name], dict(state.values)
+        at = options.index(values[name]) + step
+        return Choice.of(state.sketch, values | {name: options[at]}) if 0 <= at < len(options) else None
+
+    def costs(self, states: Sequence[Choice]) -> np.ndarray:
+        mean, deviation = self.belief.marginal(states)
+        return mean - deviation
+
+    def note(self, choice: Choice, time_us: float | None) -> None:
+        """This choice is never proposed again, nor one that gives the same kernel."""
+        self._tried.add(self.belief.kernel_of(choice))
+        if time_us:
+            self.belief.times_us[choice] = time_us
+        self._bests.append(min([time_us or math.inf, *self._bests[-1:]]))
+
+    def is_settled(self) -> bool:
+        """Whether the latest trials gained under 1%, and the next ones promise little."""
+        stalled = len(self._bests) >= _FEWEST_TRIALS and self._bests[-1] > 0.99 * self._bests[-1 - _PATIENCE]
+        return stalled and self.expected_gain < _WORTHWHILE
+
+    def propose(self, count: int) -> list[Choice]:
+        """Each pick is the most promising one, given that those before it will have been measured."""
+        if not (choices := self._shortlist()):
+            return []
+        mean, covariance = self.belief.joint(choices)
+        variance, explained = np.diag(covariance).copy(), np.zeros((count, len(choices)))
+        self.expected_gain = self._best_gain(mean, variance)
+        hinted, picked = [choice in self._hints for choice in choices], list[int]()
+        for n in range(min(count, len(choices))):
+            spread = np.sqrt(np.maximum(variance, 1e-9))
+            hope = mean - (_OPTIMISM if n % 4 else 0) * spread
+            hope[hinted], hope[picked] = -np.inf, np.inf
+            picked.append(best := int(hope.argmin()))
+            total = math.hypot(spread[best], self.belief.noise)
+            explained[n] = (covariance[best] - explained[:, best] @ explained) / total
+            variance -= explained[n] ** 2
+        return [choices[i] for i in picked]
+
+    def _best_gain(self, mean: np.ndarray, variance: np.ndarray) -> float:
+        if not (times := self.belief.times_us):
+            return math.inf
+        spread = np.sqrt(np.maximum(variance, 1e-9))
+        ahead = (math.log(min(times.values())) - mean) / spread
+        chance = np.array([math.erfc(-each / 2**0.5) / 2 for each in ahead])
+        return float((spread * (ahead * chance + np.exp(-(ahead**2) / 2) / (2 * math.pi) ** 0.5)).max())
+
+    def _shortlist(self) -> list[Choice]:
+        times, is_first = self.belief.times_us, not self._found
+        parents = sorted(times, key=times.__getitem__)[:_PARENTS]
+        known = [*self._space.starts(), *self._hints] if is_first else self._leaders(_SHORTLIST)
+        known = list(dict.fromkeys([*known, *parents, *self._crosses(parents)]))
+        self._found = {c: cost for c, cost in zip(known, self.costs(known).tolist(), strict=True) if cost < math.inf}
+        starts = [*parents, *self._varied(self._leaders(_SHORTLIST), _WALKERS - len(parents))]
+        self._found |= self._annealer.explore(starts, _FIRST_STEPS if is_first else _STEPS)
+        distinct: dict[Hashable, Choice] = {}
+        for choice in (*self._hints, *self._leaders(_SHORTLIST + len(self._tried))):
+            if (kernel := self.belief.kernel_of(choice)) not in self._tried:
+                distinct.setdefault(kernel, choice)
+        return list(distinct.values())
+
+    def _leaders(self, count: int) -> list[Choice]:
+        """The best choices that were found, and the best few of each sketch."""
+        counts, kept = Counter[str](), []
+        for rank, choice in enumerate(sorted(self._found, key=self._found.__getitem__)):
+            counts[choice.sketch] += 1
+            if rank < count or counts[choice.sketch] <= _PER_SKETCH:
+                kept.append(choice)
+        return kept
+
+    def _varied(self, ranked: list[Choice], count: int) -> list[Choice]:
+        """Each choice of a sketch handicaps the next, so that the walkers do not all start on one hill."""
+        counts, handicapped = Counter[str](), {}
+        for choice in ranked:
+            handicapped[choice] = self._found[choice] + 0.04 * counts[choice.sketch] + 0.05 * self._random.random()
+            counts[choice.sketch] += 1
+        return sorted(ranked, key=handicapped.__getitem__)[:count]
+
+    def _crosses(self, parents: list[Choice]) -> list[Choice]:
+        """The first part of one, and the rest of another. Knobs of a part share a prefix, as in up.rows."""
+        found = []
+        for a in parents:
+            first = a.values[0][0].rpartition(".")[0]
+            part = {name: value for name, value in a.values if name.rpartition(".")[0] == first}
+            found += [b.but(part) for b in parents if b.sketch == a.sketch]
+        return found
