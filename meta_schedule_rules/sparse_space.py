@@ -151,7 +151,7 @@ def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, .
         formats["bcsr"] = tiled | blocks | ({"bucket": ordered["bucket"]} if "lanes" in loops else {})
         if not product.lane_index:
             formats["bcsr+diagonals"] = formats["bcsr"] | {
-                "rows": (4, 8, 16, 32),
+                "rows": (4, 8, 16, 32) if "lanes" in loops else (4, 8, 16, 32, 64),
                 "cols": (1,),
                 "fill": (1, 15, 30, 60),
                 "skew": (1,),

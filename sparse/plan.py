@@ -26,7 +26,7 @@ throughout the matrix, or throughout a tile."""
 
 PADDED = ("ell", "sell", "bcsr")
 WARP, WARPGROUP = 32, 128
-_MAX_TILE_ROWS = 32
+_MAX_TILE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
         "Diagonal blocks have one column, and a fill for those at the edges": plan.skew
         and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
         "Only BCSR has columns and a fill": plan.format != "bcsr" and (plan.cols > 1 or plan.fill),
-        f"A tile has at most {_MAX_TILE_ROWS} rows and columns": not (sampled or plan.tensor_cores)
+        f"A tile has at most {_MAX_TILE_ROWS} rows and columns": not sampled
         and max(plan.rows, plan.cols) > _MAX_TILE_ROWS,
         "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,
         "Streaming stores need whole vectors of an output's last axis": plan.stream

@@ -1,6 +1,6 @@
 """Times many plans of many tasks on this machine, and prints a line for each. measurements.py stores those.
 
-    python training/collect.py MATRIX_FOLDER "gpu SpMM float32 256" "gpu SpMV float32 1" --cases real copies0 > new.jsonl
+    python training/collect.py MATRIX_FOLDER "gpu SpMM float32 256" "gpu SpMV float32 1" --cases real > new.jsonl
     python training/collect.py . "gpu chain" --cases G4 S2@16 --proposals 16 --reused 0 >> new.jsonl
 
 In each round a task takes the tuner's proposals, random changes to its fastest plans, and plans that other tasks

@@ -155,9 +155,9 @@ class _Task:
             time_us, ours = best.time_us, recorded(best.trace) is not None
         elif self.family:
             belief = first_belief(model, self.family.space)
-            (choice,) = ChoiceSearch(belief, seed).propose(1)
-            sch, ours = apply(belief.space, choice, sch), True
-            time_us = max(math.exp(belief.guess([choice])[0]), self.family.floor_us or 0)
+            (pick,) = ChoiceSearch(belief, seed).propose(1)
+            sch, ours = apply(belief.space, pick, sch), True
+            time_us = max(math.exp(belief.guess([pick])[0]), self.family.floor_us or 0)
         else:
             return self.fallback(store)
         plan, traffic = self.family.describe(entry(sch.mod)) if self.family and ours else (None, None)

@@ -36,7 +36,7 @@ class Belief:
         """The mean and the standard deviation of each log time. An illegal choice has an infinite mean."""
         mean, deviation = self.guess(choices), np.zeros(len(choices))
         if self.times_us and len(legal := np.flatnonzero(np.isfinite(mean))):
-            chosen = [choices[i] for i in legal]
+            chosen = [choices[i] for i in legal.tolist()]
             shift, explained = self._correction(chosen)
             variance = _OVERALL**2 + 1.5 * self._per_part**2 * np.array([len(self._features(c)) for c in chosen])
             mean[legal] += shift

@@ -87,11 +87,10 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
         self._reranks = shared is None and self._model is not None
         search = ChoiceSearch(shared or first_belief(None, task.space), self._seed, task.hints)
         stored = self._stored(database) if task.past is None else ()
-        past = task.past or {allowed_choice(task.space, trace): time_us for trace, time_us in stored}
+        past = task.past or {choice: us for trace, us in stored if (choice := allowed_choice(task.space, trace))}
         # The slowest first, so that the records' order does not look like a search that has stalled.
         for choice, time_us in sorted(past.items(), key=lambda pair: -(pair[1] or np.inf)):
-            if choice:
-                search.note(choice, time_us)
+            search.note(choice, time_us)
         return search
 
     def _stored(self, database: Any) -> list[tuple[Trace, float | None]]:

@@ -74,7 +74,7 @@ class TraceSearch:
     def _drawn(self, count: int) -> list[int]:
         found: dict[int, None] = {}
         for _ in range(count * _ATTEMPTS):
-            state = self._state(Trace(self._spaces[self._random.integers(len(self._spaces))].insts, {}))
+            state = self._state(Trace(self._spaces[int(self._random.integers(len(self._spaces)))].insts, {}))
             if state is not None and state not in self._times_us:
                 found[state] = None
             if len(found) == count:
