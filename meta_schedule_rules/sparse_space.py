@@ -179,7 +179,7 @@ def _gpu_loops(product: Product, architecture: str) -> dict[str, tuple[int, ...]
     loops = {
         "vector": upto(_POWERS, widest)[-2:],
         "lanes": upto(_POWERS[:6], vectors)[-4:],
-        "repeat": upto((1, 2, 4), vectors / 8) if product.reduction else (1,),
+        "repeat": upto((1, 2, 4, 8), vectors / 8) if product.reduction else (1,),
         "unroll": (1, 2, 4, 8),
         "threads": (64, 128, 256, 512),
         "sharers": _POWERS[:7],

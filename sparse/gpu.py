@@ -1,25 +1,22 @@
 """A sparse product on a GPU. One launch covers every length bucket, the longest rows first."""
 
 import functools
-import math
-from collections.abc import Iterator
 
 from tvm import tirx
-from tvm.script import tirx as T
 
 from tvm_dsm.dataflow.expressions import cast
 from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import all_of, equal, u32
+from tvm_dsm.lower.emit import all_of, equal
 from tvm_dsm.lower.host import DEPENDENT_LAUNCH, Program
 from tvm_dsm.schedule.nest import Buffer, Expr
 from tvm_dsm.target import HOPPER
 
+from .joining import Joiner, across_warp
 from .physical import Function
 from .pieces import Piece
 from .plan import WARP, WARPGROUP, Part, mma_strip, parts
 from .tensor_cores import WarpTile
-from .terms import IN_TIR
 from .tiles import Share, Strip, Tile
 from .warpgroups import WarpgroupTile
 
@@ -38,10 +35,9 @@ def lower_for_gpu(function: Function) -> Program:
         cta.release_next_launch()
     if sampled:
         _run_pieces(function, cta)
-    joiner = _Joiner(function, cta)
     for (number, part), first, last in zip(everything, firsts, firsts[1:], strict=False):
         with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
-            _run_part(function, cta, joiner, part, number, cta.in_grid["all"] - first)
+            _run_part(function, cta, part, number, cta.in_grid["all"] - first)
     _wait(function, cta)  # also for a CTA with no work: our end must imply the end of the launch before
     function.host.add(cta.finish(1))
     return function.program(DEPENDENT_LAUNCH if function.architecture == HOPPER else {})
@@ -79,7 +75,7 @@ def _clusters(function: Function, part: Part, number: int) -> Expr:
     return ceil_div_expr(function.number(f"{number}.tiles"), _tiles_per_cluster(part)) * _strips(function, part)
 
 
-def _run_part(function: Function, cta: Cta, joiner: "_Joiner", part: Part, number: int, cluster: Expr) -> None:
+def _run_part(function: Function, cta: Cta, part: Part, number: int, cluster: Expr) -> None:
     """A CTA has neighbouring tiles and one strip, so that the rows that they share stay in L1."""
     plan, strips, tiles = part.plan, _strips(function, part), function.number(f"{number}.tiles")
     across = ceil_div(function.product.width, _strip_width(part))
@@ -92,6 +88,7 @@ def _run_part(function: Function, cta: Cta, joiner: "_Joiner", part: Part, numbe
     first, batch = tirx.truncmod(strip, across) * _strip_width(part), tirx.truncdiv(strip, across)
     # A thread beyond the last tile repeats that one, since it must still meet the others at their barriers.
     mine = cta.let("mine", tirx.min(tile, tiles - 1))
+    joiner = Joiner(cta, plan, function.product)
     if plan.tensor_cores:
         kind = WarpgroupTile if plan.lanes == WARPGROUP else WarpTile
         work: Tile = kind(function, cta, part, number, mine, first, batch)
@@ -104,8 +101,7 @@ def _run_part(function: Function, cta: Cta, joiner: "_Joiner", part: Part, numbe
     work.prefetch(share)
     _start_on_operands(function, cta)
     work.reduce(share)
-    joiner.join(work)
-    with cta.when(all_of(tile < tiles, equal(share.me, 0))):
+    with cta.when(all_of(tile < tiles, joiner.join(work, share))):
         work.finish(functools.partial(_store_vector, function, cta))
 
 
@@ -130,81 +126,11 @@ def _run_pieces(function: Function, cta: Cta) -> None:
         end = cta.let("end", tirx.Select(number < tiles, piece.end, piece.start))
         steps = cta.registers("steps", 1, "int32")
         cta.store(steps, 0, ceil_div_expr(end - piece.start, plan.sharers * plan.unroll))
-        _across_warp(cta, steps, "max", group, WARP)
+        across_warp(cta, steps, "max", group, WARP)
         _start_on_operands(function, cta)
         piece.hold_row()
         with cta.loop_of(tirx.ForKind.SERIAL, "step", cta.let("count", steps[0])) as step:
             first = piece.start + (step * plan.sharers + cta.thread % group // plan.lanes) * plan.unroll
             positions = [cta.let("p", tirx.min(first + n, piece.end - 1)) for n in range(plan.unroll)]
             stores = [all_of(first + n < end, equal(lane, n % plan.lanes)) for n in range(plan.unroll)]
-            piece.entries(positions, stores, lambda totals: _across_warp(cta, totals, "sum", 1, plan.lanes))
-
-
-def _across_warp(cta: Cta, values: Buffer, op: str, distance: int, end: int) -> None:
-    """Combines the lanes whose numbers differ by `distance`, twice that, and so on below `end`."""
-    while distance < end:
-        with cta.loop("i", int(values.shape[0]), unroll=True) as i:
-            cta.store(values, i, IN_TIR[op](values[i], cta.from_lane_across(values[i], distance)))
-        distance *= 2
-
-
-class _Joiner:
-    """Brings a tile's sums to its first sharer, in a fixed order: by shuffles, shared memory, and then DSM."""
-
-    def __init__(self, function: Function, cta: Cta) -> None:
-        self._cta = cta
-        self._size = 8 if function.product.sum_dtype == "float64" else 4
-
-    def join(self, work: Tile) -> None:
-        cta, plan, op = self._cta, work.plan, work.reduction.op
-        group = plan.lanes * plan.sharers
-        _across_warp(cta, work.sums, op, plan.lanes, min(group, WARP))
-        unit = max(plan.lanes, WARP)
-        if group <= unit:
-            return
-        units, holds = min(group, plan.threads) // unit, cta.thread % unit < plan.lanes
-        per_unit = work.count * plan.lanes * self._size
-        cta.shared_bytes = max(cta.shared_bytes, plan.threads // unit * per_unit)  # a CTA runs only one part
-        mine = cta.shared + cta.thread // unit * per_unit + cta.thread % unit * self._size * self._vector(work)
-        leads = all_of(holds, equal(cta.thread // unit % units, 0))
-        if units > 1:
-            self._free_memory(work)
-            with cta.when(all_of(holds, tirx.Not(leads))):
-                self._put(work, mine)
-            cta.do(T.cuda.cta_sync())
-            with cta.when(leads), cta.loop("unit", units, start=1) as other:
-                self._add(work, "shared", u32(mine + other * per_unit))
-        if group > plan.threads:
-            with cta.when(all_of(leads, cta.rank > 0)):
-                self._put(work, mine)
-            cta.do(T.cuda.cluster_sync())
-            with cta.when(all_of(leads, equal(cta.rank, 0))), cta.loop("peer", plan.cluster, start=1) as peer:
-                self._add(work, "shared::cluster", cta.at_peer(mine, peer))
-            cta.do(T.cuda.cluster_sync())  # the first CTA may still be reading ours
-
-    def _free_memory(self, work: Tile) -> None:
-        """The sums go where other warpgroups may still have gathered rows."""
-        if work.plan.lanes == WARPGROUP:
-            self._cta.do(T.cuda.cta_sync())
-
-    def _vector(self, work: Tile) -> int:
-        return math.gcd(work.count, 16 // self._size)
-
-    def _pieces(self, work: Tile, address: Expr) -> Iterator[tuple[str, list[Expr], Expr]]:
-        """Iterating over it emits a loop over the sums' vectors: their PTX type, their indices and their address."""
-        vector = self._vector(work)
-        with self._cta.loop("i", work.count // vector, unroll=True) as i:
-            kind = f"v{vector}." * (vector > 1) + f"f{8 * self._size}"
-            offset = i * vector * work.plan.lanes * self._size
-            yield kind, [i * vector + v for v in range(vector)], u32(address) + u32(offset)
-
-    def _put(self, work: Tile, address: Expr) -> None:
-        for kind, indices, where in self._pieces(work, address):
-            self._cta.ptx(f"st.shared.{kind}", where, *(work.sums[i] for i in indices))
-
-    def _add(self, work: Tile, space: str, address: Expr) -> None:
-        cta, other = self._cta, self._cta.registers("other", self._vector(work), work.product.sum_dtype)
-        for kind, indices, where in self._pieces(work, address):
-            cta.ptx(f"ld.{space}.{kind}", *(other[v] for v in range(len(indices))), where)
-            for v, i in enumerate(indices):
-                cta.store(work.sums, i, IN_TIR[work.reduction.op](work.sums[i], other[v]))
+            piece.entries(positions, stores, lambda totals: across_warp(cta, totals, "sum", 1, plan.lanes))

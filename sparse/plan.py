@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from tvm_dsm.dataflow.footprint import BARRIER_BYTES
 from tvm_dsm.errors import ScheduleError
+from tvm_dsm.hardware import H100
 
 from .notation import Access, Apply
 from .product import Product
@@ -140,6 +142,11 @@ def mma_strip(plan: Plan) -> int:
     return 8 * plan.vector * plan.repeat
 
 
+def inbox_bytes(plan: Plan) -> int:
+    """Where a CTA receives its share of a warpgroup's tile from each of the cluster's CTAs."""
+    return max(4, plan.cluster) * 16 * mma_strip(plan) * 4 if plan.lanes == WARPGROUP and plan.cluster > 1 else 0
+
+
 def check(product: Product, plan: Plan, architecture: str | None) -> None:
     """Raises ScheduleError if the plan cannot run this product."""
     sampled, itemsize = product.reduction is None, product.itemsize
@@ -208,7 +215,10 @@ def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, obj
             else plan.threads < WARPGROUP or group != plan.threads * plan.cluster,
             "A warpgroup's sums and blocks fit in its registers": plan.repeat > 4
             or 32 * plan.repeat + 5 * plan.unroll + 48 > min(255, 65536 // plan.threads),
-            "The gathered rows fit in shared memory": plan.threads * plan.repeat * plan.unroll > 14 << 10,
+            "The gathered rows fit in shared memory": inbox_bytes(plan)
+            + BARRIER_BYTES
+            + 16 * plan.threads * plan.repeat * max(8, plan.unroll)
+            > H100.shared_per_cta,
         }
     return rules | {
         "A row has at most 32 lanes": plan.lanes > WARP,

@@ -73,7 +73,7 @@ def test_padding_never_meets_an_infinity(target, name):
 GPU_PARTS = {
     "tensor cores, float16": ("float16", {"tensor_cores": 1, "lanes": 32}, "mma.sync.aligned.m16n8k16"),
     "warpgroups": ("float16", {"lanes": 128, "cluster": 1}, "wgmma.mma_async"),
-    "warpgroups in a cluster": ("float16", {"lanes": 128, "cluster": [2, 4, 8]}, "ld.shared::cluster"),
+    "warpgroups in a cluster": ("float16", {"lanes": 128, "cluster": [2, 4, 8]}, "st.async"),
     "tensor cores, float32": ("float32", {"tensor_cores": 1}, "mma.sync.aligned.m16n8k8"),
     "long rows through DSM": ("float32", {"format": "csr", "cluster": 4, "bucket": 2}, "ld.shared::cluster"),
 }

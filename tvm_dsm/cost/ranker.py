@@ -1,5 +1,6 @@
 """Boosted trees that rank the candidates of each task, over features with names."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,7 +67,17 @@ def fit(groups: Sequence[Group], trees: int, seed: int = 0, threads: int = 1, **
 
     settings = _TREES | {"base_score": 0.0, "max_bin": 64, "seed": seed, "nthread": threads} | options
     data = xgboost.DMatrix(_matrix(names, rows, {}), nthread=threads)
-    return Ranker.from_bytes(names, bytes(xgboost.train(settings, data, trees, obj=gradients).save_raw("ubj")))
+    return Ranker.from_bytes(names, _slim(xgboost.train(settings, data, trees, obj=gradients).save_raw("json")))
+
+
+def _slim(stored: bytearray) -> bytes:
+    """Without the training's statistics, and with leaves to 0.02%, the trees pack into a third of the bytes."""
+    model = json.loads(stored)
+    for tree in model["learner"]["gradient_booster"]["model"]["trees"]:
+        tree |= {name: [0.0] * len(tree[name]) for name in ("base_weights", "loss_changes", "sum_hessian")}
+        nodes = zip(tree["split_conditions"], tree["left_children"], strict=True)
+        tree["split_conditions"] = [value if child >= 0 else round(value * 4096) / 4096 for value, child in nodes]
+    return json.dumps(model, separators=(",", ":")).encode()
 
 
 def _matrix(names: Sequence[str], rows: Sequence[Row], common: Row) -> np.ndarray:

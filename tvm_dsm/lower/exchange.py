@@ -11,7 +11,7 @@ from .mma import Sums
 from .roles import Consumers
 from .tile import Tile
 
-_SEND = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+SEND = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
 _SEND_TILE = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
 _LARGE_EXCHANGE = 32 << 10  # bytes
 
@@ -62,7 +62,7 @@ class _Inbox:
         with cta.otherwise():
             remote, signal = cta.at_peer(mine, self.group.rank(member)), self.mailbox.signal_at(member)
             for slot, quad in quads:
-                cta.ptx(_SEND, remote + u32(slot * self.slot_bytes), *quad, signal)
+                cta.ptx(SEND, remote + u32(slot * self.slot_bytes), *quad, signal)
 
     def add_up(self, into: Buffer, first: Expr, senders: range, slot: Expr) -> None:
         """Always in the senders' order, so that every run gives the same bits."""

@@ -1,0 +1,109 @@
+"""Adds up the sums of a tile's sharers, in a fixed order: by shuffles, shared memory, and then DSM."""
+
+import math
+from collections.abc import Iterator
+
+from tvm import tirx
+from tvm.script import tirx as T
+
+from tvm_dsm.lower.cta import Cta
+from tvm_dsm.lower.emit import all_of, equal, u32
+from tvm_dsm.lower.exchange import SEND
+from tvm_dsm.schedule.nest import Buffer, Expr
+
+from .plan import WARP, WARPGROUP, Plan, inbox_bytes
+from .product import Product
+from .terms import IN_TIR
+from .tiles import Share, Tile
+
+_WARPS = WARPGROUP // WARP
+
+
+def across_warp(cta: Cta, values: Buffer, op: str, distance: int, end: int) -> None:
+    """Combines the lanes whose numbers differ by `distance`, twice that, and so on below `end`."""
+    while distance < end:
+        with cta.loop("i", int(values.shape[0]), unroll=True) as i:
+            cta.store(values, i, IN_TIR[op](values[i], cta.from_lane_across(values[i], distance)))
+        distance *= 2
+
+
+class Joiner:
+    def __init__(self, cta: Cta, plan: Plan, product: Product) -> None:
+        """Make it before the tile takes shared memory, and before the wait for the launch ahead."""
+        self._cta, self._size, self._base = cta, 8 if product.sum_dtype == "float64" else 4, 0
+        if inbox_bytes(plan):
+            self._arrived, self._inbox = cta.barriers(1), cta.allocate(inbox_bytes(plan))
+            self._base = cta.shared_bytes
+            cta.start()
+
+    def join(self, work: Tile, share: Share) -> Expr | bool:
+        """Returns whether this thread ends with whole sums."""
+        cta, plan = self._cta, work.plan
+        group, unit = plan.lanes * plan.sharers, max(plan.lanes, WARP)
+        across_warp(cta, work.sums, work.reduction.op, plan.lanes, min(group, WARP))
+        if group <= unit:
+            return equal(share.me, 0)
+        units, holds = min(group, plan.threads) // unit, cta.thread % unit < plan.lanes
+        per_unit, vector_bytes = work.count * plan.lanes * self._size, self._size * self._vector(work)
+        # A CTA runs only one part, so the parts share this memory.
+        cta.shared_bytes = max(cta.shared_bytes, self._base + plan.threads // unit * per_unit)
+        mine = cta.shared + self._base + cta.thread // unit * per_unit + cta.thread % unit * vector_bytes
+        leads = all_of(holds, equal(cta.thread // unit % units, 0))
+        if units > 1:
+            if plan.lanes == WARPGROUP:  # another may still have gathered rows there
+                cta.do(T.cuda.cta_sync())
+            with cta.when(all_of(holds, tirx.Not(leads))):
+                self._put(work, mine)
+            cta.do(T.cuda.cta_sync())
+            with cta.when(leads), cta.loop("unit", units, start=1) as other:
+                self._add(work, "shared", mine + other * per_unit, plan.lanes)
+        if inbox_bytes(plan):
+            return self._scatter(work, leads)
+        if group > plan.threads:
+            with cta.when(all_of(leads, cta.rank > 0)):
+                self._put(work, mine)
+            cta.do(T.cuda.cluster_sync())
+            with cta.when(all_of(leads, equal(cta.rank, 0))), cta.loop("peer", plan.cluster, start=1) as peer:
+                self._add(work, "shared::cluster", cta.at_peer(mine, peer), plan.lanes)
+            cta.do(T.cuda.cluster_sync())  # the first CTA may still be reading ours
+        return equal(share.me, 0)
+
+    def _scatter(self, work: Tile, leads: Expr) -> Expr | bool:
+        """A warpgroup's tile is too large for one CTA to take in, so each warp's rows go to another."""
+        cta, cluster = self._cta, work.plan.cluster
+        warp, per_warp, owned = cta.thread // WARP, work.count * WARP * self._size, max(1, _WARPS // cluster)
+        slot, owns = self._inbox + warp // cluster * per_warp + cta.lane * 16, equal(warp % cluster, cta.rank)
+        with cta.when(all_of(leads, tirx.Not(owns))):
+            barrier = cta.at_peer(self._arrived.address(), warp % cluster)
+            theirs = cta.at_peer(slot + cta.rank * owned * per_warp, warp % cluster)
+            for _, indices, where in self._pieces(work, theirs, WARP):
+                cta.ptx(SEND, where, *(work.sums[i] for i in indices), barrier)
+        with cta.when(all_of(leads, owns)):
+            with cta.when(equal(cta.thread, cta.rank * WARP)):
+                self._arrived.expect(0, (cluster - 1) * owned * per_warp)
+            self._arrived.wait(0, 0, for_peers=True)
+            with cta.loop("peer", cluster, start=1, unroll=True) as peer:
+                self._add(work, "shared", slot + (cta.rank + peer) % cluster * owned * per_warp, WARP)
+        return all_of(leads, owns)
+
+    def _vector(self, work: Tile) -> int:
+        return math.gcd(work.count, 16 // self._size)
+
+    def _pieces(self, work: Tile, address: Expr, lanes: int) -> Iterator[tuple[str, list[Expr], Expr]]:
+        """Iterating over it emits a loop over the sums' vectors: their PTX type, their indices and their address."""
+        vector = self._vector(work)
+        with self._cta.loop("i", work.count // vector, unroll=True) as i:
+            kind = f"v{vector}." * (vector > 1) + f"f{8 * self._size}"
+            offset = i * vector * lanes * self._size
+            yield kind, [i * vector + v for v in range(vector)], u32(address) + u32(offset)
+
+    def _put(self, work: Tile, address: Expr) -> None:
+        for kind, indices, where in self._pieces(work, address, work.plan.lanes):
+            self._cta.ptx(f"st.shared.{kind}", where, *(work.sums[i] for i in indices))
+
+    def _add(self, work: Tile, space: str, address: Expr, lanes: int) -> None:
+        cta, other = self._cta, self._cta.registers("other", self._vector(work), work.product.sum_dtype)
+        for kind, indices, where in self._pieces(work, address, lanes):
+            cta.ptx(f"ld.{space}.{kind}", *(other[v] for v in range(len(indices))), where)
+            for v, i in enumerate(indices):
+                cta.store(work.sums, i, IN_TIR[work.reduction.op](work.sums[i], other[v]))

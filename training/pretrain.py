@@ -1,0 +1,44 @@
+"""Trains the cost model that ships in the wheel, from the stored measurements. It needs no GPU.
+
+    python training/pretrain.py
+
+The real matrices themselves are left out, so that they stay a test. Their augmented copies are in.
+"""
+
+import hashlib
+
+import measurements
+import patterns
+
+from tvm_dsm.cost import storage
+from tvm_dsm.cost.modalities import of_choice
+from tvm_dsm.cost.model import PRETRAINED
+from tvm_dsm.cost.prior import Prior
+
+TREES = 500
+
+
+def training_set(tables):
+    return [table for table in tables if table.name.case not in patterns.REAL]
+
+
+def train(tables, trees=TREES, **options):
+    return Prior().trained([(table.space, table.times_us) for table in tables], trees, **options)
+
+
+def fingerprint(tables):
+    """Changes with the measurements, a space's version or knobs, and what the model is told about a plan."""
+    digest = hashlib.sha256()
+    for table in tables:
+        space, choices = table.space, list(table.times_us)
+        rows = [of_choice(choice, space.estimate(choice)) for choice in choices[:: 1 + len(choices) // 4]]
+        rows += [space.surroundings().pattern, space.surroundings().hardware]
+        rounded = [{name: f"{value:.3g}" for name, value in row.items()} for row in rows]
+        digest.update(repr((str(table.name), len(choices), space.version, space.sketches, rounded)).encode())
+    return digest.hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    everything = training_set(measurements.read().values())
+    storage.write(PRETRAINED, train(everything, threads=2), {"fingerprint": fingerprint(everything)})
+    print(f"{PRETRAINED.name}: {PRETRAINED.stat().st_size} bytes")
