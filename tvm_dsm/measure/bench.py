@@ -61,13 +61,17 @@ class Bench:
         threads.run(function, *self._arrays)
         self._verify(binary)
         times: list[float] = []
-        spent = 0.0
-        while len(times) < 3 or (spent < _CPU_SECONDS * (5 if len(times) < _REPLAYS else 1) and len(times) < 200):
-            start = time.perf_counter()
-            function(*self._arrays)
-            times.append(time.perf_counter() - start)
-            spent += times[-1]
+        threads.run(_time_calls, functools.partial(function, *self._arrays), times)  # on the thread that has the pool
         return 1e6 * statistics.quantiles(times, method="inclusive")[0]
+
+
+def _time_calls(call: Callable[[], Any], times: list[float]) -> None:
+    spent = 0.0
+    while len(times) < 3 or (spent < _CPU_SECONDS * (5 if len(times) < _REPLAYS else 1) and len(times) < _MOST_CALLS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+        spent += times[-1]
 
 
 class GpuBench(Bench):
