@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from ..cost.belief import Belief
 from .annealer import Annealer
 from .space import Choice
 
-_WALKERS, _FIRST_STEPS, _STEPS = 32, 50, 24
 _PARENTS = 6
 _SHORTLIST, _PER_SKETCH = 400, 24
 _OPTIMISM = 1.5  # standard deviations
@@ -18,11 +18,24 @@ _FEWEST_TRIALS, _PATIENCE = 24, 16
 _WORTHWHILE = 0.004  # the expected gain of the best next trial, in log time
 
 
+class Effort(NamedTuple):
+    walkers: int = 32
+    first_steps: int = 50
+    steps: int = 24
+    """In each round after the first."""
+    learns: bool = True
+    """Whether the Q-network proposes the moves."""
+
+
+_USUAL = Effort()
+
+
 class ChoiceSearch:
-    def __init__(self, belief: Belief, seed: int, hints: Sequence[Choice] = (), learns: bool = True) -> None:
+    def __init__(self, belief: Belief, seed: int, hints: Sequence[Choice] = (), effort: Effort = _USUAL) -> None:
         """The first few `hints` are proposed before anything else."""
         self.belief, self._space, self._random = belief, belief.space, np.random.default_rng(seed)
-        self._annealer, self._hints = Annealer(self, self._random, learns), list(hints[:_PARENTS])
+        self._annealer, self._hints = Annealer(self, self._random, effort.learns), list(hints[:_PARENTS])
+        self._effort = effort
         self._tried: set[Hashable] = set()
         self._found: dict[Choice, float] = {}
         self._bests: list[float] = []
@@ -41,6 +54,18 @@ class ChoiceSearch:
     def costs(self, states: Sequence[Choice]) -> np.ndarray:
         mean, deviation = self.belief.marginal(states)
         return mean - deviation
+
+    def newcomers(self) -> list[Choice]:
+        """What a round considers before it walks: at first the starts, and then crosses of the fastest choices.
+
+        A cross has the first part of one, and the rest of another. Knobs of a part share a prefix, as in up.rows.
+        """
+        found = [] if self._found else [*self._space.starts(), *self._hints]
+        for a in (parents := self._parents()):
+            first = a.values[0][0].rpartition(".")[0]
+            part = {name: value for name, value in a.values if name.rpartition(".")[0] == first}
+            found += [b.but(part) for b in parents if b.sketch == a.sketch]
+        return found
 
     def note(self, choice: Choice, time_us: float | None) -> None:
         """This choice is never proposed again, nor one that gives the same kernel."""
@@ -80,14 +105,18 @@ class ChoiceSearch:
         chance = np.array([math.erfc(-each / 2**0.5) / 2 for each in ahead])
         return float((spread * (ahead * chance + np.exp(-(ahead**2) / 2) / (2 * math.pi) ** 0.5)).max())
 
+    def _parents(self) -> list[Choice]:
+        return sorted(self.belief.times_us, key=self.belief.times_us.__getitem__)[:_PARENTS]
+
     def _shortlist(self) -> list[Choice]:
-        times, is_first = self.belief.times_us, not self._found
-        parents = sorted(times, key=times.__getitem__)[:_PARENTS]
-        known = [*self._space.starts(), *self._hints] if is_first else self._leaders(_SHORTLIST)
-        known = list(dict.fromkeys([*known, *parents, *self._crosses(parents)]))
+        parents, is_first = self._parents(), not self._found
+        known = list(dict.fromkeys([*self._leaders(_SHORTLIST), *self.newcomers(), *parents]))
         self._found = {c: cost for c, cost in zip(known, self.costs(known).tolist(), strict=True) if cost < math.inf}
-        starts = [*parents, *self._varied(self._leaders(_SHORTLIST), _WALKERS - len(parents))]
-        self._found |= self._annealer.explore(starts, _FIRST_STEPS if is_first else _STEPS)
+        effort = self._effort
+        starts = list(dict.fromkeys([*parents[: effort.walkers // 2], *self._varied(self._leaders(_SHORTLIST))]))
+        self._found |= self._annealer.explore(
+            starts[: effort.walkers], effort.first_steps if is_first else effort.steps
+        )
         distinct: dict[Hashable, Choice] = {}
         for choice in (*self._hints, *self._leaders(_SHORTLIST + len(self._tried))):
             if (kernel := self.belief.kernel_of(choice)) not in self._tried:
@@ -103,19 +132,10 @@ class ChoiceSearch:
                 kept.append(choice)
         return kept
 
-    def _varied(self, ranked: list[Choice], count: int) -> list[Choice]:
+    def _varied(self, ranked: list[Choice]) -> list[Choice]:
         """Each choice of a sketch handicaps the next, so that the walkers do not all start on one hill."""
         counts, handicapped = Counter[str](), {}
         for choice in ranked:
             handicapped[choice] = self._found[choice] + 0.04 * counts[choice.sketch] + 0.05 * self._random.random()
             counts[choice.sketch] += 1
-        return sorted(ranked, key=handicapped.__getitem__)[:count]
-
-    def _crosses(self, parents: list[Choice]) -> list[Choice]:
-        """The first part of one, and the rest of another. Knobs of a part share a prefix, as in up.rows."""
-        found = []
-        for a in parents:
-            first = a.values[0][0].rpartition(".")[0]
-            part = {name: value for name, value in a.values if name.rpartition(".")[0] == first}
-            found += [b.but(part) for b in parents if b.sketch == a.sketch]
-        return found
+        return sorted(ranked, key=handicapped.__getitem__)

@@ -1,0 +1,212 @@
+"""Replays searches on tasks that the model has not seen, and prints the tables of docs/search.md. It needs no GPU.
+
+    python training/study.py [headline] [models] [walks] [evolutionary] [full-space]
+
+A fold holds out two families of matrices, with all their augmented copies, and a third of the chains' shapes.
+"""
+
+import functools
+import pathlib
+import sys
+import zlib
+
+import measurements
+import numpy as np
+import patterns
+import pretrain
+import replay
+import tasks
+
+from tvm_dsm.cost.belief import Belief
+from tvm_dsm.cost.modalities import MODALITIES
+from tvm_dsm.cost.prior import Prior
+from tvm_dsm.search.annealer import Annealer
+from tvm_dsm.search.choices import ChoiceSearch, Effort
+
+SEEDS, FOLDS = range(5), range(3)
+FEWEST_PLANS = {"chain": 100, "SpMV": 100, "SpMM": 100, "SDDMM": 60}
+QUICK = {"trees": 120, "eta": 0.2}  # for the ablations, which train 135 models
+PLOT = pathlib.Path(__file__).parents[1] / "docs" / "convergence.png"
+SPACES = [replay.TableSpace(table) for table in measurements.read().values()]
+
+
+def fold_of(name):
+    if name.op == "chain":
+        return zlib.crc32(repr(tasks.chain_cases.parse(name.case)[2:]).encode()) % len(FOLDS)
+    family = patterns.family_of(name.case)
+    return list(patterns.FAMILIES).index(family) % len(FOLDS) if family in patterns.FAMILIES else None
+
+
+def group_of(name):
+    return "Chains" if name.op == "chain" else f"Sparse, {name.device.upper()}"
+
+
+def as_shipped(name):
+    return name.case not in patterns.REAL
+
+
+TESTS = [
+    space
+    for space in SPACES
+    if (space.table.name.op == "chain" or space.table.name.case in patterns.REAL)
+    and len(space.choices) >= FEWEST_PLANS[space.table.name.op]
+]
+GROUPS = sorted({group_of(space.table.name) for space in TESTS})
+
+
+def trainer(keeps=as_shipped, **options):
+    """Gives the prior for a fold and a seed."""
+
+    @functools.cache
+    def trained(fold, seed):
+        kept = [space for space in SPACES if keeps(space.table.name) and fold_of(space.table.name) != fold]
+        settings = {"trees": pretrain.TREES, "threads": 2, "seed": seed} | options
+        return Prior().trained([(space, space.table.times_us) for space in kept], **settings)
+
+    return trained
+
+
+def untrained(fold, seed):
+    return Prior()
+
+
+def curves(run, tests):
+    """By seed, task and trial."""
+    return np.array([[run(space, seed) for space in tests] for seed in SEEDS])
+
+
+def replayed(prior, tests, trials=16, **options):
+    return curves(
+        lambda space, seed: replay.ours(space, prior(fold_of(space.table.name), seed), seed, trials, **options)[0],
+        tests,
+    )
+
+
+def gap(found, trial):
+    """The geometric mean over the tasks: its mean and its standard deviation over the seeds."""
+    means = 100 * (np.exp(np.log(found[:, :, trial - 1]).mean(1)) - 1)
+    return f"{means.mean():.1f} ± {means.std(ddof=1):.1f}" if found.size else ""
+
+
+def trials_needed(found):
+    """The mean, with a search that never gets there counted at its last trial."""
+    needed = np.minimum((found > 1.05).sum(2) + 1, found.shape[2]).mean(1)
+    return f"{needed.mean():.1f} ± {needed.std(ddof=1):.1f}"
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def by_group(label, found, tests):
+    groups = np.array([group_of(space.table.name) for space in tests])
+    row(
+        label,
+        *(gap(found[:, groups == group], trial) if group in groups else "" for group in GROUPS for trial in (1, 16)),
+    )
+
+
+def headline():
+    import matplotlib.pyplot as plt
+
+    figure, plots = plt.subplots(1, len(GROUPS), figsize=(10, 3), sharey=True, layout="constrained")
+    for group, plot in zip(GROUPS, plots, strict=True):
+        tests = [space for space in TESTS if group_of(space.table.name) == group]
+        runs = [[replay.ours(s, SHIPPED(fold_of(s.table.name), seed), seed, 64) for s in tests] for seed in SEEDS]
+        found, stops = (np.array([[run[i] for run in each] for each in runs]) for i in (0, 1))
+        lines = {"Pretrained": found, "Not pretrained": replayed(untrained, tests, 32)}
+        lines["Random"] = curves(lambda space, seed: replay.uniform(space, seed, 64), tests)
+        sizes = f"{len(tests)} tasks of {np.mean([len(space.choices) for space in tests]):.0f} plans"
+        for label, each in lines.items():
+            row(group, sizes, label, *(gap(each, trial) for trial in (1, 8, 16, 32)), trials_needed(each))
+            means, trials = 100 * (np.exp(np.log(each).mean(1)) - 1)[:, :32], np.arange(1, 33)
+            plot.plot(trials, means.mean(0), label=label)
+            plot.fill_between(trials, means.min(0), means.max(0), alpha=0.2)
+        at_stop = np.take_along_axis(found, stops[..., None] - 1, 2)
+        row(group, f"stops after {stops.mean():.0f} of 64 trials, at {gap(at_stop, 1)} in place of {gap(found, 64)}")
+        plot.set(title=group, xlabel="Trials", ylim=(0, 50), xticks=(1, 8, 16, 24, 32))
+    plots[0].set_ylabel("% slower than the best known")
+    plots[0].legend()
+    figure.savefig(PLOT, dpi=90)
+
+
+def models():
+    sparse = [space for space in TESTS if space.table.name.op != "chain"]
+    sampled = [space for space in sparse if space.table.name.op == "SDDMM"]
+    everything = trainer(**QUICK)
+    variants = {"All four modalities": (everything, TESTS), "Not pretrained": (untrained, TESTS)}
+    for left_out in MODALITIES:
+        variants[f"No {left_out}"] = trainer(modalities=set(MODALITIES) - {left_out}, **QUICK), TESTS
+    variants["Real matrices, no copies"] = trainer(lambda name: not patterns.is_augmented(name.case), **QUICK), sparse
+    variants["Generated patterns alone"] = trainer(lambda name: fold_of(name) is None, **QUICK), sparse
+    for device, other in (("gpu", "cpu"), ("cpu", "gpu")):
+        prior = trainer(lambda name, device=device: as_shipped(name) and name.device == device, **QUICK)
+        variants[f"Trained on the {device.upper()} alone"] = prior, [s for s in sparse if s.table.name.device == other]
+    variants["SDDMM, trained on it"] = everything, sampled
+    variants["SDDMM, trained without it"] = (
+        trainer(lambda name: as_shipped(name) and name.op != "SDDMM", **QUICK),
+        sampled,
+    )
+    variants["SDDMM, not pretrained"] = untrained, sampled
+    for label, (prior, tests) in variants.items():
+        by_group(label, replayed(prior, tests), tests)
+
+
+def walks():
+    """A whole table can be scored at once, so here a round may score only 48 plans."""
+    short = {"walkers": 4, "first_steps": 9, "steps": 12}
+    ways = {
+        "Random": {"draws": 48},
+        "Annealing": {"draws": 12, "effort": Effort(**short, learns=False)},
+        "DQN + annealing": {"draws": 12, "effort": Effort(**short)},
+    }
+    for label, options in ways.items():
+        for kind, prior in (("pretrained", SHIPPED), ("not pretrained", untrained)):
+            by_group(f"{label}, {kind}", replayed(prior, TESTS, **options), TESTS)
+
+
+def full_space():
+    """How close a walk of 32 walkers gets to the model's own optimum, in the whole space of each chain."""
+    tests, marks = [space for space in TESTS if space.table.name.op == "chain"], (5, 12, 25, 50)
+    found = np.zeros((2, len(SEEDS), len(tests), len(marks)))
+    for t, space in enumerate(tests):
+        belief = Belief(space.table.space, SHIPPED(fold_of(space.table.name), 0))
+        for learns, seed, (m, steps) in ((a, b, c) for a in (0, 1) for b in SEEDS for c in enumerate(marks)):
+            random, starts = np.random.default_rng(seed), belief.space.starts()
+            walkers = [starts[i] for i in random.integers(len(starts), size=32)]
+            costs = Annealer(ChoiceSearch(belief, seed), random, bool(learns)).explore(walkers, steps)
+            found[learns, seed, t, m] = np.exp(min(costs.values()))
+    found /= found.min((0, 1, 3), keepdims=True)
+    for label, each in zip(("Annealing", "DQN + annealing"), found, strict=True):
+        row(label, *(gap(each, m + 1) for m in range(len(marks))))
+
+
+def evolutionary():
+    """On the largest table of each family, with float32 SpMM on the GPU, and of two chains."""
+    largest = sorted(TESTS, key=lambda space: len(space.choices))
+    spmm = [space for space in largest if str(space.table.name).startswith("gpu SpMM float32")]
+    tests = list({patterns.family_of(space.table.name.case): space for space in spmm}.values())
+    tests += [space for space in largest if space.table.name.op == "chain"][-2:]
+    theirs = curves(lambda space, seed: replay.evolutionary(space, seed, 96), tests)
+    for label, found in (("Evolutionary", theirs), ("DQN + annealing", replayed(SHIPPED, tests, 64))):
+        row(
+            label,
+            trials_needed(found),
+            f"{(found[:, :, -1] > 1.05).sum()} never",
+            *map(trials_needed, np.split(found, len(tests), 1)),
+        )
+    row(*(space.table.name for space in tests))
+
+
+SHIPPED = trainer()
+
+if __name__ == "__main__":
+    for part in sys.argv[1:]:
+        print(f"\n{part}")
+        {
+            "headline": headline,
+            "models": models,
+            "walks": walks,
+            "full-space": full_space,
+            "evolutionary": evolutionary,
+        }[part]()
