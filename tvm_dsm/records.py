@@ -67,7 +67,7 @@ class Records:
         return found
 
     def add(self, records: Sequence[Record], arguments: list[ms.arg_info.ArgInfo]) -> None:
-        """They are on the disk when it returns."""
+        """When it returns, the death of this process can no longer lose them."""
         with self._opened(), tempfile.TemporaryDirectory() as excerpt:
             writer = ms.database.JSONDatabase(work_dir=excerpt)
             writer.commit_workload(self._workload.mod)
@@ -151,8 +151,6 @@ class Records:
                 else:
                     file.truncate(size - len(last))
             file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
 
     def _check_format(self) -> None:
         path = self.folder / "format.json"

@@ -55,7 +55,7 @@ class Trials:
             on_gpu = bool(gpu_architecture(self._target))
             self._runner = VerifyingRunner(self._problem, on_gpu, _RUN_TIMEOUT)
             stack.callback(self._runner.workers.close)
-            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), lower, identity)
+            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), on_gpu, lower, identity)
             stack.callback(self._builder.workers.close)
             self._cleanup = stack.pop_all()
         return self

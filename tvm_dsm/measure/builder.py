@@ -26,10 +26,10 @@ class ParallelBuilder(ms.builder.PyBuilder):
     """
 
     def __init__(
-        self, folder: Path, processes: int, lower: Lower, identity: Callable[[tvm.tirx.PrimFunc], str]
+        self, folder: Path, processes: int, for_gpu: bool, lower: Lower, identity: Callable[[tvm.tirx.PrimFunc], str]
     ) -> None:
         super().__init__()
-        self.workers = Workers(processes, int)
+        self.workers = Workers(processes, int, compiles=for_gpu)
         self._folder, self._lower, self._identity = folder, lower, identity
 
     def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:

@@ -1,6 +1,7 @@
 """A process that has imported TVM, and forks workers in milliseconds. It outlives a run by a minute, for the next."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -20,7 +21,7 @@ import sys
 sys.path[:], sys.modules["torch"] = sys.argv[2:], None
 from tvm_dsm.measure import forker, workers
 del sys.modules["torch"]
-forker.serve(int(sys.argv[1]), workers.serve)
+forker.serve(int(sys.argv[1]), workers.serve, workers.load_compiler)
 """
 
 
@@ -46,18 +47,18 @@ class _Forker:
                 )
             self._setting = setting
 
-    def fork(self) -> tuple[Connection, psutil.Process]:
+    def fork(self, compiles: bool) -> tuple[Connection, psutil.Process]:
         """Raises EOFError or OSError if no worker can be started."""
         try:
-            return self._fork()
+            return self._fork(compiles)
         except (EOFError, OSError):  # it may have just timed out
-            return self._fork()
+            return self._fork(compiles)
 
-    def _fork(self) -> tuple[Connection, psutil.Process]:
+    def _fork(self, compiles: bool) -> tuple[Connection, psutil.Process]:
         pipe, theirs = Pipe()
         with self._lock, theirs:
             self.start()
-            socket.send_fds(self._requests, [b"?"], [theirs.fileno()])
+            socket.send_fds(self._requests, [bytes([compiles])], [theirs.fileno()])
         try:
             return pipe, psutil.Process(pipe.recv())
         except psutil.Error as error:
@@ -75,13 +76,17 @@ forker = _Forker()
 os.register_at_fork(after_in_child=lambda: _Forker.__init__(forker))
 
 
-def serve(descriptor: int, work: Callable[[Connection], None]) -> None:
+def serve(descriptor: int, work: Callable[[Connection], None], load_compiler: Callable[[], None]) -> None:
     """The forker's life. It never touches CUDA, which does not survive a fork."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=descriptor)
     requests.settimeout(_IDLE_SECONDS)
     with contextlib.suppress(OSError):
-        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+        while (request := socket.recv_fds(requests, 1, 1))[1]:
+            (compiles,), descriptors, *_ = request
+            if compiles:
+                load_compiler()
+            gc.freeze()  # or a worker's first collection would copy every page
             if os.fork() == 0:
                 try:
                     requests.close()

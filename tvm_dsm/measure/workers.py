@@ -1,6 +1,7 @@
 """Worker processes that start in the background, and are replaced when a candidate kills them."""
 
 import contextlib
+import functools
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,9 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from ..errors import BuildError
+from ..lower.nvrtc import compile_with_log
+from ..target import HOPPER
 from .forker import forker
 
 _DYING_SECONDS = 10
@@ -22,9 +26,9 @@ class Failure:
 
 
 class Workers:
-    def __init__(self, count: int, prepare: Callable[..., Any], *args: Any) -> None:
-        """Each process calls `prepare(*args)` before its first job."""
-        self._all = [_Worker(cloudpickle.dumps((prepare, args))) for _ in range(count)]
+    def __init__(self, count: int, prepare: Callable[..., Any], *args: Any, compiles: bool = False) -> None:
+        """Each process calls `prepare(*args)` before its first job. With `compiles`, it starts with NVRTC loaded."""
+        self._all = [_Worker(cloudpickle.dumps((prepare, args)), compiles) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count)
         for worker in self._all:
@@ -54,8 +58,8 @@ class Workers:
 
 
 class _Worker:
-    def __init__(self, prepare: bytes) -> None:
-        self._prepare = prepare
+    def __init__(self, prepare: bytes, compiles: bool) -> None:
+        self._prepare, self._compiles = prepare, compiles
         self._process: psutil.Process | None = None
         self._unusable: Failure | None = None
 
@@ -63,7 +67,7 @@ class _Worker:
         """A process that cannot even prepare is not tried again."""
         if self._process is None and self._unusable is None:
             try:
-                self._pipe, self._process = forker.fork()
+                self._pipe, self._process = forker.fork(self._compiles)
             except (EOFError, OSError):
                 self._unusable = self._unusable or Failure("A worker process could not be started.")
             if self._unusable is None and isinstance(result := self.call(self._prepare, None), Failure):
@@ -98,6 +102,12 @@ class _Worker:
         if process := self._process:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+@functools.cache
+def load_compiler() -> None:
+    with contextlib.suppress(BuildError):
+        compile_with_log("#include <cuda_fp16.h>\n__global__ void warm() {}", HOPPER)
 
 
 def serve(pipe: Connection) -> None:
