@@ -17,9 +17,9 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
 from .building import identity, lower
+from .measure import forker
 from .measure.artifacts import artifact_folder
 from .measure.builder import ParallelBuilder
-from .measure.forker import forker
 from .measure.problem import Problem
 from .measure.runner import VerifyingRunner
 from .meta_schedule_rules import MutateDecision, VerifyPlan

@@ -63,6 +63,7 @@ def _compile(source: str, architecture: str, headers: dict[str, str]) -> tuple[b
     _, program = nvrtc.nvrtcCreateProgram((_PRELUDE + source).encode(), b"kernel.cu", len(names), texts, names)
     try:
         options = [f"--gpu-architecture={architecture}", "-default-device", "-diag-suppress=177,550", "-Xptxas=-v"]
+        options += ["--no-cache"]  # NVRTC's own would start CUDA in every builder
         options += [f"-I{folder}" for folder in _include_folders()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])

@@ -18,20 +18,23 @@ _IDLE_SECONDS = 60
 # tvm_ffi imports PyTorch if it can, which would triple the start.
 _MAIN = """
 import sys
-sys.path[:], sys.modules["torch"] = sys.argv[2:], None
+sys.path[:], sys.modules["torch"] = sys.argv[3:], None
 from tvm_dsm.measure import forker, workers
 del sys.modules["torch"]
-forker.serve(int(sys.argv[1]), workers.serve, workers.load_compiler)
+if sys.argv[2] == "True":
+    workers.load_compiler()
+forker.serve(int(sys.argv[1]), workers.serve)
 """
 
 
 class _Forker:
-    def __init__(self) -> None:
+    def __init__(self, compiles: bool) -> None:
+        self._compiles = compiles
         self._lock = threading.Lock()
         self._process: subprocess.Popen | None = None
         self._setting: object = None
 
-    def start(self) -> None:
+    def _start(self) -> None:
         """Returns at once. A forker from another environment is replaced, as its workers would inherit that."""
         affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         ours = {name: value for name, value in os.environ.items() if name.startswith(("CUDA", "TVM", "XDG"))}
@@ -40,25 +43,18 @@ class _Forker:
             self.stop()
             self._requests, theirs = socket.socketpair()
             with theirs:
-                command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)]
+                command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(self._compiles), *map(str, sys.path)]
                 null = subprocess.DEVNULL
                 self._process = subprocess.Popen(
                     command, stdin=null, stdout=null, stderr=null, pass_fds=[theirs.fileno()]
                 )
             self._setting = setting
 
-    def fork(self, compiles: bool) -> tuple[Connection, psutil.Process]:
-        """Raises EOFError or OSError if no worker can be started."""
-        try:
-            return self._fork(compiles)
-        except (EOFError, OSError):  # it may have just timed out
-            return self._fork(compiles)
-
-    def _fork(self, compiles: bool) -> tuple[Connection, psutil.Process]:
+    def fork(self) -> tuple[Connection, psutil.Process]:
         pipe, theirs = Pipe()
         with self._lock, theirs:
-            self.start()
-            socket.send_fds(self._requests, [bytes([compiles])], [theirs.fileno()])
+            self._start()
+            socket.send_fds(self._requests, [b"?"], [theirs.fileno()])
         try:
             return pipe, psutil.Process(pipe.recv())
         except psutil.Error as error:
@@ -72,21 +68,32 @@ class _Forker:
             process.wait()
 
 
-forker = _Forker()
-os.register_at_fork(after_in_child=lambda: _Forker.__init__(forker))
+# NVRTC may start CUDA, which does not survive a fork. So the workers that run kernels come from another process.
+_forkers = {compiles: _Forker(compiles) for compiles in (False, True)}
+os.register_at_fork(after_in_child=lambda: _forkers.update({compiles: _Forker(compiles) for compiles in _forkers}))
 
 
-def serve(descriptor: int, work: Callable[[Connection], None], load_compiler: Callable[[], None]) -> None:
-    """The forker's life. It never touches CUDA, which does not survive a fork."""
+def fork(compiles: bool) -> tuple[Connection, psutil.Process]:
+    """With `compiles`, NVRTC is loaded. Raises EOFError or OSError if no worker can be started."""
+    try:
+        return _forkers[compiles].fork()
+    except (EOFError, OSError):  # the forker may have just timed out
+        return _forkers[compiles].fork()
+
+
+def stop() -> None:
+    for each in _forkers.values():
+        each.stop()
+
+
+def serve(descriptor: int, work: Callable[[Connection], None]) -> None:
+    """A forker's life."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()  # or a worker's first collection would copy every page
     requests = socket.socket(fileno=descriptor)
     requests.settimeout(_IDLE_SECONDS)
     with contextlib.suppress(OSError):
-        while (request := socket.recv_fds(requests, 1, 1))[1]:
-            (compiles,), descriptors, *_ = request
-            if compiles:
-                load_compiler()
-            gc.freeze()  # or a worker's first collection would copy every page
+        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
             if os.fork() == 0:
                 try:
                     requests.close()

@@ -15,7 +15,7 @@ import psutil
 from ..errors import BuildError
 from ..lower.nvrtc import compile_with_log
 from ..target import HOPPER
-from .forker import forker
+from . import forker
 
 _DYING_SECONDS = 10
 
