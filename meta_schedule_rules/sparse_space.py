@@ -21,7 +21,7 @@ from tvm_dsm.sparse.cpu_cost import cpu_estimate
 from tvm_dsm.sparse.gpu_cost import gpu_estimate
 from tvm_dsm.sparse.levels import state_plan
 from tvm_dsm.sparse.loads import Loads
-from tvm_dsm.sparse.plan import FORMATS, WARP, WARPGROUP, Plan, check, mma_operand, mma_vector
+from tvm_dsm.sparse.plan import FORMATS, WARP, WARPGROUP, Plan, check, dot_operands, mma_operand, mma_vector
 from tvm_dsm.sparse.product import Product
 from tvm_dsm.sparse.statistics import Statistics
 from tvm_dsm.target import HOPPER, gpu_architecture, usable_cores
@@ -43,8 +43,8 @@ class SparseSpace:
         self.loads = Loads(product, statistics, bool(self._architecture))
         loops = _gpu_loops(product, self._architecture) if self._architecture else _cpu_loops(product, target)
         sketches = {name: loops | knobs for name, knobs in _formats(product, loops).items()}
-        if self._architecture and "bcsr" in sketches and mma_operand(product) and self._architecture != "sm_75":
-            sketches |= _tensor_cores(product, sketches["bcsr"], self._architecture, options.allow_tf32)
+        if self._architecture and self._architecture != "sm_75":
+            sketches |= _tensor_cores(product, sketches.get("bcsr", loops), self._architecture, options.allow_tf32)
         self._statistics, self._hardware = statistics, _hardware(target)
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
 
@@ -116,6 +116,11 @@ def _tensor_cores(
 ) -> dict[str, dict[str, tuple[int, ...]]]:
     modes = (1, 2) if allow_tf32 and product.dtype == "float32" else (1,)
     common = {**bcsr, "cols": (1,), "vector": (mma_vector(product),), "sort": (0, 1, 2), "tensor_cores": modes}
+    if dot_operands(product):
+        blocks = {"rows": (16, 32), "repeat": (1, 2, 4, 8), "unroll": (1, 2, 4), "threads": (64, 128, 256)}
+        return {"bcsr+tensor_cores": common | blocks | {"sort": (0, 2), "lanes": (WARP,), "sharers": (1,)}}
+    if not mma_operand(product):
+        return {}
     sketches = {"bcsr+tensor_cores": common | {"rows": (16, 32), "fill": (0, 10), "repeat": (1,), "lanes": (WARP,)}}
     if architecture == HOPPER and product.itemsize == 2:
         sketches["bcsr+warpgroups"] = common | {

@@ -16,6 +16,7 @@ from .joining import Joiner, across_warp
 from .physical import Function
 from .pieces import Piece
 from .plan import WARP, WARPGROUP, Part, mma_strip, parts
+from .sampled_blocks import SampledBlock
 from .tensor_cores import WarpTile
 from .tiles import Share, Strip, Tile
 from .warpgroups import WarpgroupTile
@@ -34,7 +35,7 @@ def lower_for_gpu(function: Function) -> Program:
     if function.architecture == HOPPER:
         cta.release_next_launch()
     if sampled:
-        _run_pieces(function, cta)
+        (_run_blocks if plan.tensor_cores else _run_pieces)(function, cta)
     for (number, part), first, last in zip(everything, firsts, firsts[1:], strict=False):
         with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
             _run_part(function, cta, part, number, cta.in_grid["all"] - first)
@@ -112,6 +113,16 @@ def _divided(cta: Cta, number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 def _store_vector(function: Function, cta: Cta, vector: Buffer, offset: Expr) -> None:
     with cta.loop_of(tirx.ForKind.VECTORIZED, "v", int(vector.shape[0])) as v:
         cta.store(function.arrays[function.product.output.name], offset + cast("int64", v), vector[v])
+
+
+def _run_blocks(function: Function, cta: Cta) -> None:
+    place, batch = _divided(cta, cta.in_grid["all"], function.product.batches)
+    number, blocks = cta.let("block", place * (function.plan.threads // WARP) + cta.warp), function.number("tiles")
+    with cta.when(number < blocks):
+        block = SampledBlock(function, cta, number, batch)
+        _start_on_operands(function, cta)
+        block.reduce()
+        block.finish()
 
 
 def _run_pieces(function: Function, cta: Cta) -> None:

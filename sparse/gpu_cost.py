@@ -7,7 +7,7 @@ from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.hardware import H100
 
 from .loads import Loads
-from .plan import WARP, WARPGROUP, Plan, mma_strip
+from .plan import WARP, WARPGROUP, Plan, mma_strip, sampled_registers
 from .statistics import Load
 
 _L2_BYTES_PER_US, _L1_BYTES_PER_US, _WARP_INSTRUCTIONS_PER_US, _CTAS_PER_US = 5e6, 2e7, 6e5, 1500
@@ -31,7 +31,8 @@ class _Work(NamedTuple):
 
 def gpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
     found = loads.of(plan)
-    works = [_work(loads, *each) for each in found]
+    work = _block_work if plan.tensor_cores and loads.product.reduction is None else _work
+    works = [work(loads, *each) for each in found]
     l1, l2, instructions, waits, warps, *_ = map(sum, zip(*works, strict=True))
     main, registers = max(works, key=lambda work: work.waits), max(work.registers for work in works)
     resident, ctas = min(64, 2048 / registers), warps * WARP / plan.threads
@@ -56,6 +57,18 @@ def _dram_bytes(loads: Loads, plan: Plan, strips: int) -> float:
     reused = gathered / (strips if plan.strips_outside else 1)
     again = loads.statistics.entries * loads.row_bytes * loads.misses(plan, 192) * max(0, 1 - room / max(1, reused))
     return loads.least_bytes * min(1, max(0, loads.least_bytes / room - 1)) + again / 2
+
+
+def _block_work(loads: Loads, plan: Plan, load: Load) -> _Work:
+    """Where each entry has an output, and tensor cores work out whole blocks."""
+    warps, steps = load.tiles * loads.product.batches, loads.row_bytes / 64
+    lines, sums = plan.rows + 8 * plan.repeat, plan.rows * plan.repeat / 4
+    is_split = loads.itemsize == 4 and plan.tensor_cores == 1
+    instructions = 40 + 6 * sums + steps * (lines * (1.7 if is_split else 0.3) + sums * (5 if is_split else 1))
+    l1, rounds = warps * lines * loads.row_bytes, steps / plan.unroll
+    l2 = warps * (8 * plan.repeat + plan.rows * min(1, 64 / plan.threads)) * loads.row_bytes + 4 * load.slots
+    path = (2 + rounds) * _LOAD_US + instructions / 2000
+    return _Work(l1, l2, warps * instructions, warps * (3 + rounds), warps, path, sampled_registers(plan), rounds, 1)
 
 
 def _work(loads: Loads, plan: Plan, load: Load) -> _Work:

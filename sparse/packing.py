@@ -10,7 +10,7 @@ from tvm_dsm.errors import ResourceError
 
 from .matrix import MAX_ENTRIES, Rows
 from .ordering import entries_of
-from .plan import Part, Plan, mma_vector, parts
+from .plan import WARP, Part, Plan, mma_vector, parts
 from .product import Product
 
 MAX_PADDING = 16
@@ -42,7 +42,14 @@ def slot_limit(entries: int, padding: int = MAX_PADDING) -> int:
 
 def format_of(plan: Plan, on_gpu: bool) -> Plan:
     """The plan without the decisions that packing ignores, so that candidates can share one conversion."""
-    plan = replace(plan, repeat=1, unroll=1, stream=0, strips_outside=0, vector=1)
+    plan = replace(
+        plan,
+        repeat=plan.repeat if plan.tensor_cores and plan.lanes == WARP else 1,
+        unroll=1,
+        stream=0,
+        strips_outside=0,
+        vector=1,
+    )
     return replace(plan, threads=1, lanes=1, sharers=1, cluster=1) if on_gpu and not plan.bucket else plan
 
 
@@ -50,7 +57,10 @@ def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = 
     """Raises ResourceError, before it allocates them, if the slots would pass `slot_limit`."""
     out = _Arrays(slot_limit(len(rows.positions), padding))
     if product.reduction is None:
-        _pack_pieces(out, plan, rows, 1 if on_gpu else plan.threads)
+        if plan.tensor_cores:
+            _pack_sampled_blocks(out, plan, rows)
+        else:
+            _pack_pieces(out, plan, rows, 1 if on_gpu else plan.threads)
         return out.finish()
     if product.reduction.op != "sum":
         out.add("entries", rows.lengths)
@@ -125,6 +135,25 @@ def _pack_pieces(out: _Arrays, plan: Plan, rows: Rows, threads: int) -> None:
     out.add("ranges", np.stack((starts, ends), 1).reshape(-1))
     out.add("bounds", _balanced(ends - starts + 1, threads))
     _add_entries(out, "", rows.cols, rows.positions)
+
+
+def _pack_sampled_blocks(out: _Arrays, plan: Plan, rows: Rows) -> None:
+    """For each of an mma's sums, the position of its entry or -1. Padding points at row 0 and column 0."""
+    order, height, width = rows.order(plan.sort), plan.rows, 8 * plan.repeat
+    tile, row = np.divmod(np.argsort(order)[rows.owners()], height)
+    keys, column = np.unique(tile << 31 | rows.cols[0], return_inverse=True)
+    counts = np.bincount(keys >> 31, minlength=ceil_div(rows.count, height))
+    blocks = -(-counts // width)
+    places = np.arange(len(keys)) + (width * _pointers(blocks) - _pointers(counts))[keys >> 31]
+    block, col = np.divmod(places[column], width)
+    fragment = (block * (height // 16) + row // 16) * plan.repeat + col // 8
+    slots = (fragment * 4 + row % 16 // 8 * 2 + col % 2) * WARP + row % 8 * 4 + col % 8 // 2
+    out.note("tiles", count := int(blocks.sum()))
+    out.add("positions", out.scattered(count * height * width, slots, rows.positions, -1))
+    out.add("col0", out.scattered(count * width, places, keys & _NO_COLUMN, 0))
+    out.add("tile", np.repeat(np.arange(len(blocks)), blocks))
+    out.add("rows", np.pad(order, (0, -len(order) % height)))
+    out.add("values", rows.positions, is_values=True)
 
 
 def _runs(rows: Rows, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -132,6 +132,21 @@ def mma_operand(product: Product) -> Access | None:
     )
 
 
+def dot_operands(product: Product) -> tuple[Access, Access] | None:
+    """The row's and the column's operand, if each entry needs a dot product that tensor cores can do."""
+    body = product.inner_sum.body if product.inner_sum else None
+    if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.dtype == "float64":
+        return None
+    by_index = {
+        tuple(index for index in each.indices if index in product.sparse.indices): each
+        for each in body.args
+        if isinstance(each, Access) and product.along_lanes(each.indices)
+    }
+    fits = len(product.col_indices) == 1 and product.width % (4 * mma_vector(product)) == 0
+    found = fits and by_index.keys() == {product.row_indices, product.col_indices}
+    return (by_index[product.row_indices], by_index[product.col_indices]) if found else None
+
+
 def mma_vector(product: Product) -> int:
     """The elements in 16 bytes. An mma sums twice as many columns."""
     return 4 if product.dtype == "float32" else 8
@@ -140,6 +155,12 @@ def mma_vector(product: Product) -> int:
 def mma_strip(plan: Plan) -> int:
     """The columns of the output that a tile on tensor cores has."""
     return 8 * plan.vector * plan.repeat
+
+
+def sampled_registers(plan: Plan) -> int:
+    """Of a thread that has an output at each entry of a block."""
+    sums = plan.rows * plan.repeat // 4
+    return 32 + sums + max(2 * sums, (2 + 4 * plan.unroll) * (plan.rows // 8 + plan.repeat))
 
 
 def inbox_bytes(plan: Plan) -> int:
@@ -155,8 +176,11 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
     rules: dict[str, object] = {
         "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket, plan.panel) < 0,
         "There are three orders of the rows": plan.sort not in range(3),
-        "An output at each entry needs CSR, or COO in the pattern's order": sampled
-        and (plan.format not in ("csr", "coo") or plan.bucket or (plan.format == "coo" and plan.sort + plan.panel)),
+        "An output at each entry needs CSR, COO in the pattern's order, or BCSR on tensor cores": sampled
+        and (
+            plan.format not in (("bcsr",) if plan.tensor_cores else ("csr", "coo"))
+            or plan.bucket + plan.fill + (plan.format != "csr") * plan.panel + (plan.format == "coo") * plan.sort
+        ),
         "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
         "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
         "BCSR and CSC need one reduced sparse index": plan.format in ("bcsr", "csc") and len(product.col_indices) != 1,
@@ -201,11 +225,21 @@ def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, obj
         "Tensor cores need sm_80, a plain product, and BCSR blocks of one column": plan.tensor_cores
         and (
             version < 80
-            or mma_operand(product) is None
+            or (mma_operand(product) or dot_operands(product)) is None
             or (plan.format, plan.cols, plan.vector) != ("bcsr", 1, mma_vector(product))
             or plan.tensor_cores > (2 if product.dtype == "float32" else 1)
         ),
     }
+    if plan.tensor_cores and product.reduction is None:
+        return rules | {
+            "A warp takes 16 or 32 rows, and up to 64 columns, alone": (group, plan.lanes, plan.cluster)
+            != (WARP, WARP, 1)
+            or plan.rows not in (16, 32)
+            or plan.repeat > 8,
+            "The unrolled steps divide the width": product.width % (4 * plan.vector * plan.unroll),
+            "A warp's sums and operands fit in its registers": sampled_registers(plan)
+            > min(255, 65536 // plan.threads),
+        }
     if plan.lanes == WARPGROUP:
         return rules | {
             "A warpgroup needs sm_90a's tensor cores, a 16-bit type and 64 rows, with no other part": version != 90

@@ -1,6 +1,6 @@
 """A tile whose blocks a warp multiplies with mma.sync, straight from global memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 from tvm.script import tirx as T
@@ -50,9 +50,6 @@ class FragmentTile(Tile):
         at |= {product.col_indices[0]: row, product.lane_index: tirx.min(col, product.width - self.plan.vector)}
         return function.arrays[operand.name][function.offset(operand.indices, at)]
 
-    def load_words(self, words: Buffer, quad: int, element: Expr) -> None:
-        self.cta.ptx("ld.global.v4.b32", *(words[4 * quad + i] for i in range(4)), T.address_of(element))
-
 
 class WarpTile(FragmentTile):
     """Each lane loads 16 bytes from a few of the dense operand's rows, and the q-th mma takes element q of them.
@@ -80,39 +77,46 @@ class WarpTile(FragmentTile):
             dense, left = cta.registers("dense", 4 * per_lane, "uint32"), cta.registers("left", 4 * fragments, "uint32")
             for i in range(per_lane):
                 row = self.at("col0", first + cta.lane % 4 * per_lane + i)
-                self.load_words(dense, i, self.dense_vector(row, self.first + cta.lane // 4 * vector))
+                load_words(cta, dense, i, self.dense_vector(row, self.first + cta.lane // 4 * vector))
             for f in range(fragments):
-                self.load_words(left, f, self.stored("values", first * self.plan.rows + (f * 32 + cta.lane) * vector))
+                load_words(cta, left, f, self.stored("values", first * self.plan.rows + (f * 32 + cta.lane) * vector))
             for q in range(vector):
                 for f in range(fragments):
-                    sums = [self.sums[((2 * f + half) * 2 + u) * vector + q] for half in (0, 1) for u in (0, 1)]
-                    a = [left[4 * f + i] for i in range(4)]
-                    if vector == 8:
-                        self._multiply_halves(sums, a, dense, q)
-                    else:
-                        self._multiply_floats(sums, a, [dense[q], dense[4 + q]])
+                    sums = [((2 * f + half) * 2 + u) * vector + q for half in (0, 1) for u in (0, 1)]
+                    b = self._halves(dense, q) if vector == 8 else [dense[q], dense[4 + q]]
+                    multiply(cta, self.function, self.sums, sums, [left[4 * f + i] for i in range(4)], b)
 
-    def _multiply_halves(self, sums: list[Expr], a: list[Expr], dense: Buffer, q: int) -> None:
-        b, kind = self.cta.registers("right", 2, "uint32"), PTX_TYPES[self.product.dtype]
+    def _halves(self, dense: Buffer, q: int) -> list[Expr]:
+        b = self.cta.registers("right", 2, "uint32")
         for i in range(2):
             pair = dense[8 * i + q // 2], dense[8 * i + 4 + q // 2]
             self.cta.ptx("prmt.b32", b[i], *pair, u32(_HIGH_HALVES if q % 2 else _LOW_HALVES))
-        self.cta.ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *sums, *a, b[0], b[1], *sums)
+        return [b[0], b[1]]
 
-    def _multiply_floats(self, sums: list[Expr], a: list[Expr], b: list[Expr]) -> None:
-        """At full accuracy, each factor is split in two TF32 numbers, and the three larger products are taken.
 
-        Tensor cores round their sums toward zero, so the running total is added outside them.
-        """
-        cta, instruction = self.cta, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-        (a_high, a_low), (b_high, b_low) = (list(zip(*map(_split, words), strict=True)) for words in (a, b))
-        products = [(a_low, b_high), (a_high, b_low)] * (self.plan.tensor_cores == 1) + [(a_high, b_high)]
-        part = cta.registers("part", 4)
-        fresh = [part[i] for i in range(4)]
-        for n, (left, right) in enumerate(products):
-            cta.ptx(instruction, *fresh, *left, *right, *(fresh if n else [self.function.constant(0)] * 4))
-        for total, term in zip(sums, fresh, strict=True):
-            cta.store(self.sums, total.indices[0], total + term)
+def load_words(cta: Cta, words: Buffer, quad: int, element: Expr) -> None:
+    cta.ptx("ld.global.v4.b32", *(words[4 * quad + i] for i in range(4)), T.address_of(element))
+
+
+def multiply(cta: Cta, function: Function, sums: Buffer, at: Sequence[int], a: list[Expr], b: list[Expr]) -> None:
+    """Adds the product of two fragments to four of the sums.
+
+    For float32 at full accuracy, each factor is split in two TF32 numbers, and the three larger products are taken.
+    Tensor cores round their sums toward zero, so the running total is added outside them.
+    """
+    if kind := PTX_TYPES.get(function.product.dtype):
+        totals = [sums[i] for i in at]
+        cta.ptx(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32", *totals, *a, *b, *totals)
+        return
+    instruction = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+    (a_high, a_low), (b_high, b_low) = (list(zip(*map(_split, words), strict=True)) for words in (a, b))
+    products = [(a_low, b_high), (a_high, b_low)] * (function.plan.tensor_cores == 1) + [(a_high, b_high)]
+    part = cta.registers("part", 4)
+    fresh = [part[i] for i in range(4)]
+    for n, (left, right) in enumerate(products):
+        cta.ptx(instruction, *fresh, *left, *right, *(fresh if n else [function.constant(0)] * 4))
+    for i, term in zip(at, fresh, strict=True):
+        cta.store(sums, i, sums[i] + term)
 
 
 def _split(word: Expr) -> tuple[Expr, Expr]:

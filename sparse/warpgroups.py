@@ -11,7 +11,7 @@ from tvm_dsm.schedule.nest import Expr
 
 from .physical import Function
 from .plan import WARP, WARPGROUP, Part, mma_strip
-from .tensor_cores import FragmentTile
+from .tensor_cores import FragmentTile, load_words
 from .tiles import Share, Strip
 
 _PANEL = 64  # elements in a swizzled line
@@ -89,7 +89,7 @@ class WarpgroupTile(FragmentTile):
             for i in range(4):
                 self.cta.store(self._left, 4 * u + i, 0)
             with self.cta.when((column := self._column(share, turn, u)) < self.end):
-                self.load_words(self._left, u, self.stored("values", column * self.plan.rows + self._thread * 8))
+                load_words(self.cta, self._left, u, self.stored("values", column * self.plan.rows + self._thread * 8))
 
     def _gather_rows(self, share: Share, turn: Expr) -> None:
         """Eight threads copy one line. A group beyond the tile's end is filled with zeros, and reads nothing."""
