@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ from .pins import as_options, narrowed, upto
 
 _SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
 _PREFETCH = (0, 2, 4, 8, 16, 32)
-_STARTS = 60
+_STARTS, _FUSED_DRAWS = 60, 250
 _PER_CUT = 4
 _PAIRS_OF_BEST = 4
 
@@ -104,7 +105,8 @@ class ChainSpace:
             if sketch == "global":
                 choices = self._global_starts()
             else:
-                fused = fused_starts(self.size, self.sketches[sketch], 2 if "+" in sketch else 1, self._clusters)
+                fused = list(fused_starts(self.size, self.sketches[sketch], 2 if "+" in sketch else 1, self._clusters))
+                random.Random(0).shuffle(fused)
                 choices = (Choice.of(sketch, values) for values in fused)
             timed = {}
             for choice in choices:
@@ -112,6 +114,8 @@ class ChainSpace:
                     timed[choice] = self.estimate(choice).time_us
                 except ScheduleError:
                     continue
+                if sketch != "global" and len(timed) == _FUSED_DRAWS:
+                    break
             found += sorted(timed, key=timed.__getitem__)[: 4 * _STARTS if sketch == "global" else _STARTS]
         if not found:
             raise OptionError("No plan in the given space fits the GPU. Pin fewer decisions, or other values.")

@@ -29,9 +29,7 @@ from tvm_dsm.lower.binary import unstash
 from tvm_dsm.lower.chain import lower_chain
 from tvm_dsm.measure.artifacts import artifact_folder, artifact_name, build_artifact
 from tvm_dsm.measure.bench import new_bench
-from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats
 from tvm_dsm.search.choices import ChoiceSearch
-from tvm_dsm.search.family import Options
 from tvm_dsm.search.space import Choice, allows
 from tvm_dsm.sparse.lowering import lower_plan, plan_identity
 from tvm_dsm.target import gpu_architecture, parse_target
@@ -44,9 +42,7 @@ class Sampler:
     def __init__(self, name, options, known, scratch):
         self.name, self.options, self.random = name, options, np.random.default_rng()
         self.target, self.folder = parse_target(tasks.TARGETS[name.device]), artifact_folder(scratch)
-        matrix = None if name.op == "chain" else patterns.pattern(name.case, options.folder)
-        rule = FuseChain() if name.op == "chain" else SparseFormats()
-        family = rule.family(tasks.module(name, matrix), self.target, Options())
+        family = tasks.family(name, options.folder)
         self.space, self.bench = family.space, new_bench(family.problem, name.device == "gpu")
         self.search = ChoiceSearch(first_belief(None, self.space), int(self.random.integers(1 << 30)))
         self.compiled, self.seen = scratch / str(name._replace(case="")), set()

@@ -17,10 +17,9 @@ import pretrain
 import replay
 import tasks
 
-from tvm_dsm.cost.belief import Belief
 from tvm_dsm.cost.modalities import MODALITIES
+from tvm_dsm.cost.model import first_belief
 from tvm_dsm.cost.prior import Prior
-from tvm_dsm.search.annealer import Annealer
 from tvm_dsm.search.choices import ChoiceSearch, Effort
 
 SEEDS, FOLDS = range(5), range(3)
@@ -166,18 +165,20 @@ def walks():
 
 
 def full_space():
-    """How close a walk of 32 walkers gets to the model's own optimum, in the whole space of each chain."""
-    tests, marks = [space for space in TESTS if space.table.name.op == "chain"], (5, 12, 25, 50)
-    found = np.zeros((2, len(SEEDS), len(tests), len(marks)))
-    for t, space in enumerate(tests):
-        belief = Belief(space.table.space, SHIPPED(fold_of(space.table.name), 0))
-        for learns, seed, (m, steps) in ((a, b, c) for a in (0, 1) for b in SEEDS for c in enumerate(marks)):
-            random, starts = np.random.default_rng(seed), belief.space.starts()
-            walkers = [starts[i] for i in random.integers(len(starts), size=32)]
-            costs = Annealer(ChoiceSearch(belief, seed), random, bool(learns)).explore(walkers, steps)
-            found[learns, seed, t, m] = np.exp(min(costs.values()))
-    found /= found.min((0, 1, 3), keepdims=True)
-    for label, each in zip(("Annealing", "DQN + annealing"), found, strict=True):
+    """How close the first round gets to the model's own optimum, by its steps, in whole spaces with no table."""
+    names = [tasks.Name.of(f"gpu chain {case}") for case in ("G3", "G4", "S2")]
+    names += [
+        tasks.Name.of(f"gpu {kind}~9")
+        for kind in ("SpMM float32 256 graph", "SpMM float16 256 band", "SpMV float32 1 graph")
+    ]
+    marks, found = (5, 10, 20, 40), []
+    for name in names:
+        belief = first_belief(None, tasks.family(name, None).space)
+        efforts = [Effort(first_steps=steps, learns=learns) for learns in (False, True) for steps in marks]
+        picks = [ChoiceSearch(belief, seed, effort=effort).propose(1)[0] for seed in SEEDS for effort in efforts]
+        logs = belief.guess(picks).reshape(len(SEEDS), 2, len(marks))
+        found.append(np.exp(logs - logs.min()))
+    for label, each in zip(("Annealing", "DQN + annealing"), np.transpose(found, (2, 1, 0, 3)), strict=True):
         row(label, *(gap(each, m + 1) for m in range(len(marks))))
 
 

@@ -7,10 +7,12 @@ import pathlib
 import sys
 from typing import NamedTuple
 
+import patterns
 import scipy.sparse
 
 import tvm_dsm
 from tvm_dsm.dataflow.chain import read_chain
+from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
 from tvm_dsm.meta_schedule_rules.sparse_space import SparseSpace
 from tvm_dsm.search.family import Options
@@ -49,6 +51,13 @@ def module(name, matrix=None):
     matrix = matrix if scipy.sparse.issparse(matrix) else scipy.sparse.coo_array(tuple(matrix))
     shapes = dense_shapes(name.op, matrix.shape, name.width)
     return tvm_dsm.sparse.compute(PRODUCTS[name.op], A=matrix, dtype=name.dtype, **shapes)
+
+
+def family(name, folder):
+    """On this machine's target, with the pattern itself. `folder` has the real matrices."""
+    rule = FuseChain() if name.op == "chain" else SparseFormats()
+    matrix = None if name.op == "chain" else patterns.pattern(name.case, folder)
+    return rule.family(module(name, matrix), parse_target(TARGETS[name.device]), Options())
 
 
 def stored_space(name, target, shape=None, answers=None):

@@ -24,6 +24,7 @@ from .problem import Case, Expected, Problem
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
+_RIVAL = 3  # times slower
 _LONGEST_WAIT = 8  # seconds
 _CPU_SECONDS, _GPU_US = 0.01, 3000
 _SMALL_OUTPUT = 1 << 20  # bytes
@@ -35,6 +36,7 @@ class Bench:
         self._arrays = [tvm.runtime.tensor(array, device) for array in case.arrays]
         self._expected = {i: Expected(value, case.arrays[i], case.tolerance) for i, value in case.expected.items()}
         self._poisons = {i: tvm.runtime.tensor(each.poison, device) for i, each in self._expected.items()}
+        self._fastest: tuple[float, Callable[..., Any]] | None = None
 
     def _function(self, binary: Binary) -> Callable[..., Any]:
         return functools.partial(binary.module["main"], *upload(self.case.constants(binary.signature), self._device))
@@ -55,11 +57,21 @@ class Bench:
         return self._expected[output].squares(self._arrays[output].numpy())
 
     def time_us(self, binary: Binary) -> float:
-        """The lower quartile: on a shared machine, noise only adds time."""
+        """A shared CPU's speed drifts by more than good plans differ. So the fastest candidate so far is timed
+        again beside each close rival, whose time is scaled to the speed that the machine had before."""
         function = self._function(binary)
         self._poison(binary)
         threads.run(function, *self._arrays)
         self._verify(binary)
+        time_us = self._quartile_us(function)
+        if self._fastest and time_us < _RIVAL * self._fastest[0]:
+            time_us *= self._fastest[0] / self._quartile_us(self._fastest[1])
+        if not self._fastest or time_us < self._fastest[0]:
+            self._fastest = time_us, function
+        return time_us
+
+    def _quartile_us(self, function: Callable[..., Any]) -> float:
+        """The lower one, since noise only adds time."""
         times: list[float] = []
         threads.run(_time_calls, functools.partial(function, *self._arrays), times)  # on the thread that has the pool
         return 1e6 * statistics.quantiles(times, method="inclusive")[0]

@@ -85,7 +85,7 @@ class Expected:
         self._where = slice(None) if finite.all() else finite
         self.flat[~finite] = np.nan
         self._value: Any = self.flat[self._where]
-        self._norm = float(np.einsum("i,i", self._value, self._value, dtype=np.float64)) ** 0.5
+        self._norm = float(np.square(self._value, dtype=np.float64).sum()) ** 0.5
         self.poison = np.full_like(like, np.nan if is_float(like.dtype.name) else 113)
         """What the output holds before a check, so that an element that is never written shows."""
 

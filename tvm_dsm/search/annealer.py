@@ -10,7 +10,7 @@ from .qnetwork import QNetwork
 State = TypeVar("State", bound=Hashable)
 
 _SLOTS = 48  # decisions that the network tells apart
-_HOT, _COLD = 0.08, 0.01  # in log time
+_HOT, _COLD = 0.04, 0.005  # in log time
 _EXPLORATION = 0.15
 _LONG_STEPS = 0.25
 _REWARD_UNIT = 0.1  # in log time

@@ -13,15 +13,15 @@ from .space import Choice
 
 _PARENTS = 6
 _SHORTLIST, _PER_SKETCH = 400, 24
-_OPTIMISM = 1.5  # standard deviations
+_OPTIMISM = 2.0  # standard deviations
 _FEWEST_TRIALS, _PATIENCE = 24, 16
 _WORTHWHILE = 0.004  # the expected gain of the best next trial, in log time
 
 
 class Effort(NamedTuple):
     walkers: int = 32
-    first_steps: int = 50
-    steps: int = 24
+    first_steps: int = 40
+    steps: int = 12
     """In each round after the first."""
     learns: bool = True
     """Whether the Q-network proposes the moves."""

@@ -1,6 +1,7 @@
 """What the tuner needs of an operator family, and how a trace records a point of its space."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -92,14 +93,25 @@ def apply(space: Space, choice: Choice, sch: Schedule) -> Schedule:
     return sch
 
 
+def with_choice(space: Space, trace: Trace, choice: Choice) -> Trace:
+    """A trace that `apply` left for the same sketch, with this choice's decisions."""
+    knobs, decisions = space.sketches[choice.sketch], dict(trace.decisions)
+    ours = {inst: knobs[name].index(value) for inst, (name, value) in zip(_samples(trace), choice.values, strict=False)}
+    return Trace(trace.insts, decisions | ours)
+
+
+def _samples(trace: Trace) -> Iterator[Any]:
+    return (inst for inst in trace.insts if inst.kind.name == "SampleCategorical")
+
+
 def recorded(trace: Trace) -> tuple[str, Choice] | None:
     """The version of the space and the choice that `apply` left in a trace, or None for another trace."""
-    notes = [inst for inst in trace.insts if inst.kind.name == "Annotate" and inst.attrs[0] == _RECORD]
-    if not notes:
+    notes = (inst for inst in reversed(trace.insts) if inst.kind.name == "Annotate" and inst.attrs[0] == _RECORD)
+    if (last := next(notes, None)) is None:
         return None
-    note = notes[-1].inputs[1]
+    note = last.inputs[1]
     version, sketch, *names = str(getattr(note, "value", note)).split()
-    samples = [inst for inst in trace.insts if inst.kind.name == "SampleCategorical"][: len(names)]
+    samples = list(itertools.islice(_samples(trace), len(names)))
     decisions = [trace.get_decision(inst) for inst in samples]
     if len(samples) < len(names) or any(decision is None for decision in decisions):
         return None

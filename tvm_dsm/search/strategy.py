@@ -1,6 +1,8 @@
 """The MetaSchedule search strategy."""
 
+import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,9 @@ from tvm.s_tir import meta_schedule as ms
 from ..cost.model import belief_in, first_belief, time_of
 from ..errors import OptionError
 from ..schedule.nest import private_copy
-from ..target import identity
+from ..target import identity, usable_cores
 from .choices import ChoiceSearch
-from .space import allowed_choice, apply, recorded
+from .space import Choice, Space, allowed_choice, apply, recorded, with_choice
 from .task import Task, task_of
 from .traces import TraceSearch
 
@@ -51,6 +53,7 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
         self._rounds = iter(_FIRST_ROUNDS)
         self._arguments = ms.arg_info.ArgInfo.from_entry_func(self._context.mod, False)
         task = task_of(self._context) if any(recorded(sch.trace) for sch in design_spaces) else None
+        self._sketches = {found[1].sketch: sch.trace for sch in design_spaces if (found := recorded(sch.trace))}
         others = [sch.trace for sch in design_spaces if not (task and recorded(sch.trace))]
         self._choices = self._search_of(task, database) if task else None
         self._traces = TraceSearch(others, self._replay, self._speeds, self._seed) if others else None
@@ -107,8 +110,10 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
         if self._stop_early and search.is_settled():
             return []
         found = []
-        for choice in choices:
-            sch = apply(search.belief.space, choice, Schedule(private_copy(self._context.mod)))
+        # TVM replays a trace without Python's lock.
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            schedules = list(threads.map(functools.partial(self._scheduled, search.belief.space), choices))
+        for choice, sch in zip(choices, schedules, strict=True):
             if self._passes(sch):
                 found.append(sch)
             else:
@@ -116,6 +121,13 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
         if len(found) > count:
             found = [found[i] for i in np.argsort(-self._speeds(found), kind="stable")[:count]]
         return found
+
+    def _scheduled(self, space: Space, choice: Choice) -> Schedule:
+        sch = Schedule(private_copy(self._context.mod))
+        if choice.sketch not in self._sketches:
+            return apply(space, choice, sch)
+        with_choice(space, self._sketches[choice.sketch], choice).apply_to_schedule(sch, True)
+        return sch
 
     def _candidates(self, schedules: list[Schedule]) -> list[ms.MeasureCandidate]:
         return [ms.MeasureCandidate(sch, self._arguments) for sch in schedules]

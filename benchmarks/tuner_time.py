@@ -1,0 +1,47 @@
+"""The tuner's own time for each trial. Builds and runs are replaced by made-up times, so it needs no GPU.
+
+python benchmarks/tuner_time.py [matrix.npz]
+"""
+
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import Future
+from unittest import mock
+
+import chain_cases
+from sparse_cases import PRODUCTS, dense_shapes
+
+import tvm_dsm
+
+TRIALS = 64
+
+
+def at_once(workers, job, *args, **options):
+    future = Future()
+    future.set_result(random.uniform(10, 13))
+    return future
+
+
+def main(paths):
+    modules = {name: chain_cases.module(name) for name in ("G1", "G4", "S3")}
+    for path in paths:
+        a = tvm_dsm.sparse.load(path)
+        modules[path] = tvm_dsm.sparse.compute(
+            PRODUCTS["SpMM"], A=a, dtype="float32", **dense_shapes("SpMM", a.shape, 256)
+        )
+    tvm_dsm.tune(chain_cases.module("G2"), "cuda", max_trials=0)  # loads the model
+    workers = mock.patch.multiple(
+        "tvm_dsm.measure.workers.Workers", __init__=lambda *_, **__: None, close=lambda _: None, submit=at_once
+    )
+    with workers, mock.patch("tvm_dsm.tuning.can_run", return_value=True):
+        for name, mod in modules.items():
+            with tempfile.TemporaryDirectory() as empty:
+                started, strategy = time.perf_counter(), tvm_dsm.search.DQNAnnealing(stop_early=False)
+                tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=TRIALS, strategy=strategy, work_dir=empty)
+                print(f"{name}: {1e3 * (time.perf_counter() - started) / TRIALS:.0f} ms")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
