@@ -12,6 +12,7 @@ from tvm_dsm.schedule.nest import entry, private_copy
 from tvm_dsm.search.family import Family, Options
 from tvm_dsm.search.space import Space, apply
 from tvm_dsm.search.task import Task, announce
+from tvm_dsm.sparse.logical import identity_of, is_sparse_function
 
 from .chain_family import chain_family
 from .sparse_family import sparse_family
@@ -66,8 +67,18 @@ class FuseChain(_FamilyRule):
 class SparseFormats(_FamilyRule):
     """For a module from `tvm_dsm.sparse.compute`: a design space for each format."""
 
+    def __init__(self, mod: tvm.IRModule | None = None) -> None:
+        """Stock `tune_tir` drops the matrix from its module, so give the rule the whole module there."""
+        _FamilyRule.__init__(self)
+        self._whole = mod
+
     def family(self, mod: tvm.IRModule, target: Target, options: Options) -> Family:
-        return sparse_family(mod, target, options)
+        is_same = self._whole is not None and identity_of(entry(mod)) == identity_of(entry(self._whole))
+        return sparse_family(self._whole if is_same else mod, target, options)
 
     def another(self) -> ms.ScheduleRule:
-        return SparseFormats()
+        return SparseFormats(self._whole)
+
+
+def rule_for(mod: tvm.IRModule) -> ms.ScheduleRule:
+    return SparseFormats() if is_sparse_function(entry(mod)) else FuseChain()

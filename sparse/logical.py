@@ -57,6 +57,11 @@ def is_sparse_function(func: tirx.PrimFunc) -> bool:
     return _PRODUCT in func.attrs
 
 
+def identity_of(func: tirx.PrimFunc) -> tuple[str, ...]:
+    """The product, and the pattern's fingerprint."""
+    return tuple(str(func.attrs.get(name)) for name in (_PRODUCT, _PATTERN))
+
+
 def product_of(func: tirx.PrimFunc) -> Product:
     return Product.from_json(str(func.attrs[_PRODUCT]))
 

@@ -4,15 +4,19 @@ import os
 import time
 
 import programs
+import psutil
 import pytest
+import scipy.sparse
 import tvm
 from programs import HOPPER
 from sampling import sample
 from tvm import te
 from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
 
 import tvm_dsm
 from tvm_dsm.errors import TuningError
+from tvm_dsm.folders import cache_folder
 from tvm_dsm.measure.bench import Bench
 from tvm_dsm.measure.problem import AnyFunction
 from tvm_dsm.measure.workers import Workers
@@ -79,3 +83,40 @@ def test_a_mutated_trace_is_the_schedule_of_the_mutated_choice_or_is_pruned(spac
             with pytest.raises(tvm_dsm.errors.ScheduleError):
                 space.plan(choice)
     assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("cut", [1, 40])
+def test_a_torn_last_line_loses_no_other_record(cut, tmp_path):
+    program, _, sch = sample(0)
+    store, path = Records(tmp_path, private_copy(program.mod), TARGET), tmp_path / "database_tuning_record.json"
+    store.add([Record(sch.trace, 1.0), Record(sch.trace, 2.0)], [])
+    path.write_bytes(path.read_bytes()[:-cut])  # one byte is only the end of the line
+    store.add([Record(sch.trace, 3.0)], [])
+    kept = [1, 2, 3] if cut == 1 else [1, 3]
+    assert [record.time_us for record in store.stored()] == pytest.approx(kept)
+    assert len(ms.database.JSONDatabase(work_dir=str(tmp_path))) == len(kept)
+
+
+def test_two_writers_of_one_folder_keep_their_functions_apart(tmp_path):
+    samples = [sample(seed) for seed in (0, 1)]
+    stores = [Records(tmp_path, private_copy(program.mod), TARGET) for program, _, _ in samples]
+    for time_us in (1, 2, 3, 4):
+        stores[time_us % 2].add([Record(samples[time_us % 2][2].trace, time_us)], [])
+    assert [[round(record.time_us) for record in store.stored()] for store in stores] == [[2, 4], [1, 3]]
+
+
+def test_one_built_candidate_serves_every_matrix(tmp_path):
+    for size in (50, 70):
+        mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(size), x=(size,))
+        assert tvm_dsm.tune(mod, "llvm", space={"format": "csr", "threads": 1, "sort": 0}).measured
+    assert len(os.listdir(cache_folder() / "candidates")) == 1
+
+
+def test_an_error_in_a_run_leaves_no_process_behind():
+    with pytest.raises(KeyboardInterrupt), tvm_dsm.measuring(programs.chain(8, 8, 8).mod, "llvm") as (builder, _):
+        assert builder.workers.submit(divmod, 7, 2, timeout=60).result() == (3, 1)
+        started = psutil.Process().children(recursive=True)
+        raise KeyboardInterrupt
+    alive = psutil.wait_procs(started, timeout=3)[1]
+    assert started
+    assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]

@@ -9,6 +9,7 @@ have had compiled. Processes compile side by side, and take turns on a GPU.
 
 import argparse
 import functools
+import itertools
 import json
 import multiprocessing
 import os
@@ -92,9 +93,21 @@ class Sampler:
                 file.write(json.dumps([choice.sketch, dict(choice.values)]) + "\n")
         return loaded(path)
 
+    def everything(self):
+        found = [
+            Choice.of(sketch, dict(zip(knobs, values, strict=True)))
+            for sketch, knobs in self.space.sketches.items()
+            for values in itertools.product(*knobs.values())
+        ]
+        return [found[i] for i in self.random.permutation(len(found))]
+
     def run_round(self, until):
         options = self.options
-        own = self.search.propose(options.proposals) + self.changes(options.changes)
+        own = (
+            self.everything()
+            if options.everything
+            else self.search.propose(options.proposals) + self.changes(options.changes)
+        )
         for choice in own + self.reused(options.reused):
             if time.monotonic() > until or not self.is_new(choice):
                 continue
@@ -144,6 +157,7 @@ def main():
         "reused": 30,
     }.items():
         parser.add_argument(f"--{option}", type=int, default=default)
+    parser.add_argument("--everything", action="store_true", help="every plan, of a small space")
     options = parser.parse_args()
     until, cases = time.monotonic() + options.seconds, [each for case in options.cases for each in expanded(case)]
     names = [tasks.Name.of(f"{kind} {case}") for kind in options.kinds for case in cases]

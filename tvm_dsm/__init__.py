@@ -4,6 +4,7 @@ from . import cost, meta_schedule_rules, schedule, search, sparse, workloads
 from .building import build, load
 from .errors import Error
 from .kernel import Kernel
+from .parts import measuring
 from .result import Result
 from .tuning import tune
 
@@ -14,6 +15,7 @@ __all__ = [
     "build",
     "cost",
     "load",
+    "measuring",
     "meta_schedule_rules",
     "schedule",
     "search",

@@ -22,6 +22,19 @@ from .sparse.lowering import lower_sparse, plan_identity
 from .target import parse_target
 
 
+def as_module(mod: object) -> tvm.IRModule:
+    if isinstance(mod, tirx.PrimFunc):
+        mod = tvm.IRModule({"main": mod})
+    if not isinstance(mod, tvm.IRModule):
+        raise OptionError(f"tune takes an IRModule or a PrimFunc, not {type(mod).__name__}.")
+    if len(mod.functions) != 1 or not isinstance(entry(mod), tirx.PrimFunc):
+        names = [var.name_hint for var in mod.functions]
+        raise OptionError(
+            f"tune takes a module with one TensorIR function, and this one has {names}. Pass one of them."
+        )
+    return mod
+
+
 def lower(func: tirx.PrimFunc, target: Target) -> Program:
     return lower_sparse(func, target) if is_sparse_function(func) else lower_dense(func, target)
 

@@ -1,11 +1,8 @@
 """Runs MetaSchedule's task scheduler over one function, with our parts."""
 
 import logging
-import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tvm
@@ -16,21 +13,12 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
-from .building import identity, lower
-from .measure import forker
-from .measure.artifacts import artifact_folder
-from .measure.builder import ParallelBuilder
-from .measure.problem import Problem
-from .measure.runner import VerifyingRunner
 from .meta_schedule_rules import MutateDecision, VerifyPlan
+from .parts import BATCH
 from .records import Record, Records
 from .schedule.nest import private_copy
 from .search.strategy import DQNAnnealing
 from .search.task import Task, announce
-from .target import gpu_architecture, usable_cores
-
-_BATCH = 16
-_RUN_TIMEOUT = 20  # seconds
 
 _log = logging.getLogger("tvm_dsm")
 
@@ -42,29 +30,11 @@ class Search(NamedTuple):
 
 
 class Trials:
-    """A context that owns the worker processes. They start at once, while the caller plans."""
-
-    def __init__(self, mod: tvm.IRModule, target: Target, problem: Problem, count: int) -> None:
-        self._mod, self._target, self._problem, self._count = mod, target, problem, count
+    def __init__(self, mod: tvm.IRModule, target: Target, workers: tuple[ms.Builder, ms.Runner], count: int) -> None:
+        self._mod, self._target, self._workers, self._count = mod, target, workers, count
         self.records: list[Record] = []
         self.failures: list[str] = []
         self.out_of_time = False
-
-    def __enter__(self) -> "Trials":
-        with ExitStack() as stack:
-            folder = artifact_folder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm"))))
-            on_gpu = bool(gpu_architecture(self._target))
-            self._runner = VerifyingRunner(self._problem, on_gpu, _RUN_TIMEOUT)
-            stack.callback(self._runner.workers.close)
-            self._builder = ParallelBuilder(folder, min(usable_cores(), self._count, _BATCH), on_gpu, lower, identity)
-            stack.callback(self._builder.workers.close)
-            self._cleanup = stack.pop_all()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._cleanup.close()
-        if kind is not None:
-            forker.stop()
 
     def run(self, rules: Sequence[Any], search: Search, store: Records, seed: int, deadline: float) -> None:
         """Each group of `rules` gives design spaces of its own."""
@@ -95,9 +65,9 @@ class Trials:
                     raise TimeoutError  # the only way to end the scheduler's loop, whatever the strategy
 
             scheduler = _ffi_api.TaskSchedulerRoundRobin(_quiet)
-            parts = (self._builder, self._runner, [_Callback(note)], store.in_memory, search.model)
+            parts = (*self._workers, [_Callback(note)], store.in_memory, search.model)
             try:
-                scheduler.tune([context], [1.0], self._count, self._count, _BATCH, *parts)
+                scheduler.tune([context], [1.0], self._count, self._count, BATCH, *parts)
             except (RuntimeError, TimeoutError):
                 if not self.out_of_time:
                     raise

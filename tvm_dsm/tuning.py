@@ -15,11 +15,13 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from .building import as_module
 from .cost.model import MultimodalModel, first_belief
 from .errors import CacheMissError, OptionError, PatternError, TuningError
 from .lower.stock import has_threads, stock_schedule
 from .measure.problem import AnyFunction
-from .meta_schedule_rules import FuseChain, SparseFormats
+from .meta_schedule_rules.rules import rule_for
+from .parts import workers_for
 from .records import Record, Records
 from .result import Result
 from .runtime.driver import can_run
@@ -54,7 +56,7 @@ def tune(
     started = time.monotonic()
     _check_options(max_trials, time_budget, seed, work_dir, cache, space)
     _check_parts(rules, strategy, cost_model)
-    task = _Task.of(_as_module(mod), parse_target(target), rules, Options(space, deterministic, allow_tf32))
+    task = _Task.of(as_module(mod), parse_target(target), rules, Options(space, deterministic, allow_tf32))
     store = Records(Path(work_dir) if work_dir is not None else None, task.mod, task.target)
     if not task.rules:
         return task.fallback(store)
@@ -70,7 +72,8 @@ def tune(
     settled = task.search_name() if strategy is None else None
     if count > 0 and not (records and settled and store.settled_at(settled) >= max_trials):
         problem = task.family.problem if task.family else AnyFunction(task.mod)
-        with Trials(task.mod, task.target, problem, count) as trials:
+        with workers_for(problem, task.target, count) as workers:
+            trials = Trials(task.mod, task.target, workers, count)
             parts = (strategy or DQNAnnealing(seed=seed), cost_model or MultimodalModel())
             deadline = math.inf if time_budget is None else started + time_budget
             trials.run(task.rules, Search(*parts, task.announcement(records, stored)), store, seed, deadline)
@@ -99,8 +102,7 @@ class _Task:
     @staticmethod
     def of(mod: tvm.IRModule, target: Target, rules: Any, options: Options) -> "_Task":
         whole, mod = mod, private_copy(mod)
-        ours = SparseFormats() if is_sparse_function(entry(mod)) else FuseChain()
-        given = [ours] if rules is None else list(rules)
+        given = [rule_for(mod)] if rules is None else list(rules)
         foreign = [rule for rule in given if not hasattr(rule, "family")]
         if is_sparse_function(entry(mod)) and len(foreign) == len(given):
             raise OptionError("A sparse product needs tvm_dsm.meta_schedule_rules.SparseFormats() among its rules.")
@@ -174,19 +176,6 @@ class _Task:
         if gpu_architecture(self.target) and not has_threads(entry(sch.mod)):
             reason += "; none of those rules takes it either, so it runs on one thread"
         return Result(None, sch, self.target, store.database, None, None, 0, False, reason)
-
-
-def _as_module(mod: object) -> tvm.IRModule:
-    if isinstance(mod, tirx.PrimFunc):
-        mod = tvm.IRModule({"main": mod})
-    if not isinstance(mod, tvm.IRModule):
-        raise OptionError(f"tune takes an IRModule or a PrimFunc, not {type(mod).__name__}.")
-    if len(mod.functions) != 1 or not isinstance(entry(mod), tirx.PrimFunc):
-        names = [var.name_hint for var in mod.functions]
-        raise OptionError(
-            f"tune takes a module with one TensorIR function, and this one has {names}. Pass one of them."
-        )
-    return mod
 
 
 def _check_options(max_trials: Any, time_budget: Any, seed: Any, work_dir: Any, cache: Any, space: Any) -> None:

@@ -28,9 +28,7 @@ _models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @derived_object
-class MultimodalModel(ms.cost_model.PyCostModel):
-    """Scores a candidate by its speed, in calls for each microsecond. docs/search.md describes it."""
-
+class _Model(ms.cost_model.PyCostModel):
     def __init__(self, *, pretrained: bool = True) -> None:
         super().__init__()
         self._loaded: Prior | None = None if pretrained else Prior()
@@ -40,7 +38,6 @@ class MultimodalModel(ms.cost_model.PyCostModel):
         _models.add(self)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Replaces all that the model knows with what `save` wrote."""
         prior, manifest = storage.read(Path(path))
         programs = ProgramRanker()
         try:
@@ -111,6 +108,18 @@ class MultimodalModel(ms.cost_model.PyCostModel):
         task = task_of(context)
         choices = [allowed_choice(task.space, each.sch.trace) if task else None for each in candidates]
         return (self._belief(context, task) if task and any(choices) else None), choices
+
+
+class MultimodalModel(_Model):
+    """Scores a candidate by its speed, in calls for each microsecond. docs/search.md describes it."""
+
+    # Not through TVM, which would refuse a Path and turn our errors into RuntimeError.
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replaces all that the model knows with what `save` wrote."""
+        self._inst.load(path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._inst.save(path)
 
 
 @functools.cache

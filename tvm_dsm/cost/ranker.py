@@ -41,7 +41,10 @@ class Ranker:
         import xgboost  # late, as it takes half a second
 
         # More threads would spin beside the candidates that are being timed.
-        return Ranker(tuple(names), xgboost.Booster({"nthread": 1}, model_file=bytearray(stored)))
+        booster = xgboost.Booster({"nthread": 1}, model_file=bytearray(stored))
+        if booster.num_features() != len(names):
+            raise ValueError(f"its trees take {booster.num_features()} features, and it names {len(names)}")
+        return Ranker(tuple(names), booster)
 
 
 def fit(groups: Sequence[Group], trees: int, seed: int = 0, threads: int = 1, **options: float) -> Ranker:

@@ -40,8 +40,11 @@ class ParallelBuilder(ms.builder.PyBuilder):
             if not path.is_dir()
         }
         results = [jobs[path].result() if path in jobs else None for path in paths]
+        # A file in the folder, since MetaSchedule's own callback removes an artifact's parent.
         return [
-            ms.builder.BuilderResult(*((None, result.reason) if isinstance(result, Failure) else (str(path), None)))
+            ms.builder.BuilderResult(None, result.reason)
+            if isinstance(result, Failure)
+            else ms.builder.BuilderResult(str(path / "signature.json"), None)
             for result, path in zip(results, paths, strict=True)
         ]
 

@@ -27,7 +27,7 @@ class VerifyingRunner(ms.runner.PyRunner):
 
     def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
         # A failed candidate may have broken the CUDA context, or written over the inputs.
-        paths = [Path(each.artifact_path) for each in runner_inputs]
+        paths = [Path(each.artifact_path).parent for each in runner_inputs]
         if self._on_gpu:  # whose host has cores to spare
             self.workers.submit(_prepare_constants, paths, timeout=self._timeout * len(paths), restart=True)
         return [_Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in paths]

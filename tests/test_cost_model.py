@@ -1,0 +1,145 @@
+"""The learned cost model: what ships, what it learns, and its file."""
+
+import json
+import pathlib
+import sys
+import zipfile
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.stats
+from programs import HOPPER
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule import _ffi_api
+
+import tvm_dsm
+from tvm_dsm.cost import MultimodalModel, storage
+from tvm_dsm.cost.model import PRETRAINED, first_belief, pretrained_prior
+from tvm_dsm.cost.prior import Guesser, Prior
+from tvm_dsm.errors import FormatError, OptionError
+from tvm_dsm.meta_schedule_rules import FuseChain
+from tvm_dsm.search.family import Options
+from tvm_dsm.search.space import apply
+from tvm_dsm.search.task import Task, announce
+from tvm_dsm.target import parse_target
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "training"))
+import measurements
+import pretrain
+
+
+def chain_space(hidden=512):
+    return FuseChain().family(tvm_dsm.workloads.ffn(128, 256, hidden), parse_target(HOPPER), Options()).space
+
+
+@pytest.fixture(scope="module")
+def tables():
+    return list(measurements.read().values())
+
+
+def test_the_shipped_model_is_not_stale(tables):
+    current = pretrain.fingerprint(pretrain.training_set(tables))
+    assert storage.read(PRETRAINED)[1]["fingerprint"] == current, "Run training/pretrain.py: see docs/search.md."
+
+
+def test_a_changed_knob_or_estimate_makes_it_stale(tables, monkeypatch):
+    table = next(each for each in tables if each.name.op == "SpMM" and each.name.device == "gpu")
+    prints = [pretrain.fingerprint([table])]
+    monkeypatch.setattr("tvm_dsm.sparse.gpu_cost._LOAD_US", 0.6)
+    prints.append(pretrain.fingerprint([table]))
+    monkeypatch.setitem(table.space.sketches["csr"], "threads", (32, 64))
+    assert len({*prints, pretrain.fingerprint([table])}) == 3
+
+
+def test_the_model_and_its_measurements_stay_under_2_mb():
+    assert max(PRETRAINED.stat().st_size, measurements.FILE.stat().st_size) < 2e6
+
+
+def test_it_ranks_matrices_that_it_was_not_trained_on_better_than_the_estimates(tables):
+    unseen = [each for each in tables if str(each.name).startswith("gpu SpMM") and "~" not in each.name.case]
+
+    def agreement(prior):
+        pairs = ((Guesser(prior, t.space)(list(t.times_us)), list(t.times_us.values())) for t in unseen)
+        return np.mean([scipy.stats.spearmanr(*pair).statistic for pair in pairs])
+
+    assert agreement(pretrained_prior()) > agreement(Prior()) + 0.1
+
+
+def test_for_a_newer_space_it_falls_back_to_the_estimates():
+    space = chain_space()
+    choices = space.starts()[::40]
+    estimates = np.log([space.estimate(choice).time_us for choice in choices])
+    assert not np.allclose(first_belief(None, space).guess(choices), estimates)
+    space.version = "later"
+    assert first_belief(None, space).guess(choices) == pytest.approx(estimates)
+
+
+def test_a_knob_that_it_has_not_seen_changes_nothing():
+    space = chain_space()
+    choice = space.starts()[0]
+    known, extended = first_belief(None, space).guess([choice, choice.but({"colour": 3})])
+    assert known == extended
+
+
+def test_it_learns_online_and_its_file_keeps_that(tmp_path):
+    space, mod = chain_space(), tvm_dsm.workloads.ffn(128, 256, 512)
+    schedules = [
+        apply(space, choice, Schedule(tvm_dsm.workloads.ffn(128, 256, 512))) for choice in space.starts()[::150]
+    ]
+    candidates, task = [ms.MeasureCandidate(sch, []) for sch in schedules], Task(space)
+    context = _ffi_api.TuneContext(mod, parse_target(HOPPER), None, None, "main", 1, 1, print)
+    announce(context.__chandle__(), task)
+    model, loaded, times = (
+        MultimodalModel(),
+        MultimodalModel(pretrained=False),
+        np.linspace(6e-6, 5e-6, len(candidates)),
+    )
+    model.update(context, candidates, [ms.runner.RunnerResult([float(each)], None) for each in times])
+    model.save(tmp_path / "model")
+    loaded.load(tmp_path / "model")
+    assert 1e-6 / model.predict(context, candidates) == pytest.approx(times, rel=0.05)
+    assert loaded.predict(context, candidates) == pytest.approx(model.predict(context, candidates))
+
+
+def test_fine_tuning_carries_over_to_another_task():
+    def dislike_of_clusters(model, space):
+        guesses = first_belief(model, space).guess(space.starts())
+        return np.polyfit(np.log([space.plan(choice).cluster for choice in space.starts()]), guesses, 1)[0]
+
+    space, other, model = chain_space(), chain_space(768), MultimodalModel()
+    times = {choice: space.estimate(choice).time_us * space.plan(choice).cluster ** 0.5 for choice in space.starts()}
+    model.fine_tune([SimpleNamespace(tasks=[SimpleNamespace(_measured=(space, times))])])
+    assert dislike_of_clusters(model, other) > dislike_of_clusters(None, other) + 0.25
+
+
+@pytest.mark.parametrize("results", [[], [3], None, "folder"])
+def test_fine_tuning_on_no_records_is_refused(results):
+    with pytest.raises(OptionError, match="fine_tune"):
+        MultimodalModel().fine_tune(results)
+
+
+def rewritten(path, **changes):
+    with zipfile.ZipFile(PRETRAINED) as source, zipfile.ZipFile(path, "w") as copy:
+        copy.writestr("manifest.json", json.dumps(json.loads(source.read("manifest.json")) | changes))
+        copy.writestr("stage0.ubj", changes.get("trees", source.read("stage0.ubj")))
+
+
+DAMAGE = {
+    "missing": (lambda path: None, "Cannot read"),
+    "empty": (lambda path: path.write_bytes(b""), "not a whole"),
+    "cut short": (lambda path: path.write_bytes(PRETRAINED.read_bytes()[:50_000]), "not a whole"),
+    "later": (lambda path: rewritten(path, format=99), "Upgrade"),
+    "no trees": (lambda path: rewritten(path, trees="{broken"), "not a whole"),
+    "other features": (lambda path: rewritten(path, stages=[{"features": ["a"], "spaces": []}]), "not a whole"),
+    "bad trials": (lambda path: rewritten(path, choices={"task": [1]}), "damaged trials"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_file_is_refused(kind, tmp_path):
+    spoil, message = DAMAGE[kind]
+    spoil(tmp_path / "model")
+    with pytest.raises(FormatError, match=message):
+        MultimodalModel().load(tmp_path / "model")

@@ -1,0 +1,57 @@
+"""Our Builder and Runner for one function, with the worker processes that they own."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from .building import as_module, identity, lower
+from .errors import PatternError
+from .measure import forker
+from .measure.artifacts import artifact_folder
+from .measure.builder import ParallelBuilder
+from .measure.problem import AnyFunction, Problem
+from .measure.runner import VerifyingRunner
+from .meta_schedule_rules.rules import rule_for
+from .schedule.nest import private_copy
+from .search.family import Options
+from .target import gpu_architecture, parse_target, usable_cores
+
+BATCH = 16
+_RUN_TIMEOUT = 20  # seconds
+
+
+@contextmanager
+def measuring(
+    mod: tvm.IRModule | tvm.tirx.PrimFunc, target: str | dict[str, Any] | Target
+) -> Iterator[tuple[ms.Builder, ms.Runner]]:
+    """The builder and the runner that `tune` uses, for MetaSchedule's own `tune_tir`."""
+    mod, parsed = as_module(mod), parse_target(target)
+    try:
+        problem = rule_for(mod).family(mod, parsed, Options()).problem
+    except PatternError:
+        problem = AnyFunction(private_copy(mod))
+    with workers_for(problem, parsed, BATCH) as parts:
+        yield parts
+
+
+@contextmanager
+def workers_for(problem: Problem, target: Target, trials: int) -> Iterator[tuple[ms.Builder, ms.Runner]]:
+    """They start at once, while the caller plans. An error or an interrupt leaves no process behind."""
+    on_gpu = bool(gpu_architecture(target))
+    try:
+        with ExitStack() as stack:
+            folder = artifact_folder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm"))))
+            runner = VerifyingRunner(problem, on_gpu, _RUN_TIMEOUT)
+            stack.callback(runner.workers.close)
+            builder = ParallelBuilder(folder, min(usable_cores(), trials, BATCH), on_gpu, lower, identity)
+            stack.callback(builder.workers.close)
+            yield builder, runner
+    except BaseException:
+        forker.stop()
+        raise
