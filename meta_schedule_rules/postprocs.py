@@ -8,7 +8,8 @@ from tvm_dsm.dataflow.analyzer import analyze
 from tvm_dsm.dataflow.chain import read_chain
 from tvm_dsm.errors import ScheduleError
 from tvm_dsm.schedule.nest import entry
-from tvm_dsm.search.space import recorded
+from tvm_dsm.search.space import allows, recorded
+from tvm_dsm.search.task import task_of
 from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import is_sparse_function, product_of
 from tvm_dsm.sparse.plan import check
@@ -22,13 +23,17 @@ class VerifyPlan(ms.postproc.PyPostproc):
     def __init__(self) -> None:
         super().__init__()
         self._architecture: str | None = HOPPER
+        self._context = 0
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         self._architecture = gpu_architecture(context.target)
+        self._context = context.__chandle__()
 
     def apply(self, sch: Schedule) -> bool:
-        if recorded(sch.trace) is None:
+        if (found := recorded(sch.trace)) is None:
             return True
+        if task := task_of(self._context):  # its space also knows the pattern, and what a user has pinned
+            return allows(task.space, found[1])
         try:
             if is_sparse_function(func := entry(sch.mod)):
                 check(product_of(func), read_plan(func), self._architecture)

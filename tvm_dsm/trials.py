@@ -17,7 +17,6 @@ from .meta_schedule_rules import MutateDecision, VerifyPlan
 from .parts import BATCH
 from .records import Record, Records
 from .schedule.nest import private_copy
-from .search.strategy import DQNAnnealing
 from .search.task import Task, announce
 
 _log = logging.getLogger("tvm_dsm")
@@ -38,8 +37,7 @@ class Trials:
 
     def run(self, rules: Sequence[Any], search: Search, store: Records, seed: int, deadline: float) -> None:
         """Each group of `rules` gives design spaces of its own."""
-        # Our strategy proposes only legal plans, and checking one again takes as long as finding it.
-        checks = ([] if isinstance(search.strategy, DQNAnnealing) else [VerifyPlan()], {MutateDecision(seed): 1.0})
+        checks = ([VerifyPlan()], {MutateDecision(seed): 1.0})
         generators = [ms.space_generator.PostOrderApply(None, list(group), *checks) for group in rules]
         generator = (
             generators[0] if len(rules) == 1 else ms.space_generator.SpaceGeneratorUnion(generators, [], *checks)

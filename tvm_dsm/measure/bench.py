@@ -24,7 +24,7 @@ from .problem import Case, Expected, Problem
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
-_RIVAL = 3  # times slower
+_RIVAL, _MOST_DRIFT = 3, 1.6  # times slower
 _LONGEST_WAIT = 8  # seconds
 _CPU_SECONDS, _GPU_US = 0.01, 3000
 _SMALL_OUTPUT = 1 << 20  # bytes
@@ -65,7 +65,10 @@ class Bench:
         self._verify(binary)
         time_us = self._quartile_us(function)
         if self._fastest and time_us < _RIVAL * self._fastest[0]:
-            time_us *= self._fastest[0] / self._quartile_us(self._fastest[1])
+            before, fastest = self._fastest
+            if time_us < (now := self._quartile_us(fastest)):  # unless a burst of noise hit only that one
+                time_us, now = min(time_us, self._quartile_us(function)), min(now, self._quartile_us(fastest))
+            time_us *= min(max(before / now, 1 / _MOST_DRIFT), _MOST_DRIFT)
         if not self._fastest or time_us < self._fastest[0]:
             self._fastest = time_us, function
         return time_us

@@ -27,5 +27,5 @@ def announce(context: int, task: Task) -> None:
     _tasks[context] = task
 
 
-def task_of(context: ms.TuneContext) -> Task | None:
-    return _tasks.get(context.__chandle__())
+def task_of(context: ms.TuneContext | int) -> Task | None:
+    return _tasks.get(context if isinstance(context, int) else context.__chandle__())
