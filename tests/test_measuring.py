@@ -2,7 +2,6 @@
 
 import os
 import time
-from unittest import mock
 
 import programs
 import psutil
@@ -121,15 +120,3 @@ def test_an_error_in_a_run_leaves_no_process_behind():
     alive = psutil.wait_procs(started, timeout=3)[1]
     assert started
     assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
-
-
-@pytest.mark.parametrize(
-    ("timings", "reported"),
-    [([150, 150], 100), ([75, 150, 75, 150], 50), ([130, 4000, 130, 100], 130), ([130, 4000, 130, 4000], 130 / 1.6)],
-    ids=["a slower machine", "a faster plan on it", "a burst of noise", "the most that is scaled"],
-)
-def test_a_cpu_time_is_scaled_by_the_drift_of_the_fastest_plan(timings, reported):
-    mod = programs.chain(8, 8, 8, dtype="float32").mod
-    bench, binary = Bench(AnyFunction(mod).case(), tvm.cpu()), tvm_dsm.build(mod, "llvm")._binary
-    with mock.patch.object(bench, "_quartile_us", side_effect=[100, *timings]):
-        assert [bench.time_us(binary) for _ in range(2)] == pytest.approx([100, reported])

@@ -1,44 +1,31 @@
 """Fits the analytical model's rates to measured plans, and prints them. It needs no GPU.
 
-    python benchmarks/fit_rates.py [times.jsonl.gz ...]
+    python training/fit_rates.py
 
 It also reports how much slower than the fastest measured plan the model's favourite is, for each chain.
 """
 
 import dataclasses
-import gzip
-import json
-import pathlib
-import sys
-from collections import defaultdict
 
+import measurements
 import numpy as np
 import scipy.optimize
-from chain_cases import module
 
 from tvm_dsm.cost.analytical import Rates, predict_us
-from tvm_dsm.dataflow.chain import read_chain
-from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
-from tvm_dsm.search.space import Choice
 
 PULL_TO_CURRENT = 0.1  # keeps a rate that the data says little about where it is
 
 
-def read(paths):
+def read():
     """For each chain: its size, its plans, and their times."""
-    rows = defaultdict(list)
-    for path in paths:
-        for line in gzip.decompress(path.read_bytes()).splitlines():
-            name, sketch, values, time_us = json.loads(line)
-            rows[name].append((Choice.of(sketch, values), time_us))
-    for name, measured in rows.items():
-        space = ChainSpace(read_chain(module(name)["main"]))
-        yield name, space.size, [space.plan(c) for c, _ in measured], np.array([t for _, t in measured])
+    for name, table in measurements.read().items():
+        if name.op == "chain":
+            plans = list(map(table.space.plan, table.times_us))
+            yield name.case, table.space.size, plans, np.array(list(table.times_us.values()))
 
 
 def main():
-    paths = list(map(pathlib.Path, sys.argv[1:])) or [pathlib.Path(__file__).with_name("chain_times.jsonl.gz")]
-    chains, current = list(read(paths)), np.log(dataclasses.astuple(Rates()))
+    chains, current = list(read()), np.log(dataclasses.astuple(Rates()))
 
     def errors(logs):
         rates = Rates(*map(float, np.exp(logs)))

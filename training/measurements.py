@@ -94,7 +94,8 @@ def main(folder, *paths):
     for line in (line for path in paths for line in pathlib.Path(path).read_text().splitlines()):
         text, target, sketch, values, time_us = json.loads(line)
         name = tasks.Name.of(text)
-        tables.setdefault(name, Table(name, target, {})).times_us[Choice.of(sketch, values)] = time_us
+        times, choice = tables.setdefault(name, Table(name, target, {})).times_us, Choice.of(sketch, values)
+        times[choice] = min(time_us, times.get(choice, math.inf))  # noise only adds time
     for name, table in tables.items():
         by_case.setdefault(name.case, []).append(table)
     for each in by_case.values():

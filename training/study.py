@@ -23,7 +23,7 @@ from tvm_dsm.cost.prior import Prior
 from tvm_dsm.search.choices import ChoiceSearch, Effort
 
 SEEDS, FOLDS = range(5), range(3)
-FEWEST_PLANS = {"chain": 100, "SpMV": 100, "SpMM": 100, "SDDMM": 60}
+FEWEST_PLANS = 85
 QUICK = {"trees": 120, "eta": 0.2}  # for the ablations, which train 135 models
 PLOT = pathlib.Path(__file__).parents[1] / "docs" / "convergence.png"
 SPACES = [replay.TableSpace(table) for table in measurements.read().values()]
@@ -44,12 +44,7 @@ def as_shipped(name):
     return name.case not in patterns.REAL
 
 
-TESTS = [
-    space
-    for space in SPACES
-    if (space.table.name.op == "chain" or space.table.name.case in patterns.REAL)
-    and len(space.choices) >= FEWEST_PLANS[space.table.name.op]
-]
+TESTS = [space for space in SPACES if fold_of(space.table.name) is not None and len(space.choices) >= FEWEST_PLANS]
 GROUPS = sorted({group_of(space.table.name) for space in TESTS})
 
 
@@ -59,7 +54,7 @@ def trainer(keeps=as_shipped, **options):
     @functools.cache
     def trained(fold, seed):
         kept = [space for space in SPACES if keeps(space.table.name) and fold_of(space.table.name) != fold]
-        settings = {"trees": pretrain.TREES, "threads": 2, "seed": seed} | options
+        settings = {"trees": pretrain.TREES, "threads": 1, "seed": seed} | options
         return Prior().trained([(space, space.table.times_us) for space in kept], **settings)
 
     return trained
@@ -159,9 +154,10 @@ def walks():
         "Annealing": {"draws": 12, "effort": Effort(**short, learns=False)},
         "DQN + annealing": {"draws": 12, "effort": Effort(**short)},
     }
+    tests = [space for space in TESTS if not patterns.is_augmented(space.table.name.case)]
     for label, options in ways.items():
         for kind, prior in (("pretrained", SHIPPED), ("not pretrained", untrained)):
-            by_group(f"{label}, {kind}", replayed(prior, TESTS, **options), TESTS)
+            by_group(f"{label}, {kind}", replayed(prior, tests, **options), tests)
 
 
 def full_space():
@@ -183,20 +179,18 @@ def full_space():
 
 
 def evolutionary():
-    """On the largest table of each family, with float32 SpMM on the GPU, and of two chains."""
-    largest = sorted(TESTS, key=lambda space: len(space.choices))
-    spmm = [space for space in largest if str(space.table.name).startswith("gpu SpMM float32")]
-    tests = list({patterns.family_of(space.table.name.case): space for space in spmm}.values())
-    tests += [space for space in largest if space.table.name.op == "chain"][-2:]
-    theirs = curves(lambda space, seed: replay.evolutionary(space, seed, 96), tests)
-    for label, found in (("Evolutionary", theirs), ("DQN + annealing", replayed(SHIPPED, tests, 64))):
-        row(
-            label,
-            trials_needed(found),
-            f"{(found[:, :, -1] > 1.05).sum()} never",
-            *map(trials_needed, np.split(found, len(tests), 1)),
-        )
-    row(*(space.table.name for space in tests))
+    """SpMV's tables on the CPU hold the whole space. The others are the largest of their kinds."""
+    largest = sorted(TESTS, key=lambda space: -len(space.choices))
+    for kind, count in (("cpu SpMV", 6), ("gpu SpMM", 4), ("gpu chain", 2)):
+        tests = [space for space in largest if str(space.table.name).startswith(kind)][:count]
+        found = {
+            "Evolutionary": curves(lambda space, seed: replay.evolutionary(space, seed, 96), tests),
+            "Random": curves(lambda space, seed: replay.uniform(space, seed, 96), tests),
+            "DQN + annealing": np.pad(replayed(SHIPPED, tests, 64), ((0, 0), (0, 0), (0, 32)), "edge"),
+        }
+        row(*(f"{space.table.name} ({len(space.choices)})" for space in tests))
+        for label, each in found.items():
+            row(kind, label, trials_needed(each), f"{(each[:, :, -1] > 1.05).sum()} of {each[:, :, 0].size} never")
 
 
 SHIPPED = trainer()

@@ -24,9 +24,8 @@ from .problem import Case, Expected, Problem
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
-_RIVAL, _MOST_DRIFT = 3, 1.6  # times slower
 _LONGEST_WAIT = 8  # seconds
-_CPU_SECONDS, _GPU_US = 0.01, 3000
+_CPU_SECONDS, _GPU_US = 0.02, 3000
 _SMALL_OUTPUT = 1 << 20  # bytes
 
 
@@ -36,7 +35,6 @@ class Bench:
         self._arrays = [tvm.runtime.tensor(array, device) for array in case.arrays]
         self._expected = {i: Expected(value, case.arrays[i], case.tolerance) for i, value in case.expected.items()}
         self._poisons = {i: tvm.runtime.tensor(each.poison, device) for i, each in self._expected.items()}
-        self._fastest: tuple[float, Callable[..., Any]] | None = None
 
     def _function(self, binary: Binary) -> Callable[..., Any]:
         return functools.partial(binary.module["main"], *upload(self.case.constants(binary.signature), self._device))
@@ -57,24 +55,11 @@ class Bench:
         return self._expected[output].squares(self._arrays[output].numpy())
 
     def time_us(self, binary: Binary) -> float:
-        """A shared CPU's speed drifts by more than good plans differ. So the fastest candidate so far is timed
-        again beside each close rival, whose time is scaled to the speed that the machine had before."""
+        """The lower quartile: on a shared machine, noise only adds time."""
         function = self._function(binary)
         self._poison(binary)
         threads.run(function, *self._arrays)
         self._verify(binary)
-        time_us = self._quartile_us(function)
-        if self._fastest and time_us < _RIVAL * self._fastest[0]:
-            before, fastest = self._fastest
-            if time_us < (now := self._quartile_us(fastest)):  # unless a burst of noise hit only that one
-                time_us, now = min(time_us, self._quartile_us(function)), min(now, self._quartile_us(fastest))
-            time_us *= min(max(before / now, 1 / _MOST_DRIFT), _MOST_DRIFT)
-        if not self._fastest or time_us < self._fastest[0]:
-            self._fastest = time_us, function
-        return time_us
-
-    def _quartile_us(self, function: Callable[..., Any]) -> float:
-        """The lower one, since noise only adds time."""
         times: list[float] = []
         threads.run(_time_calls, functools.partial(function, *self._arrays), times)  # on the thread that has the pool
         return 1e6 * statistics.quantiles(times, method="inclusive")[0]
@@ -82,7 +67,7 @@ class Bench:
 
 def _time_calls(call: Callable[[], Any], times: list[float]) -> None:
     spent = 0.0
-    while len(times) < 3 or (spent < _CPU_SECONDS * (5 if len(times) < _REPLAYS else 1) and len(times) < _MOST_CALLS):
+    while len(times) < 3 or (spent < _CPU_SECONDS * (3 if len(times) < _REPLAYS else 1) and len(times) < _MOST_CALLS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
