@@ -68,6 +68,11 @@ def test_a_users_rule_is_measured_and_remembered(tmp_path):
             tune_on_cpu(tmp_path, cache="only", **other)
 
 
+def test_a_space_that_is_used_up_can_be_refreshed(tmp_path):
+    trials = tune_on_cpu(tmp_path, max_trials=20).trials
+    assert tune_on_cpu(tmp_path, max_trials=20, cache="refresh").trials == trials == 8
+
+
 def test_a_stock_strategy_and_model_can_stand_in(tmp_path):
     parts = {"strategy": ms.search_strategy.ReplayTrace(), "cost_model": ms.cost_model.RandomModel()}
     assert tune_on_cpu(tmp_path, **parts).trials == 3

@@ -179,9 +179,9 @@ def full_space():
 
 
 def evolutionary():
-    """SpMV's tables on the CPU hold the whole space. The others are the largest of their kinds."""
+    """SpMV's tables on the CPU hold the whole space. The GPU's are the largest of their kind."""
     largest = sorted(TESTS, key=lambda space: -len(space.choices))
-    for kind, count in (("cpu SpMV", 6), ("gpu SpMM", 4), ("gpu chain", 2)):
+    for kind, count in (("cpu SpMV", 6), ("gpu SpMM", 4)):
         tests = [space for space in largest if str(space.table.name).startswith(kind)][:count]
         found = {
             "Evolutionary": curves(lambda space, seed: replay.evolutionary(space, seed, 96), tests),

@@ -43,9 +43,13 @@ class Records:
         self._hash = tvm_ffi.structural_hash(mod) % 2**64
         self.folder = (folder or cache_folder() / "records" / f"{self._hash:016x}").absolute()
         self._target = target
+        self._mod = mod
+        self.forget()
+
+    def forget(self) -> None:
+        """Empties `in_memory`, which has what was read or added, for a strategy to consult. The files stay."""
         self.in_memory = ms.database.MemoryDatabase()
-        """These records alone, for a strategy to consult."""
-        self._workload = self.in_memory.commit_workload(mod)
+        self._workload = self.in_memory.commit_workload(self._mod)
 
     def stored(self) -> list[Record]:
         """The fastest first."""

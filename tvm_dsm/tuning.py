@@ -68,6 +68,7 @@ def tune(
         if cache == "only":
             raise CacheMissError(f'{store.folder} has no record for this function and target. Tune with cache="use".')
         records = []  # the failures may have been the machine's
+        store.forget()
     count = max_trials - len(records) if cache != "only" and task.has_device and time_budget != 0 else 0
     settled = task.search_name() if strategy is None else None
     if count > 0 and not (records and settled and store.settled_at(settled) >= max_trials):

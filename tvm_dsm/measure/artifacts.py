@@ -22,7 +22,7 @@ _GENERATORS = ("dataflow", "lower", "runtime", "sparse")
 
 def artifact_folder(fallback: Path) -> Path:
     """Past the limit, the older half goes. `fallback` serves when the cache cannot be written."""
-    folder = cache_folder() / "candidates"
+    folder = cache_folder().absolute() / "candidates"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if len(names := os.listdir(folder)) > MAX_ARTIFACTS:

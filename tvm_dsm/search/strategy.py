@@ -97,8 +97,7 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
         return search
 
     def _stored(self, database: Any) -> list[tuple[Trace, float | None]]:
-        task = task_of(self._context)
-        if database is None or not database.has_workload(self._context.mod) or (task and task.past == {}):
+        if database is None or not database.has_workload(self._context.mod):
             return []
         workload, target = database.commit_workload(self._context.mod), identity(self._context.target)
         records = (each for each in database.get_all_tuning_records() if each.workload.same_as(workload))
