@@ -135,5 +135,5 @@ SCHEDULES = {
     "gate_and_up_apart": (with_gate_and_up_apart, "st.async"),
     "softmax": (softmax, "st.async"),
     "softmax_in_registers": (lambda: softmax(50_001, 16, "register"), "st.async"),
-    "softmax_on_one_sm": (lambda: softmax(3000, 1, None), "shfl.sync.bfly"),
+    "softmax_on_one_sm": (lambda: softmax(3000, 1, None), "= __shfl_xor_sync("),
 }
