@@ -40,12 +40,12 @@ class SparseSpace:
 
     def __init__(self, product: Product, statistics: Statistics, target: Target, options: Options) -> None:
         self.product, self._architecture = product, gpu_architecture(target)
+        self._hardware = _hardware(target)
         self.loads = Loads(product, statistics, bool(self._architecture))
-        loops = _gpu_loops(product, self._architecture) if self._architecture else _cpu_loops(product, target)
+        loops = _gpu_loops(product, self._architecture) if self._architecture else _cpu_loops(product, self._hardware)
         sketches = {name: loops | knobs for name, knobs in _formats(product, loops).items()}
         if self._architecture and self._architecture != "sm_75":
             sketches |= _tensor_cores(product, sketches.get("bcsr", loops), self._architecture, options.allow_tf32)
-        self._statistics, self._hardware = statistics, _hardware(target)
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
 
     def plan(self, choice: Choice) -> Plan:
@@ -57,7 +57,7 @@ class SparseSpace:
         return Estimate(*(gpu_estimate if self._architecture else cpu_estimate)(self.loads, self._checked(choice)))
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(self._hardware, self._statistics.summary(), self._statistics.images())
+        return Surroundings(self._hardware, self.loads.statistics.summary(), self.loads.statistics.images())
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         state_plan(sch, self.product, sketch.partition("+")[0], knobs)
@@ -166,8 +166,7 @@ def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, .
     return formats
 
 
-def _cpu_loops(product: Product, target: Target) -> dict[str, tuple[int, ...]]:
-    hardware = _hardware(target)
+def _cpu_loops(product: Product, hardware: Mapping[str, float]) -> dict[str, tuple[int, ...]]:
     nbytes, cores = int(hardware["vector_bytes"]), int(hardware["cores"])
     vector = 1 if product.has_inner_loops else min(product.width, nbytes // numpy_dtype(product.sum_dtype).itemsize)
     vectors = product.width // vector

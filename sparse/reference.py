@@ -51,7 +51,7 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
         ones = [1] * (len(axes) - len(outer))
         return np.broadcast_to(value(node, at, known), (len(row), *outer, *ones)).reshape(len(row), *outer)
 
-    reduction, owner = product.reduction, np.repeat(np.arange(rows.count), rows.lengths)
+    reduction, owner = product.reduction, rows.owners()
     totals = np.full((rows.count if reduction else len(owner), *outer), IDENTITIES[reduction.op] if reduction else 0.0)
     plain = _gathered_operand(workload.product)
     with np.errstate(all="ignore"):

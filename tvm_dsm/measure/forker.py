@@ -38,7 +38,7 @@ class _Forker:
         """Returns at once. A forker from another environment is replaced, as its workers would inherit that."""
         affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         ours = {name: value for name, value in os.environ.items() if name.startswith(("CUDA", "TVM", "XDG"))}
-        setting = (ours, list(sys.path), affinity, os.getpid())
+        setting = (ours, list(sys.path), affinity)
         if self._process is None or self._process.poll() is not None or setting != self._setting:
             self.stop()
             self._requests, theirs = socket.socketpair()

@@ -1,7 +1,6 @@
 """Worker processes that start in the background, and are replaced when a candidate kills them."""
 
 import contextlib
-import functools
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -104,7 +103,6 @@ class _Worker:
                 process.kill()
 
 
-@functools.cache
 def load_compiler() -> None:
     with contextlib.suppress(BuildError):
         compile_with_log("#include <cuda_fp16.h>\n__global__ void warm() {}", HOPPER)
