@@ -122,11 +122,12 @@ class ChainSpace:
         return found
 
     def _unchecked(self, choice: Choice) -> Plan:
-        values = dict(choice.values)
         if choice.sketch == "global":
-            plan: Plan = GlobalPlan(tuple(_gemm_plan(_of_part(values, part)) for part in self._parts))
+            each = len(choice.values) // len(self._parts)
+            starts = range(0, len(choice.values), each)
+            plan: Plan = GlobalPlan(tuple(_known_gemm_plan(choice.values[i : i + each]) for i in starts))
         else:
-            plan = _fused_plan(self.size[0], choice.sketch, values)
+            plan = _fused_plan(self.size[0], choice.sketch, dict(choice.values))
         if any(kernel.cluster not in self._clusters for kernel in plan.kernels):
             raise ScheduleError(f"The space allows clusters of {list(self._clusters)} CTAs.")
         return plan
@@ -205,6 +206,11 @@ def _common(v: Mapping[str, int]) -> dict[str, Any]:
 
 def _gemm_plan(v: Mapping[str, int]) -> GemmPlan:
     return GemmPlan(**_common(v), cluster_cols=v["cluster_cols"], multicast_input=v["cluster_cols"] > 1)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _known_gemm_plan(values: tuple[tuple[str, int], ...]) -> GemmPlan:
+    return _gemm_plan({name.rpartition(".")[2]: value for name, value in values})
 
 
 def _fused_plan(up: GemmSize, sketch: str, v: Mapping[str, int]) -> FusedPlan:

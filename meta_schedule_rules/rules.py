@@ -1,5 +1,7 @@
 """The ScheduleRules."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule
@@ -13,6 +15,7 @@ from tvm_dsm.search.family import Family, Options
 from tvm_dsm.search.space import Space, apply
 from tvm_dsm.search.task import Task, announce
 from tvm_dsm.sparse.logical import identity_of, is_sparse_function
+from tvm_dsm.target import usable_cores
 
 from .chain_family import chain_family
 from .sparse_family import sparse_family
@@ -46,7 +49,8 @@ class _FamilyRule(ms.schedule_rule.PyScheduleRule):
             self._task = Task(space)
             announce(self._context, self._task)
         firsts = {choice.sketch: choice for choice in reversed(space.starts())}
-        return [apply(space, choice, Schedule(private_copy(sch.mod))) for choice in firsts.values()]
+        with ThreadPoolExecutor(usable_cores()) as threads:  # TVM schedules without Python's lock
+            return list(threads.map(lambda each: apply(space, each, Schedule(private_copy(sch.mod))), firsts.values()))
 
     def clone(self) -> ms.ScheduleRule:
         return self.within(self.space)

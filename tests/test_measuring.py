@@ -3,6 +3,7 @@
 import os
 import time
 
+import numpy as np
 import programs
 import psutil
 import pytest
@@ -18,10 +19,12 @@ import tvm_dsm
 from tvm_dsm.errors import TuningError
 from tvm_dsm.folders import cache_folder
 from tvm_dsm.measure.bench import Bench
-from tvm_dsm.measure.problem import AnyFunction
+from tvm_dsm.measure.difference import GpuDifference
+from tvm_dsm.measure.problem import AnyFunction, Expected
 from tvm_dsm.measure.workers import Workers
 from tvm_dsm.meta_schedule_rules import FuseChain, MutateDecision, VerifyPlan
 from tvm_dsm.records import Record, Records
+from tvm_dsm.runtime.signature import Param
 from tvm_dsm.schedule.nest import private_copy
 from tvm_dsm.search.family import Options
 from tvm_dsm.search.space import apply, recorded
@@ -60,6 +63,19 @@ def test_a_candidate_that_skips_a_row_is_rejected_after_a_right_one():
     assert bench.time_us(tvm_dsm.build(mod, "llvm")._binary) > 0
     with pytest.raises(TuningError, match="Wrong result"):
         bench.time_us(tvm_dsm.build(lazy, "llvm")._binary)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("fault", [np.nan, 60])
+def test_the_gpu_finds_one_wrong_element_of_a_large_output(dtype, fault):
+    right = np.random.default_rng(0).standard_normal(1_000_003).astype(dtype)
+    expected, got = Expected(right, right, None), tvm.runtime.tensor(right, tvm.cuda())
+    difference, param = GpuDifference(expected, got), Param("Y", right.shape, dtype)
+    assert difference.squares() == 0
+    got.copyfrom(np.append(right[:-1], fault).astype(dtype))
+    with pytest.raises(TuningError, match="Wrong result"):
+        expected.verify(param, difference.squares())
 
 
 @pytest.mark.parametrize("seed", range(12))

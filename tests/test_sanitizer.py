@@ -5,22 +5,35 @@ from pathlib import Path
 
 import by_hand
 import pytest
+from test_sparse_plans import GPU_PARTS
 
-SCRIPT = """
+START = """
 import sys
 sys.modules["torch"] = None  # tvm_ffi would load it, and the sanitizer instrument it
 import by_hand, programs, tvm_dsm
+"""
+CHAINS = """
 makers = [make for make, _ in by_hand.SCHEDULES.values()] + [lambda: by_hand.with_reduce_scatter(k=73, depth=16)]
 for make in makers:
     program, sch = make()
     programs.check_on_gpu(program, tvm_dsm.build(sch, programs.HOPPER))
     print("ran")
 """
+SPARSE = """
+from test_sparse_plans import GPU_PARTS, sddmm, spmm
+cases = [spmm(programs.HOPPER, dtype).with_random_plan(0, **pins) for dtype, pins, _ in GPU_PARTS.values()]
+for case in [*cases, sddmm("float16", 0), sddmm("float32", 0)]:
+    case.check(tvm_dsm.build(case.sch, programs.HOPPER))
+    print("ran")
+"""
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_memcheck_is_clean_on_a_plan_for_each_primitive():
+@pytest.mark.parametrize(
+    ("script", "count"), [(CHAINS, len(by_hand.SCHEDULES) + 1), (SPARSE, len(GPU_PARTS) + 2)], ids=["chains", "sparse"]
+)
+def test_memcheck_is_clean_on_a_plan_for_each_part(script, count):
     # cuda-bindings asks the driver for functions that it may lack, which would count as errors.
     command = [
         "compute-sanitizer",
@@ -29,9 +42,9 @@ def test_memcheck_is_clean_on_a_plan_for_each_primitive():
         "--error-exitcode=1",
         sys.executable,
         "-c",
-        SCRIPT,
+        START + script,
     ]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.split().count("ran") == len(by_hand.SCHEDULES) + 1
+    assert done.stdout.split().count("ran") == count
     assert "ERROR SUMMARY: 0 errors" in done.stdout

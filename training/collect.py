@@ -14,6 +14,7 @@ import json
 import multiprocessing
 import os
 import pathlib
+import random
 import signal
 import sys
 import tempfile
@@ -101,27 +102,49 @@ class Sampler:
         ]
         return [found[i] for i in self.random.permutation(len(found))]
 
+    def drawn(self, count):
+        """Legal plans, with a random sketch and random knobs. Tasks of one kind draw alike, and so share builds."""
+        draws, found = random.Random(0), {}
+        while len(found) < count:
+            sketch, knobs = draws.choice(list(self.space.sketches.items()))
+            choice = Choice.of(
+                sketch, {name: values[int(draws.random() * len(values))] for name, values in knobs.items()}
+            )
+            if allows(self.space, choice):
+                found[choice] = None
+        return list(found)
+
+    def time_us(self, choice, is_own=False, is_drawn=False):
+        """It prints the plan's line. A plan that fails gives None."""
+        try:
+            binary = self.binary(choice, is_own)
+            signal.alarm(HANG_SECONDS)
+            time_us = self.bench.time_us(binary)
+        except (BuildError, ResourceError, TuningError) as error:
+            print(self.name, self.space.plan(choice), error, file=sys.stderr)
+            return None
+        finally:
+            signal.alarm(0)
+        line = [str(self.name), str(self.target), choice.sketch, dict(choice.values), round(time_us, 3), is_drawn]
+        os.write(1, json.dumps(line).encode() + b"\n")
+        return time_us
+
     def run_round(self, until):
         options = self.options
+        if options.draws:
+            # Processes start at different places, so that they seldom build the same plan at once.
+            for choice in random.sample(self.drawn(options.draws), options.draws):
+                if time.monotonic() < until:
+                    self.time_us(choice, is_drawn=True)
+            return
         own = (
             self.everything()
             if options.everything
             else self.search.propose(options.proposals) + self.changes(options.changes)
         )
         for choice in own + self.reused(options.reused):
-            if time.monotonic() > until or not self.is_new(choice):
-                continue
-            time_us = None
-            try:
-                binary = self.binary(choice, choice in own)
-                signal.alarm(HANG_SECONDS)
-                time_us = self.bench.time_us(binary)
-                line = [str(self.name), str(self.target), choice.sketch, dict(choice.values), round(time_us, 3)]
-                os.write(1, json.dumps(line).encode() + b"\n")
-            except (BuildError, ResourceError, TuningError) as error:
-                print(self.name, self.space.plan(choice), error, file=sys.stderr)
-            signal.alarm(0)
-            self.note(choice, time_us)
+            if time.monotonic() < until and self.is_new(choice):
+                self.note(choice, self.time_us(choice, choice in own))
 
 
 def work(names, turn, options, known, scratch, until):
@@ -158,6 +181,7 @@ def main():
     }.items():
         parser.add_argument(f"--{option}", type=int, default=default)
     parser.add_argument("--everything", action="store_true", help="every plan, of a small space")
+    parser.add_argument("--draws", type=int, default=0, help="in each round, the same so many random plans")
     options = parser.parse_args()
     until, cases = time.monotonic() + options.seconds, [each for case in options.cases for each in expanded(case)]
     names = [tasks.Name.of(f"{kind} {case}") for kind in options.kinds for case in cases]

@@ -11,7 +11,7 @@ import lzma
 import math
 import pathlib
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import patterns
 import tasks
@@ -33,6 +33,8 @@ class Table:
     times_us: dict
     shape: list = None
     answers: dict = None
+    drawn: set = field(default_factory=set)
+    """The plans that were drawn at random from the whole space."""
 
     @functools.cached_property
     def space(self):
@@ -49,11 +51,12 @@ def read():
         for values in plans
     ]
     tables = {}
-    for text, (target, gaps, logs) in stored["tasks"].items():
+    for text, (target, gaps, logs, *drawn) in stored["tasks"].items():
         name, at, times = tasks.Name.of(text), 0, {}
         for gap, log in zip(gaps, logs, strict=True):
             times[choices[at := at + gap]] = math.exp(log / STEPS)
         tables[name] = Table(name, target, times, *stored["patterns"].get(name.case, ()))
+        tables[name].drawn = {choices[number] for number in drawn}
     return tables
 
 
@@ -67,7 +70,8 @@ def write(tables):
     for table in sorted(tables, key=lambda table: table.name):
         at, times = zip(*sorted((numbers[choice], time) for choice, time in table.times_us.items()), strict=True)
         gaps = [b - a for a, b in zip((0, *at), at, strict=False)]
-        stored[str(table.name)] = table.target, gaps, [round(STEPS * math.log(time)) for time in times]
+        drawn = sorted(numbers[choice] for choice in table.drawn & table.times_us.keys())
+        stored[str(table.name)] = table.target, gaps, [round(STEPS * math.log(time)) for time in times], *drawn
     described = {table.name.case: (table.shape, table.answers) for table in tables if table.shape}
     whole = {"format": FORMAT, "choices": listed, "tasks": stored, "patterns": described}
     FILE.write_bytes(lzma.compress(json.dumps(whole, separators=(",", ":"), sort_keys=True).encode()))
@@ -92,10 +96,12 @@ def describe(tables, folder):
 def main(folder, *paths):
     tables, by_case = read() if FILE.exists() else {}, {}
     for line in (line for path in paths for line in pathlib.Path(path).read_text().splitlines()):
-        text, target, sketch, values, time_us = json.loads(line)
+        text, target, sketch, values, time_us, is_drawn = json.loads(line)
         name = tasks.Name.of(text)
         times, choice = tables.setdefault(name, Table(name, target, {})).times_us, Choice.of(sketch, values)
         times[choice] = min(time_us, times.get(choice, math.inf))  # noise only adds time
+        if is_drawn:
+            tables[name].drawn.add(choice)
     for name, table in tables.items():
         by_case.setdefault(name.case, []).append(table)
     for each in by_case.values():

@@ -76,7 +76,9 @@ def ours(space, prior, seed, trials, effort=Effort(walkers=0), draws=None):  # n
 
 
 def uniform(space, seed, trials):
-    return curve(space, np.random.default_rng(seed).permutation(list(space.table.times_us.values())), trials)
+    """From the table's random draws if it has any, as the rest are mostly a tuner's picks."""
+    times = [time_us for choice, time_us in space.table.times_us.items() if choice in (space.table.drawn or [choice])]
+    return curve(space, np.random.default_rng(seed).permutation(times), trials)
 
 
 def evolutionary(space, seed, trials, enough=1.05):

@@ -1,14 +1,11 @@
 """Replays searches on tasks that the model has not seen, and prints the tables of docs/search.md. It needs no GPU.
 
-    python training/study.py [headline] [models] [walks] [evolutionary] [full-space]
-
-A fold holds out two families of matrices, with all their augmented copies, and a third of the chains' shapes.
+python training/study.py [headline] [models] [walks] [evolutionary] [full-space]
 """
 
 import functools
 import pathlib
 import sys
-import zlib
 
 import measurements
 import numpy as np
@@ -16,35 +13,24 @@ import patterns
 import pretrain
 import replay
 import tasks
+from folds import SEEDS, as_shipped, fold_of
 
 from tvm_dsm.cost.modalities import MODALITIES
 from tvm_dsm.cost.model import first_belief
 from tvm_dsm.cost.prior import Prior
 from tvm_dsm.search.choices import ChoiceSearch, Effort
 
-SEEDS, FOLDS = range(5), range(3)
-FEWEST_PLANS = 85
+WHOLE_SPACE = 358  # plans, in the smallest table that holds one
 QUICK = {"trees": 120, "eta": 0.2}  # for the ablations, which train 135 models
 PLOT = pathlib.Path(__file__).parents[1] / "docs" / "convergence.png"
 SPACES = [replay.TableSpace(table) for table in measurements.read().values()]
 
 
-def fold_of(name):
-    if name.op == "chain":
-        return zlib.crc32(repr(tasks.chain_cases.parse(name.case)[2:]).encode()) % len(FOLDS)
-    family = patterns.family_of(name.case)
-    return list(patterns.FAMILIES).index(family) % len(FOLDS) if family in patterns.FAMILIES else None
-
-
 def group_of(name):
-    return "Chains" if name.op == "chain" else f"Sparse, {name.device.upper()}"
+    return "Chains" if name.op == "chain" else "Sparse, GPU" if name.device == "gpu" else f"{name.op}, CPU"
 
 
-def as_shipped(name):
-    return name.case not in patterns.REAL
-
-
-TESTS = [space for space in SPACES if fold_of(space.table.name) is not None and len(space.choices) >= FEWEST_PLANS]
+TESTS = [space for space in SPACES if space.table.drawn or len(space.choices) >= WHOLE_SPACE]
 GROUPS = sorted({group_of(space.table.name) for space in TESTS})
 
 
@@ -179,9 +165,9 @@ def full_space():
 
 
 def evolutionary():
-    """SpMV's tables on the CPU hold the whole space. The GPU's are the largest of their kind."""
+    """On the largest tables of each kind."""
     largest = sorted(TESTS, key=lambda space: -len(space.choices))
-    for kind, count in (("cpu SpMV", 6), ("gpu SpMM", 4)):
+    for kind, count in (("gpu chain", 3), ("cpu SpMV", 6), ("gpu SpMM", 4)):
         tests = [space for space in largest if str(space.table.name).startswith(kind)][:count]
         found = {
             "Evolutionary": curves(lambda space, seed: replay.evolutionary(space, seed, 96), tests),

@@ -1,5 +1,6 @@
 """Fits a plan to the device: its grid, ring depths, shared memory and registers. What overflows is pruned."""
 
+import functools
 from dataclasses import dataclass
 
 from ..errors import ResourceError, ScheduleError
@@ -39,7 +40,7 @@ class Footprint:
     shared_bytes: int
     registers: int
 
-    @property
+    @functools.cached_property
     def per_sm(self) -> int:
         """How many such CTAs fit on one SM."""
         by_shared = H100.shared_per_sm // (self.shared_bytes + H100.shared_reserved_per_cta)
@@ -59,6 +60,7 @@ def footprints(size: ChainSize, plan: Plan) -> tuple[Footprint, ...]:
     return (fused_footprint(size, plan),)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
     _check_tile(plan, plan.cols, size.col_unit, size.branches)
     steps = ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
@@ -66,6 +68,7 @@ def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
     return _fit(plan, size, plan.cols, [(steps, stage)], 0, size.branches * plan.cols // 2)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
     up, down = size
     branches = up.branches // plan.branch_ctas

@@ -73,6 +73,11 @@ class _Inbox:
         for i in range(4):
             cta.store(into, first + i, sum((parts[4 * n + i] for n in range(1, len(senders))), parts[i]))
 
+    def vacate(self) -> None:
+        # A signal is ordered only within its own CTA, so a peer's next quads could overtake our loads.
+        self.cta.ptx("fence.acq_rel.cluster")
+        self.mailbox.vacate()
+
 
 class ReduceScatter:
     """Each CTA of a group ends with the total of one run of column groups."""
@@ -107,7 +112,7 @@ class ReduceScatter:
         with cta.loop("slot", share * sums.branches, unroll=True) as slot:
             inbox.add_up(totals.registers, 4 * slot, range(group.size), slot)
         with cta.when(use + 1 < self._uses):
-            mailbox.vacate()
+            inbox.vacate()
         return totals
 
 
@@ -137,7 +142,7 @@ class AllExchange:
                     totals.registers, 4 * (half * slots + slot), range(half * senders, (half + 1) * senders), slot
                 )
         with cta.when(use + 1 < self._uses):
-            mailbox.vacate()
+            inbox.vacate()
         return totals
 
 

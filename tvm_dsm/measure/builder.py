@@ -1,6 +1,7 @@
 """The MetaSchedule Builder."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tvm
@@ -10,6 +11,7 @@ from tvm.target import Target
 
 from ..lower.host import Program
 from ..schedule.nest import entry
+from ..target import usable_cores
 from .artifacts import artifact_name, build_artifact
 from .workers import Failure, Workers
 
@@ -33,7 +35,8 @@ class ParallelBuilder(ms.builder.PyBuilder):
         self._folder, self._lower, self._identity = folder, lower, identity
 
     def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
-        paths = [self._folder / artifact_name(self._identity(entry(each.mod)), each.target) for each in build_inputs]
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            paths = list(threads.map(self._path, build_inputs))
         jobs = {
             path: self.workers.submit(_build, self._lower, each.mod, str(each.target), path, timeout=_TIMEOUT)
             for each, path in zip(build_inputs, paths, strict=True)
@@ -47,6 +50,9 @@ class ParallelBuilder(ms.builder.PyBuilder):
             else ms.builder.BuilderResult(str(path / "signature.json"), None)
             for result, path in zip(results, paths, strict=True)
         ]
+
+    def _path(self, candidate: ms.builder.BuilderInput) -> Path:
+        return self._folder / artifact_name(self._identity(entry(candidate.mod)), candidate.target)
 
 
 def _build(lower: Lower, mod: tvm.IRModule, target: str, path: Path) -> None:

@@ -1,0 +1,20 @@
+"""A fold holds out two families of matrices, with all their augmented copies, and a third of the chains' shapes."""
+
+import zlib
+
+import patterns
+import tasks
+
+SEEDS, FOLDS = range(5), range(3)
+
+
+def fold_of(name):
+    """None for a generated pattern, which is never held out."""
+    if name.op == "chain":
+        return zlib.crc32(repr(tasks.chain_cases.parse(name.case)[2:]).encode()) % len(FOLDS)
+    family = patterns.family_of(name.case)
+    return list(patterns.FAMILIES).index(family) % len(FOLDS) if family in patterns.FAMILIES else None
+
+
+def as_shipped(name):
+    return name.case not in patterns.REAL
