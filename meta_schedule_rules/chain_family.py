@@ -55,7 +55,8 @@ class ChainProblem:
 
     def case(self) -> Case:
         chain = read_chain(entry(self.mod))
-        scales = {weights.buffer: weights.cols**-0.5 for stage in chain.stages for weights in stage.weights}
+        matrices = (part for stage in chain.stages for weights in stage.weights for part in weights.parts)
+        scales = {matrix.buffer: matrix.cols**-0.5 for matrix in matrices}
         arrays = [
             random_array(Param(param.name, shape_of(param), dtype_of(param)), i, scales.get(i, 1.0))
             for i, param in enumerate(chain.graph.params)

@@ -162,9 +162,10 @@ def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict
 
 
 def _gemm_knobs(size: GemmSize) -> dict[str, tuple[int, ...]]:
+    cols = range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit)
     return {
         "rows": upto(TILE_ROWS, size.rows),
-        "cols": upto(range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit), size.cols),
+        "cols": upto([n for n in cols if size.seam % n == 0], size.cols),
         "depth": upto((32, 64, 128), size.depth) if size.depth > 16 else (16,),
         "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
         "cluster_cols": upto((1, 2, 4, 8), ceil_div(size.cols, 16)),

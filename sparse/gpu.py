@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_dsm.dataflow.expressions import cast
 from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import all_of, equal
+from tvm_dsm.lower.emit import all_of, equal, tiles_of
 from tvm_dsm.lower.host import DEPENDENT_LAUNCH, Program
 from tvm_dsm.schedule.nest import Buffer, Expr
 from tvm_dsm.target import HOPPER
@@ -29,7 +29,7 @@ def lower_for_gpu(function: Function) -> Program:
     for number, part in everything:
         firsts.append(function.host.let("clusters", firsts[-1] + _clusters(function, part, number)))
     if sampled:
-        pieces = ceil_div_expr(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
+        pieces = tiles_of(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
         firsts.append(pieces * function.product.batches)
     cta = Cta({"all": tirx.max(firsts[-1], 1)}, {"part": plan.cluster}, plan.threads)
     if function.architecture == HOPPER:
@@ -42,10 +42,6 @@ def lower_for_gpu(function: Function) -> Program:
     _wait(function, cta)  # also for a CTA with no work: our end must imply the end of the launch before
     function.host.add(cta.finish(1))
     return function.program(DEPENDENT_LAUNCH if function.architecture == HOPPER else {})
-
-
-def ceil_div_expr(a: Expr, b: int) -> Expr:
-    return tirx.truncdiv(a + (b - 1), b)
 
 
 def _wait(function: Function, cta: Cta) -> None:
@@ -73,7 +69,7 @@ def _tiles_per_cluster(part: Part) -> int:
 
 
 def _clusters(function: Function, part: Part, number: int) -> Expr:
-    return ceil_div_expr(function.number(f"{number}.tiles"), _tiles_per_cluster(part)) * _strips(function, part)
+    return tiles_of(function.number(f"{number}.tiles"), _tiles_per_cluster(part)) * _strips(function, part)
 
 
 def _run_part(function: Function, cta: Cta, part: Part, number: int, cluster: Expr) -> None:
@@ -82,7 +78,7 @@ def _run_part(function: Function, cta: Cta, part: Part, number: int, cluster: Ex
     across = ceil_div(function.product.width, _strip_width(part))
     thread, group = cta.rank * plan.threads + cta.thread, plan.lanes * plan.sharers
     if plan.strips_outside:
-        strip, place = _divided(cta, cluster, ceil_div_expr(tiles, _tiles_per_cluster(part)))
+        strip, place = _divided(cta, cluster, tiles_of(tiles, _tiles_per_cluster(part)))
     else:
         place, strip = _divided(cta, cluster, strips)
     tile = cta.let("tile", place * _tiles_per_cluster(part) + thread // group)
@@ -136,7 +132,7 @@ def _run_pieces(function: Function, cta: Cta) -> None:
         piece = Piece(function, cta, tirx.min(number, tiles - 1), tirx.truncmod(cta.in_grid["all"], batches), lane)
         end = cta.let("end", tirx.Select(number < tiles, piece.end, piece.start))
         steps = cta.registers("steps", 1, "int32")
-        cta.store(steps, 0, ceil_div_expr(end - piece.start, plan.sharers * plan.unroll))
+        cta.store(steps, 0, tiles_of(end - piece.start, plan.sharers * plan.unroll))
         across_warp(cta, steps, "max", group, WARP)
         _start_on_operands(function, cta)
         piece.hold_row()

@@ -12,7 +12,7 @@ from tvm_dsm.lower.binary import Binary
 from tvm_dsm.runtime import threads
 from tvm_dsm.runtime.arguments import sized
 from tvm_dsm.runtime.arrays import library_of
-from tvm_dsm.runtime.signature import Signature
+from tvm_dsm.runtime.signature import Param, Signature
 
 from .logical import Workload, rounded
 from .matrix import Pattern, Rows, canonical
@@ -38,7 +38,7 @@ class SparseKernel(Kernel):
 
     def __init__(self, built: Binary, workload: Workload, packed: Packed | None = None) -> None:
         signature = built.signature
-        self._generic, self._product, self._pattern = built, workload.product, workload.pattern
+        self._generic, self.workload, self._product, self._pattern = built, workload, workload.product, workload.pattern
         self._packed = packed or _packed(signature, workload.product, workload.pattern)
         params = tuple(replace(param, shape=sized(param, numbers_of(self._pattern))) for param in signature.params)
         hidden = constants(signature, self._pattern, self._packed, self._packed.values(workload.values))
@@ -81,6 +81,17 @@ class SparseKernel(Kernel):
             raise ArgumentError(f"Expected {len(self._pattern.shape)} axes, not the shape {pattern.shape}.")
         product = self._product.with_sparse_shape(pattern.shape)
         return SparseKernel(self._generic, Workload(product, pattern, rounded(values, product.dtype)))
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each slot of the format's values, its entry in the pattern, or -1 for padding."""
+        return self._packed.sources
+
+    def taking_slots(self) -> Kernel:
+        """The same code, with the format's values as its first parameter."""
+        signature = self._binary.signature
+        params = (Param("values", self.sources.shape, self._product.dtype), *signature.params)
+        return Kernel(replace(self._binary, signature=replace(signature, params=params)), self._constants[:-1])
 
     def export(self, path: Any) -> None:
         raise FormatError("A sparse kernel cannot be exported. Keep its work_dir, and tune again with the same matrix.")

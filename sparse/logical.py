@@ -44,8 +44,13 @@ def compute(expression: str, /, *, dtype: Any = None, **operands: Any) -> tvm.IR
     pattern, values, own_dtype = canonical(operands[sparse[0]])
     described = {name: pattern.shape if name in sparse else _operand(name, value) for name, value in operands.items()}
     product = analyze(expression, described, sparse[0], _dtype(dtype, own_dtype))
+    return module_of(Workload(product, pattern, rounded(values, product.dtype)))
+
+
+def module_of(workload: Workload) -> tvm.IRModule:
+    product, pattern = workload.product, workload.pattern
     func = _function(product).with_attr({_PRODUCT: product.to_json(), _PATTERN: pattern.fingerprint})
-    arrays = {_COORDS: np.array(pattern.coords), _VALUES: rounded(values, product.dtype).view(np.uint8)}
+    arrays = {_COORDS: np.array(pattern.coords), _VALUES: workload.values.view(np.uint8)}
     return tvm.IRModule({"main": func}, attrs={name: tvm.runtime.tensor(array) for name, array in arrays.items()})
 
 

@@ -32,7 +32,13 @@ def sample(seed, largest=700):
         residual=rng.random() < 0.3,
         out_dtype="float32" if rng.random() < 0.1 else None,
     )
-    space = ChainSpace(read_chain(program.mod["main"]), deterministic=False)
+    return program, *random_plan(program.mod, rng)
+
+
+def random_plan(mod, seed):
+    """A legal plan and its schedule. `seed` may be a generator."""
+    rng = seed if isinstance(seed, random.Random) else random.Random(seed)
+    space = ChainSpace(read_chain(mod["main"]), deterministic=False)
     while True:
         sketch = rng.choice([*space.sketches, "global"])
         for _ in range(200):
@@ -43,4 +49,4 @@ def sample(seed, largest=700):
                 plan = space.plan(choice)
             except ScheduleError:
                 continue
-            return program, plan, apply(space, choice, Schedule(private_copy(program.mod)))
+            return plan, apply(space, choice, Schedule(private_copy(mod)))

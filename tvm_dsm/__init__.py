@@ -1,12 +1,17 @@
 """Tunes kernels that are limited by moving data, on stock Apache TVM."""
 
-from . import cost, meta_schedule_rules, schedule, search, sparse, workloads
-from .building import build, load
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .errors import Error
-from .kernel import Kernel
-from .parts import measuring
-from .result import Result
-from .tuning import tune
+
+if TYPE_CHECKING:
+    from . import cost, meta_schedule_rules, relax, schedule, search, sparse, workloads
+    from .building import build, load
+    from .kernel import Kernel
+    from .parts import measuring
+    from .result import Result
+    from .tuning import tune
 
 __all__ = [
     "Error",
@@ -17,9 +22,32 @@ __all__ = [
     "load",
     "measuring",
     "meta_schedule_rules",
+    "relax",
     "schedule",
     "search",
     "sparse",
     "tune",
     "workloads",
 ]
+
+_HOMES = {
+    "Kernel": "kernel",
+    "Result": "result",
+    "build": "building",
+    "load": "building",
+    "measuring": "parts",
+    "tune": "tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each part is imported at its first use, so that a program that only loads a kernel never imports the tuner."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *globals()})

@@ -30,7 +30,7 @@ def as_module(mod: object) -> tvm.IRModule:
     if len(mod.functions) != 1 or not isinstance(entry(mod), tirx.PrimFunc):
         names = [var.name_hint for var in mod.functions]
         raise OptionError(
-            f"tune takes a module with one TensorIR function, and this one has {names}. Pass one of them."
+            f"Give a module with one TensorIR function, or a Relax one with a main. This one has {names}."
         )
     return mod
 

@@ -11,15 +11,16 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from .errors import ArgumentError, DeviceError
+from .errors import ArgumentError
 from .lower import binary
 from .runtime import driver, threads
 from .runtime.arguments import Call, bind, sized
 from .runtime.arrays import upload
+from .runtime.shortcuts import Shortcut, shortcut_for
 from .runtime.signature import Param
 
 # A CUDA graph can be replayed at any time, so the code and the scratch that it captured are never freed.
-_captured: dict[tuple[int, int, int], tuple[Any, list[Any]]] = {}
+_captured: dict[tuple[int, int, int], tuple[Any, list[Any], list[Any]]] = {}
 _first_launch = threading.Lock()  # one for all, as kernels can share their code
 
 
@@ -32,6 +33,8 @@ class Kernel:
         self._functions: dict[int, Callable[..., Any]] = {}
         self._launched: set[int] = set()
         self._of_thread = threading.local()
+        self._scratch_shapes = [param.shape for param in built.signature.scratch]
+        self._shortcut: Shortcut | None = None
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -47,15 +50,11 @@ class Kernel:
         binary.export(self._binary, Path(path))
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if self._shortcut and not named and self._shortcut(args):
+            return args[-1]
         signature = self._binary.signature
         call = bind(signature, args, named)
-        passed, copies = list(call.values), {}
-        for i, each in call.arrays.items():
-            if each.layout.direct and each.layout.address % signature.alignment == 0:
-                passed[i] = each.library.passed(each.value)
-            else:
-                copies[i] = each.library.dense_copy(each.value)
-                passed[i] = each.library.passed_copy(copies[i])
+        passed, copies = call.passed(signature.alignment)
         try:
             if signature.architecture:
                 self._launch(call, passed)
@@ -63,6 +62,8 @@ class Kernel:
                 threads.run(self._bound(tvm.cpu()), *passed)
         except (TypeError, ValueError) as error:
             raise ArgumentError(str(error)) from None
+        if self._shortcut is None and not copies:
+            self._shortcut = shortcut_for(signature, call, self._bound, self._scratch)
         outputs = [i for i, param in enumerate(self.params) if param.role != "input"]
         for i in copies.keys() & outputs:
             call.arrays[i].library.copy_back(call.values[i], copies[i])
@@ -81,27 +82,19 @@ class Kernel:
         return self._functions[device.index]
 
     def _launch(self, call: Call, passed: list[Any]) -> None:
-        device = tvm.cuda(int(call.device.removeprefix("cuda:")))
-        streams = (each.library.stream(device.index) for each in call.arrays.values())
-        stream = next((each for each in streams if each is not None), None)
-        stream = tvm_ffi.get_raw_stream(device) if stream is None else stream
-        context = driver.api().cuCtxGetCurrent()[1]
-        try:
-            # TVM sets a kernel's shared memory limit in its first launch, and a second thread would not wait for it.
-            with contextlib.nullcontext() if device.index in self._launched else _first_launch:
-                function, scratch = self._bound(device), self._scratch(call, device, stream)
-                with tvm_ffi.use_raw_stream(device, stream):
-                    function(*passed, *scratch)
-                self._launched.add(device.index)
-        except RuntimeError as error:
-            raise DeviceError(f"The launch failed: {str(error).partition('// func_name')[0]}") from None
-        finally:
-            if context is not None and int(context):  # TVM leaves the arrays' device as the current one
-                driver.api().cuCtxSetCurrent(context)
+        device, stream = call.gpu_and_stream()
+        # TVM sets a kernel's shared memory limit in its first launch, and a second thread would not wait for it.
+        is_known = device.index in self._launched and not call.extents
+        with driver.launching(), contextlib.nullcontext() if is_known else _first_launch:
+            function, scratch = self._bound(device), self._scratch(device, stream, call.extents)
+            with tvm_ffi.use_raw_stream(device, stream):
+                function(*passed, *scratch)
+            self._launched.add(device.index)
 
-    def _scratch(self, call: Call, device: tvm.runtime.Device, stream: int) -> list[Any]:
+    def _scratch(self, device: tvm.runtime.Device, stream: int, extents: dict[str, int] | None = None) -> list[Any]:
         """Launches that can overlap never share scratch: each thread, stream and captured graph has its own."""
-        shapes = [sized(param, call.extents) for param in self._binary.signature.scratch]
+        params = self._binary.signature.scratch
+        shapes: list[Any] = [sized(param, extents) for param in params] if extents else self._scratch_shapes
         capture = driver.capture_id(stream)
         store: dict[Any, Any]
         key: Any
@@ -109,9 +102,8 @@ class Kernel:
             store, key = vars(self._of_thread), f"{device.index} {stream}"
         else:
             store, key = _captured, (id(self), capture, hash((stream, *shapes)))
-        if key not in store or [tuple(array.shape) for array in store[key][1]] != shapes:
+        if key not in store or store[key][1] != shapes:
             with driver.allocating():
-                pairs = zip(shapes, self._binary.signature.scratch, strict=True)
-                arrays = [tvm.runtime.empty(shape, param.dtype, device) for shape, param in pairs]
-            store[key] = (self if capture is not None else None, arrays)
-        return store[key][1]
+                arrays = [tvm.runtime.empty(shape, p.dtype, device) for shape, p in zip(shapes, params, strict=True)]
+            store[key] = (self if capture is not None else None, shapes, arrays)
+        return store[key][2]

@@ -64,11 +64,18 @@ class Records:
             Path(excerpt, _RECORDS).write_bytes(b"".join(line + b"\n" for line in kept))
             records = ms.database.JSONDatabase(work_dir=excerpt).get_all_tuning_records()
         for record in records:
-            if record.run_secs and record.target is not None and identity(record.target) == identity(self._target):
-                seconds = sum(map(float, record.run_secs)) / len(record.run_secs)
-                found.append(Record(record.trace, 1e6 * seconds if seconds < _FAILED / 10 else None))
-                self.in_memory.commit_tuning_record(self._stock(found[-1], record.args_info))
+            if read := self._read(record):
+                found.append(read)
+                self.in_memory.commit_tuning_record(self._stock(read, record.args_info))
         return found
+
+    def stored_in(self, database: ms.Database) -> list[Record]:
+        """Those that another database has of the function."""
+        if not database.has_workload(self._mod):
+            return []
+        workload = database.commit_workload(self._mod)
+        theirs = (each for each in database.get_all_tuning_records() if each.workload.same_as(workload))
+        return list(filter(None, map(self._read, theirs)))
 
     def add(self, records: Sequence[Record], arguments: list[ms.arg_info.ArgInfo]) -> None:
         """When it returns, the death of this process can no longer lose them."""
@@ -107,6 +114,12 @@ class Records:
     def _settled(self, search: str) -> Path:
         name = f"{self._hash} {identity(self._target)} {search}"
         return self.folder / "settled" / hashlib.sha256(name.encode()).hexdigest()[:32]
+
+    def _read(self, record: ms.database.TuningRecord) -> Record | None:
+        if not record.run_secs or record.target is None or identity(record.target) != identity(self._target):
+            return None
+        seconds = sum(map(float, record.run_secs)) / len(record.run_secs)
+        return Record(record.trace, 1e6 * seconds if seconds < _FAILED / 10 else None)
 
     def _stock(self, record: Record, arguments: Any) -> ms.database.TuningRecord:
         seconds = _FAILED if record.time_us is None else record.time_us / 1e6

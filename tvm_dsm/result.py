@@ -1,8 +1,10 @@
 """What `tune` returns."""
 
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tvm.s_tir import Schedule
@@ -10,7 +12,6 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from .building import build
-from .kernel import Kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class Result:
     _traffic: Any = field(default=None, repr=False)
     _measured: Any = field(default=None, repr=False)
     """The space and the times of its choices, for a cost model to learn from."""
+    _folder: Path | None = field(default=None, repr=False)
 
     @cached_property
     def database(self) -> ms.Database:
@@ -45,7 +47,7 @@ class Result:
         """One result for each function that was tuned."""
         return (self,)
 
-    def build(self) -> Kernel:
+    def build(self) -> Any:
         """It needs no GPU; calling the kernel does."""
         return build(self.schedule, self.target)
 
@@ -65,3 +67,50 @@ class Result:
         if self.conversion_us is not None:
             lines.append(f"Setup: {self.conversion_us / 1e3:.1f} ms to convert the matrix, once")
         return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Combined(Result):
+    """Of a model, or of a function whose rows vary. It has no plan or schedule of its own."""
+
+    _tasks: Mapping[str, Result] = field(repr=False)
+    """By their descriptions."""
+    _build: Callable[[], Any] = field(repr=False)
+
+    @staticmethod
+    def of(
+        tasks: Mapping[str, Result], target: Target, build: Callable[[], Any], calls: list[int] | None = None
+    ) -> "Combined":
+        """With how often each task is called, its times are their sums."""
+
+        def total(times: list[float | None]) -> float | None:
+            if not calls or None in times:
+                return None
+            return sum(count * (each or 0) for count, each in zip(calls, times, strict=True))
+
+        def database() -> ms.Database:
+            merged = ms.database.MemoryDatabase()
+            for task in {each._folder: each for each in tasks.values()}.values():
+                for record in task.database.get_all_tuning_records():
+                    workload = merged.commit_workload(record.workload.mod)
+                    fields = (record.trace, workload, record.run_secs, record.target, record.args_info)
+                    merged.commit_tuning_record(ms.database.TuningRecord(*fields))
+            return merged
+
+        results = list(tasks.values())
+        times = total([each.time_us for each in results]), total([each.floor_us for each in results])
+        reasons = [each.fallback_reason for each in results] or ["it has no linear layer or sparse product"]
+        measured = any(each.measured for each in results) and all(r.measured or r.fallback_reason for r in results)
+        trials, reason = sum(each.trials for each in results), reasons[0] if all(reasons) else None
+        return Combined(None, None, target, database, *times, trials, measured, reason, _tasks=tasks, _build=build)
+
+    @property
+    def tasks(self) -> tuple[Result, ...]:
+        return tuple(self._tasks.values())
+
+    def build(self) -> Any:
+        return self._build()
+
+    def __str__(self) -> str:
+        parts = [f"{name}\n{textwrap.indent(str(task), '    ')}" for name, task in self._tasks.items()]
+        return "\n".join(parts) or super().__str__()

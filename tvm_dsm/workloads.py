@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def ffn(
-    tokens: int,
+    tokens: int | str,
     width: int,
     hidden: int,
     *,
@@ -35,9 +35,9 @@ def ffn(
     Weights are stored as in `torch.nn.Linear`. The blocks are "gate", "up", "hidden", "down" and "Y".
     """
     out_width = width if out_width is None else out_width
-    _check_sizes(tokens=tokens, width=width, hidden=hidden, out_width=out_width)
+    _check_sizes(width=width, hidden=hidden, out_width=out_width)
     f = _activation(activation)
-    x = te.placeholder((tokens, width), dtype, "X")
+    x = te.placeholder((_rows(tokens), width), dtype, "X")
     names = {"gate": "Wg", "up": "Wu"} if gated else {"up": "W1"}
     first = [te.placeholder((hidden, width), dtype, name) for name in names.values()]
     last = te.placeholder((out_width, hidden), dtype, "Wd" if gated else "W2")
@@ -51,15 +51,23 @@ def ffn(
 
 
 def linear(
-    tokens: int, width: int, out_width: int, *, activation: str | Activation = "identity", dtype: str = "float16"
+    tokens: int | str, width: int, out_width: int, *, activation: str | Activation = "identity", dtype: str = "float16"
 ) -> tvm.IRModule:
     """`main(X, W, Y)` with Y = f(X W'). The blocks are "product" and "Y"."""
-    _check_sizes(tokens=tokens, width=width, out_width=out_width)
+    _check_sizes(width=width, out_width=out_width)
     f = _activation(activation)
-    x, w = te.placeholder((tokens, width), dtype, "X"), te.placeholder((out_width, width), dtype, "W")
+    x, w = te.placeholder((_rows(tokens), width), dtype, "X"), te.placeholder((out_width, width), dtype, "W")
     product = _product(x, w, "product")
     y = te.compute(product.shape, lambda i, j: f(product[i, j]).astype(dtype), name="Y")
     return tvm.IRModule({"main": te.create_prim_func([x, w, y])})
+
+
+def _rows(tokens: int | str) -> int | tvm.ir.Var:
+    """A name stands for a number that is known only at the call."""
+    if isinstance(tokens, str) and tokens.isascii() and tokens.isidentifier():
+        return tvm.ir.Var(tokens, "int64")
+    _check_sizes(tokens=tokens)
+    return tokens
 
 
 def _product(x: te.Tensor, w: te.Tensor, name: str) -> te.Tensor:

@@ -1,5 +1,6 @@
 """Recognises a GEMM, or a chain of two, in any function, scheduled or not."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,11 @@ from tvm import tirx
 
 from ..errors import PatternError
 from ..schedule.nest import Buffer, Expr, Nest, contains, find, uses
-from .expressions import HALVES, cast, dtype_of, evaluate, flat_index, substitute, unflatten
+from .expressions import HALVES, cast, dtype_of, evaluate, flat_index, function_name, substitute, unflatten
 from .graph import Graph, axes_at, linear_form, shape_of
-from .sizes import TMA_ALIGNMENT, ChainSize, GemmSize, Matrix, round_up
+from .sizes import TMA_ALIGNMENT, ChainSize, GemmSize, Matrix, Stack, Weights, Window, round_up, seam
+
+SEAM_UNIT = 16  # the narrowest tile that weights of either layout allow
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +24,7 @@ class Stage:
 
     x: Matrix | None
     """None when the input is the result of the stage before."""
-    weights: tuple[Matrix, ...]
+    weights: tuple[Weights, ...]
     rows: int
     operand_dtype: str
     epilogue: Expr
@@ -30,6 +33,11 @@ class Stage:
     row: Expr
     col: Expr
     products: tuple[Nest, ...]
+    window: Window | None = None
+
+    @property
+    def live_rows(self) -> Expr:
+        return self.window.count if self.window else self.rows
 
     @property
     def cols(self) -> int:
@@ -55,6 +63,7 @@ class Stage:
             transposed=not self.weights_need_repacking and not all(w.row_major for w in self.weights),
             repacked_bytes=sum(2 * matrix.rows * matrix.cols for matrix in repacked),
             out_bytes=tvm.DataType(self.dtype).bits // 8,
+            seam=seam(self.weights[0]),
         )
 
 
@@ -99,6 +108,11 @@ def read_chain(func: tirx.PrimFunc) -> Chain:
         raise PatternError("its second product is gated")
     if stages[-1].dtype not in (*HALVES, "float32"):
         raise PatternError(f"its output is {stages[-1].dtype}")
+    if any(isinstance(weights, Stack) for stage in stages for weights in stage.weights):
+        if len(stages) + len(stages[0].weights) > 2:
+            raise PatternError("it concatenates the weights of a chain or a gated product")
+        if stages[0].weights_need_repacking or stages[0].size.seam % SEAM_UNIT:
+            raise PatternError(f"its concatenated weights are not alike, or not multiples of {SEAM_UNIT} wide")
     return Chain(graph, stages, _position(graph.params, out))
 
 
@@ -147,7 +161,7 @@ class _Reader:
                 return first, step
         raise PatternError(f"the result of {product.name} is not used row by row")
 
-    def _product(self, nest: Nest, first: int, step: int, cols: int) -> tuple[Expr, Matrix, str]:
+    def _product(self, nest: Nest, first: int, step: int, cols: int) -> tuple[Expr, Weights, str]:
         """The input of a product as an expression of `row` and `term`, its weights, and their type."""
         store = nest.block.body
         if not len(store.buffer.shape):
@@ -164,10 +178,26 @@ class _Reader:
                 "both to be float16, or both bfloat16"
             )
         depth = int(nest.reduced[0].dom.extent)
-        weights = self._matrix(b, self.col, cols, depth)
-        if weights is None or (cols > 1 and uses(a, self.col)):
+        found = self._concatenated(b, range(cols), depth)
+        parts = tuple(part for part in found if part)
+        if len(parts) < len(found) or (cols > 1 and uses(a, self.col)):
             raise PatternError(f"block {nest.name} does not multiply every row by one stored matrix")
-        return substitute(a, [(self.col, 0)]), weights, dtype_of(a)
+        return substitute(a, [(self.col, 0)]), Stack(parts) if parts[1:] else parts[0], dtype_of(a)
+
+    def _concatenated(self, weights: Expr, cols: range, depth: int) -> list[Matrix | None]:
+        """The matrices that give these columns of the result, in order."""
+        if not (isinstance(weights, tvm.ir.Call) and function_name(weights) == "if_then_else"):
+            shifted = substitute(weights, [(self.col, self.col + cols.start)])
+            return [self._matrix(shifted, self.col, len(cols), depth)]
+        condition, *branches = weights.args
+        if not all(var.same_as(self.col) for var in find(condition, tvm.ir.Var)):
+            return [None]
+        holds = np.broadcast_to(evaluate(condition, {self.col: np.arange(cols.start, cols.stop)}), len(cols))
+        cuts = [0, *(np.flatnonzero(holds[1:] != holds[:-1]) + 1).tolist(), len(cols)]
+        if len(cuts) > 3:
+            return [None]
+        runs = itertools.pairwise(cuts)
+        return [part for a, b in runs for part in self._concatenated(branches[not holds[a]], cols[a:b], depth)]
 
     def _input(self, x: Expr, depth: int) -> tuple[tuple[Stage, ...], Matrix | None]:
         if any(load.source in self.graph.writers for load in find(x, tvm.ir.TensorLoad)):
@@ -186,7 +216,7 @@ class _Reader:
         form = linear_form(flat, [(index, extent), (self.term, depth)])
         if form is None or min(form) < 0:
             return None
-        matrix = Matrix(_position(self.graph.params, load.source), extent, depth, *form)
+        matrix = Matrix(_position(self.graph.params, load.source), extent, depth, form[0], form[1], form[2])
         if form[0] * (extent - 1) + form[1] * (depth - 1) + form[2] >= math.prod(shape_of(load.source)):
             return None
         if extent == 1:

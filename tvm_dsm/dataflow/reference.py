@@ -19,7 +19,8 @@ def chain_reference(chain: Chain, arrays: Sequence[np.ndarray]) -> np.ndarray:
     for stage in chain.stages:
         x = _view(stage.x, arrays).astype(np.float64) if stage.x else result
         values = dict(zip(chain.graph.params, arrays, strict=True))
-        values |= {var: _product(x, _view(w, arrays)) for var, w in zip(stage.sums, stage.weights, strict=True)}
+        for var, weights in zip(stage.sums, stage.weights, strict=True):
+            values[var] = np.hstack([_product(x, _view(part, arrays)) for part in weights.parts])
         values |= {stage.row: np.arange(stage.rows)[:, None], stage.col: np.arange(stage.cols)}
         expr = stage.epilogue
         if stage is chain.stages[-1] and isinstance(expr, tirx.Cast) and dtype_of(expr) in HALVES:

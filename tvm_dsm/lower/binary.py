@@ -36,12 +36,12 @@ class Binary:
     """The exported file that it was loaded from."""
 
 
-def generate(program: Program, target: Target) -> Binary:
+def generate(program: Program, target: Target, name: str = "main") -> Binary:
     """Needs no GPU. CUDA is compiled all the same, so that an error shows now."""
-    architecture = program.signature.architecture
+    architecture, func = program.signature.architecture, program.func.with_attr("global_symbol", name)
     try:
-        with _compiling_for(architecture), target:
-            module = tirx.build(tvm.IRModule({"main": program.func}), target, program.pipeline)
+        with compiling_for(architecture), target:
+            module = tirx.build(tvm.IRModule({name: func}), target, program.pipeline)
     except Error:
         raise
     except (RuntimeError, ValueError, TypeError) as error:
@@ -76,7 +76,7 @@ def unstash(folder: Path) -> Binary:
     signature = stashed_signature(folder)
     module = tvm.runtime.load_module(str(folder / ("host.ll" if (folder / "host.ll").exists() else "host.so")))
     if (folder / "device.bin").exists():
-        with _compiling_for(signature.architecture):
+        with compiling_for(signature.architecture):
             load = tvm.get_global_func("ffi.Module.load_from_bytes.cuda")
             module.import_module(load((folder / "device.bin").read_bytes()))
     return Binary(module, signature, "")
@@ -119,7 +119,7 @@ def load_exported(path: Path) -> Binary:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.so").write_bytes(library)
         try:
-            with _compiling_for(_architecture_in(library)):
+            with compiling_for(_architecture_in(library)):
                 module = tvm.runtime.load_module(str(Path(folder, "kernel.so")))
         except (RuntimeError, ValueError) as error:
             if "load_from_bytes.cuda" in str(error) or "{cuda}" in str(error):
@@ -151,7 +151,7 @@ def _device_bytes(module: tvm.runtime.Module) -> bytes:
     return packed.partition(struct.pack("<Q", 4) + b"cuda")[2][8:]
 
 
-def _compiling_for(architecture: str | None) -> Any:
+def compiling_for(architecture: str | None) -> Any:
     return _replaced(_COMPILE, lambda source, *_: bytearray(compile_cubin(str(source), architecture or HOPPER)))
 
 

@@ -1,35 +1,69 @@
 """The launches of a chain's plan, and the memory between them."""
 
+from collections.abc import Sequence
+
+import tvm
+from tvm import tirx
+
 from ..dataflow.chain import Chain
+from ..dataflow.expressions import cast
 from ..dataflow.footprint import footprints
+from ..dataflow.graph import MAX_ELEMENTS
 from ..dataflow.plan import FusedPlan, Plan
-from ..dataflow.sizes import Matrix
+from ..dataflow.sizes import Matrix, Window
+from ..dataflow.varying import within
+from ..runtime.signature import Shape
 from .copies import padded_matrix, repack
+from .emit import all_of, tiles_of
 from .fused import fused_kernel
 from .gemm import gemm_kernel
 from .host import Host, Program
 from .output import Output
 
+_TOO_LARGE = "An array has 2**31 elements or more. Split the rows over several calls."
+
 
 def lower_chain(chain: Chain, plan: Plan) -> Program:
-    host, first, last = Host(chain.graph), chain.stages[0], chain.stages[-1]
+    host = Host(chain.graph)
+    _launch_all(host, chain, plan)
+    return host.program()
+
+
+def lower_ranges(shapes: Sequence[Shape], ranges: Sequence[tuple[Chain, Plan]]) -> Program:
+    """For any number of rows. They go in pieces as large as the last range, each to the first range that holds it."""
+    host, most = Host(ranges[0][0].graph, shapes), ranges[-1][0].stages[0].rows
+    code, limits = host.code, [0, *(chain.stages[0].rows for chain, _ in ranges)]
+    fits = all_of(*(host.elements(shape) <= MAX_ELEMENTS for shape in shapes))
+    code.add(tirx.AssertStmt(fits, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(_TOO_LARGE)]))
+    rows = code.let("rows", cast("int32", host.elements(shapes[ranges[0][0].output][:-1])))
+    with code.loop_of(tirx.ForKind.SERIAL, "piece", tiles_of(rows, most)) as piece:
+        first = code.let("first_row", piece * most)
+        window = Window(first, code.let("live_rows", tirx.min(rows - first, most)))
+        for (chain, plan), low, high in zip(ranges, limits, limits[1:], strict=False):
+            with code.when(all_of(window.count > low, window.count <= high)):
+                host.originals = chain.graph.params
+                _launch_all(host, within(chain, window), plan)
+    return host.program()
+
+
+def _launch_all(host: Host, chain: Chain, plan: Plan) -> None:
+    first, last = chain.stages[0], chain.stages[-1]
     assert first.x is not None
     x = first.x if first.x.row_major else repack(host, first.x)
     weights = [
-        tuple(repack(host, w) for w in stage.weights) if stage.weights_need_repacking else stage.weights
+        tuple(repack(host, w.parts[0]) for w in stage.weights) if stage.weights_need_repacking else stage.weights
         for stage in chain.stages
     ]
-    y = Matrix(chain.output, last.rows, last.cols, last.cols)
+    y = Matrix(chain.output, last.rows, last.cols, last.cols, window=last.window)
     sizes = footprints(chain.size, plan)
     if isinstance(plan, FusedPlan):
         output = Output(host, last, y, plan)
         fused_kernel(host, chain, x, weights, output, plan, sizes[0])
         output.finish()
-        return host.program()
-    hidden = [padded_matrix(host, "hidden layer", first.rows, first.cols, first.dtype)] if first is not last else []
+        return
+    hidden = [padded_matrix(host, "hidden layer", x, first.cols, first.dtype)] if first is not last else []
     # All outputs first: one may add a launch, and the two kernels should follow each other closely.
     outputs = [Output(host, *each) for each in zip(chain.stages, [*hidden, y], plan.kernels, strict=True)]
     for i, left in enumerate([x, *hidden]):
         gemm_kernel(host, chain.stages[i], left, weights[i], outputs[i], plan.kernels[i], sizes[i])
         outputs[i].finish()
-    return host.program()

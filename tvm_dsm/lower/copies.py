@@ -3,31 +3,32 @@
 from collections.abc import Callable
 
 from ..dataflow.expressions import dtype_of
-from ..dataflow.sizes import Matrix, ceil_div, round_up
+from ..dataflow.sizes import Matrix, Window, round_up
 from ..schedule.nest import Expr
 from .cta import Cta
+from .emit import tiles_of
 from .host import Host
 
 _THREADS, _PER_THREAD = 256, 8
 
 
-def padded_matrix(host: Host, name: str, rows: int, cols: int, dtype: str) -> Matrix:
-    """Scratch whose rows start on cache lines. TMA never reads the padding."""
-    stride = round_up(cols, 64)
-    return Matrix(host.scratch(name, rows * stride, dtype), rows, cols, stride)
+def padded_matrix(host: Host, name: str, like: Matrix, cols: int, dtype: str) -> Matrix:
+    """Scratch with the rows of `like`, which start on cache lines. TMA never reads the padding."""
+    stride, window = round_up(cols, 64), like.window and Window(0, like.window.count)
+    return Matrix(host.scratch(name, like.rows * stride, dtype), like.rows, cols, stride, window=window)
 
 
 def repack(host: Host, matrix: Matrix) -> Matrix:
     """A copy of a matrix whose own strides TMA cannot address."""
     source = host.arrays[matrix.buffer]
-    packed = padded_matrix(host, "repacked operand", matrix.rows, matrix.cols, dtype_of(source))
+    packed = padded_matrix(host, "repacked operand", matrix, matrix.cols, dtype_of(source))
 
     def copy(cta: Cta, i: Expr, zero: Expr) -> None:
         row, col = i // matrix.cols, i % matrix.cols
-        value = source[matrix.offset + row * matrix.row_stride + col * matrix.col_stride + zero]
+        value = source[matrix.start + row * matrix.row_stride + col * matrix.col_stride + zero]
         cta.store(host.arrays[packed.buffer], row * packed.row_stride + col, value)
 
-    _for_each(host, matrix.rows * matrix.cols, copy)
+    _for_each(host, matrix.live_rows * matrix.cols, copy)
     return packed
 
 
@@ -35,8 +36,8 @@ def fill_with_zeros(host: Host, array: int) -> None:
     _for_each(host, int(host.arrays[array].shape[0]), lambda cta, i, _: cta.store(host.arrays[array], i, 0))
 
 
-def _for_each(host: Host, count: int, body: Callable[[Cta, Expr, Expr], None]) -> None:
-    with host.launch({"chunk": ceil_div(count, _THREADS * _PER_THREAD)}, {}, _THREADS) as cta:
+def _for_each(host: Host, count: Expr, body: Callable[[Cta, Expr, Expr], None]) -> None:
+    with host.launch({"chunk": tiles_of(count, _THREADS * _PER_THREAD)}, {}, _THREADS) as cta:
         cta.wait_for_previous_launch()
         cta.release_next_launch()
         zero = cta.zero_after_wait()

@@ -38,10 +38,14 @@ class Cta(Code):
     def _coordinates(self, prefix: str, index: Expr, axes: dict[str, Expr]) -> dict[str, Expr]:
         found: dict[str, Expr] = {}
         for name, extent in reversed(axes.items()):
-            if not isinstance(extent, int):  # only the slowest axis can have an extent that is not yet known
-                return found | {name: index}
-            found[name] = self.let(f"{prefix}_{name}", index % extent) if extent > 1 else 0
-            index = index // extent
+            if isinstance(extent, int):
+                found[name] = self.let(f"{prefix}_{name}", index % extent) if extent > 1 else 0
+                index = index // extent
+            elif len(found) + 1 == len(axes):
+                found[name] = index
+            else:
+                found[name] = self.let(f"{prefix}_{name}", tirx.truncmod(index, extent))
+                index = tirx.truncdiv(index, extent)
         return found
 
     def allocate(self, nbytes: int, alignment: int = TILE_ALIGNMENT) -> Expr:

@@ -20,6 +20,11 @@ def u32(value: Expr | int) -> Expr:
     return cast("uint32", value)
 
 
+def tiles_of(count: Expr | int, tile: int) -> Expr | int:
+    """How many tiles cover a count that is not negative."""
+    return (count + tile - 1) // tile if isinstance(count, int) else tirx.truncdiv(count + (tile - 1), tile)
+
+
 def new_buffer(name: str, shape: Sequence[Any], dtype: str, **options: Any) -> Buffer:
     return tirx.decl_buffer(tuple(shape), dtype, name, layout=None, **options)
 

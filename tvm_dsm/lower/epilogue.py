@@ -5,7 +5,7 @@ from tvm.script import tirx as T
 
 from ..dataflow.chain import Stage
 from ..dataflow.expressions import HALVES, cast, flat_index, substitute
-from ..dataflow.sizes import Matrix
+from ..dataflow.sizes import Matrix, ceil_div
 from ..schedule.nest import Buffer, Expr
 from .elementwise import before_rounding, in_float32
 from .emit import all_of, equal, u32
@@ -26,6 +26,16 @@ class Epilogue:
 
         widened = in_float32(before_rounding(stage.epilogue), load, approximate=stage.dtype in HALVES)
         self._expr = cast("float32", widened)
+
+    def warm(self, sums: Sums, row: Expr, col: Expr) -> None:
+        """Brings the tile's biases and residuals into L1, by working out one result for each 16 columns."""
+        cta = self._cta
+        results = cta.registers("warming", count := 2 * ceil_div(sums.groups, 8))
+        for i in range(count):
+            across = i // 2 * 64 + cta.lane % 4 * 16 - self._consumers.col
+            cta.store(results, i, self._value(sums, row, col + across, 0, i % 2 * 2)[0])
+        for i in range(count):
+            cta.touch(results[i])
 
     def pack(self, words: Buffer, sums: Sums, row: Expr, col: Expr, *, zero_tail: bool = False) -> None:
         """The results of the tile at (row, col) as pairs of 16-bit values, two words for each group."""
@@ -52,15 +62,16 @@ class Epilogue:
             return
         with cta.loop("i", 4 * sums.groups, unroll=True) as i:
             value, at_row, at_col = self._value(sums, row, col, i // 4, i % 4)
-            with cta.when(all_of(i // 4 < groups, at_row < out.rows, at_col < out.cols)):
-                cta.store(array, at_row * out.row_stride + at_col, value)
+            with cta.when(all_of(i // 4 < groups, at_row < out.live_rows, at_col < out.cols)):
+                cta.store(array, out.start + at_row * out.row_stride + at_col, value)
 
     def _value(self, sums: Sums, row: Expr, col: Expr, group: Expr, i: Expr) -> tuple[Expr, Expr, Expr]:
         stage = self._stage
         row, col = row + self._consumers.row + i // 2 * 8, col + group * 8 + self._consumers.col + i % 2
         values = [(var, sums.registers[(b * sums.groups + group) * 4 + i]) for b, var in enumerate(stage.sums)]
         # Clamped, so that a bias or a residual is never read out of bounds.
-        values += [(stage.row, tirx.min(row, stage.rows - 1)), (stage.col, tirx.min(col, stage.cols - 1))]
+        inside = tirx.min(row, stage.live_rows - 1) + (stage.window.first if stage.window else 0)
+        values += [(stage.row, inside), (stage.col, tirx.min(col, stage.cols - 1))]
         return substitute(self._expr, values), row, col
 
     def _store_run(
@@ -78,8 +89,8 @@ class Epilogue:
             group = first + cta.lane % run
             row = origin[0] + self._consumers.row + half * 8
             col = origin[1] + group * 8 + cta.lane % 4 // run * run * 2
-            with cta.when(all_of(group < groups, row < out.rows, col < out.cols)):
-                address = T.address_of(self._host.arrays[out.buffer][row * out.row_stride + col])
+            with cta.when(all_of(group < groups, row < out.live_rows, col < out.cols)):
+                address = T.address_of(self._host.arrays[out.buffer][out.start + row * out.row_stride + col])
                 cta.ptx(f"st.global{f'.v{run}' if run > 1 else ''}.b32", address, *(mine[i] for i in range(run)))
 
     def _trade(self, words: Buffer, low: int, high: int, bit: int) -> None:

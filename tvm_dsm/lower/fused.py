@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..dataflow.chain import Chain
 from ..dataflow.footprint import Footprint
 from ..dataflow.plan import FusedPlan
-from ..dataflow.sizes import Matrix
+from ..dataflow.sizes import Matrix, Weights
 from ..schedule.nest import Buffer, Expr
 from .cta import Cta
 from .emit import all_of, equal
@@ -24,7 +24,7 @@ def fused_kernel(
     host: Host,
     chain: Chain,
     x: Matrix,
-    weights: Sequence[Sequence[Matrix]],
+    weights: Sequence[Sequence[Weights]],
     output: Output,
     plan: FusedPlan,
     size: Footprint,
@@ -43,7 +43,7 @@ def fused_kernel(
         "depth": plan.exchangers,
         "row": plan.cluster_rows,
     }
-    with launch(host, plan, size, cluster) as cta:
+    with launch(host, x, plan, size, cluster) as cta:
         walk = _Walk(cta, plan, size)
         up_operands, down_operands = walk.operands(tiles, maps)
         consumers = Consumers(cta, plan.rows)

@@ -10,11 +10,11 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..dataflow.expressions import dtype_of
+from ..dataflow.expressions import cast, dtype_of
 from ..dataflow.graph import MAX_ELEMENTS, Graph, shape_of
 from ..dataflow.sizes import Matrix
 from ..errors import ResourceError
-from ..runtime.signature import Param, Signature
+from ..runtime.signature import Param, Shape, Signature
 from ..schedule.nest import Buffer, Expr, contains
 from ..target import HOPPER
 from .cta import Cta
@@ -37,29 +37,28 @@ class Program:
 
 
 class Host:
-    def __init__(self, graph: Graph) -> None:
-        self._code = Code()
-        self._originals = graph.params
+    def __init__(self, graph: Graph, shapes: Sequence[Shape] | None = None) -> None:
+        """`shapes` replace those of the parameters, and may name extents that are known only at the call."""
+        self.code = Code()
+        self.originals = graph.params
+        """The buffers that stand for the parameters in the function that is being lowered."""
         self._params = [
-            Param(
-                str(param.name),
-                shape_of(param),
-                dtype_of(param),
-                "output" if contains(graph.outputs, param) else "input",
-            )
-            for param in graph.params
+            Param(str(param.name), shape, dtype_of(param), "output" if contains(graph.outputs, param) else "input")
+            for param, shape in zip(graph.params, shapes or map(shape_of, graph.params), strict=True)
         ]
         self._scratch: list[Param] = []
         self._buffers: list[Buffer] = []
+        self._extents: dict[str, Expr] = {}
         self.arrays: list[Buffer] = []
         """A flat view of each parameter, and then of each scratch array."""
-        for param in graph.params:
-            self._declare(shape_of(param), dtype_of(param))
+        for param in self._params:
+            self._declare(param.shape or (), param.dtype)
+
+    def elements(self, shape: Shape) -> Expr:
+        return math.prod(map(self._extent, shape))
 
     def array_of(self, original: Buffer) -> Buffer:
-        return next(
-            array for array, param in zip(self.arrays, self._originals, strict=False) if param.same_as(original)
-        )
+        return next(array for array, param in zip(self.arrays, self.originals, strict=False) if param.same_as(original))
 
     def scratch(self, name: str, elements: int, dtype: str) -> int:
         if elements > MAX_ELEMENTS:
@@ -71,35 +70,40 @@ class Host:
     def tensor_map(self, matrix: Matrix, box: Sequence[int], transposed: bool) -> Expr:
         """A TMA descriptor. `box` is innermost first; what it covers outside the matrix reads as zero."""
         array = self.arrays[matrix.buffer]
-        extents = (matrix.rows, matrix.cols) if transposed else (matrix.cols, matrix.rows)
+        extents = (matrix.live_rows, matrix.cols) if transposed else (matrix.cols, matrix.live_rows)
         stride = tirx.const(2 * (matrix.col_stride if transposed else matrix.row_stride), "int64")
-        descriptor = self._code.let("map", T.tvm_stack_alloca("tensormap", 1))
-        start = tirx.handle_add_byte_offset(array.data, tirx.const(2 * matrix.offset, "int64"))
+        descriptor = self.code.let("map", T.tvm_stack_alloca("tensormap", 1))
+        start = tirx.handle_add_byte_offset(array.data, 2 * cast("int64", matrix.start))
         encode = tirx.call_packed(
             "runtime.cuTensorMapEncodeTiled",
             *(descriptor, dtype_of(array), 2, start, *extents, stride, *box, 1, 1),
             *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_128_BYTES, 0),
         )
-        self._code.do(encode)
+        self.code.do(encode)
         return descriptor
 
     @contextmanager
-    def launch(self, grid: dict[str, int], cluster: dict[str, int], threads: int, per_sm: int = 1) -> Iterator[Cta]:
+    def launch(self, grid: dict[str, Expr], cluster: dict[str, int], threads: int, per_sm: int = 1) -> Iterator[Cta]:
         """One kernel. Both dicts give named axes, the fastest last; `grid` counts clusters."""
         cta = Cta(grid, cluster, threads)
         yield cta
-        self._code.add(cta.finish(per_sm))
+        self.code.add(cta.finish(per_sm))
 
     def program(self) -> Program:
         attrs = {"global_symbol": "main", **DEPENDENT_LAUNCH}
-        func = tirx.PrimFunc(self._buffers, self._code.body()).with_attr(attrs)
+        func = tirx.PrimFunc(self._buffers, self.code.body()).with_attr(attrs)
         return Program(func, PIPELINE, Signature(tuple(self._params), tuple(self._scratch), HOPPER, _ALIGNMENT))
 
-    def _declare(self, shape: tuple[int, ...], dtype: str) -> None:
+    def _extent(self, extent: int | str) -> Expr:
+        if isinstance(extent, int):
+            return extent
+        return self._extents.setdefault(extent, tvm.ir.Var(f"extent{len(self._extents)}", "int64"))
+
+    def _declare(self, shape: Shape, dtype: str) -> None:
         name = f"array{len(self.arrays)}"  # never the user's name, which need not be an identifier
-        buffer = new_buffer(name, shape, dtype, data_alignment=_ALIGNMENT)
-        flat = new_buffer(f"{name}_flat", [math.prod(shape)], dtype, data_alignment=_ALIGNMENT)
-        self._code.add(tirx.DeclBuffer(flat, data=buffer.data))
+        buffer = new_buffer(name, list(map(self._extent, shape)), dtype, data_alignment=_ALIGNMENT)
+        flat = new_buffer(f"{name}_flat", [self.elements(shape)], dtype, data_alignment=_ALIGNMENT)
+        self.code.add(tirx.DeclBuffer(flat, data=buffer.data))
         self._buffers.append(buffer)
         self.arrays.append(flat)
 

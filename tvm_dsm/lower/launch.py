@@ -2,26 +2,43 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..dataflow.footprint import Footprint, overread_bytes
 from ..dataflow.plan import FusedPlan, GemmPlan
-from ..dataflow.sizes import Matrix
+from ..dataflow.sizes import Matrix, Weights, first_rows
 from ..schedule.nest import Expr
 from .cta import Cta
+from .emit import all_of, tiles_of
 from .host import Host
 from .ring import Source
 from .tile import Tile
 
 
-def sources(host: Host, matrices: Sequence[Matrix], tile: Tile) -> list[Source]:
+def sources(host: Host, branches: Sequence[Weights], tile: Tile) -> list[Source]:
     """Call it before the launch."""
-    return [Source(host.tensor_map(matrix, tile.box, tile.transposed), i) for i, matrix in enumerate(matrices)]
+    return [
+        Source(host.tensor_map(matrix, tile.box, tile.transposed), i, first_row=first)
+        for i, weights in enumerate(branches)
+        for matrix, first in zip(weights.parts, first_rows(weights), strict=True)
+    ]
+
+
+def holding_row(stacked: list[Source], row: Expr) -> list[Source]:
+    """Of a stack, only the matrix that holds a tile's row is loaded. The last also takes the rows beyond it."""
+    ends = [each.first_row for each in stacked[1:]]
+    return [
+        replace(each, condition=all_of(not each.first_row or row >= each.first_row, not end or row < end))
+        for each, end in zip(stacked, [*ends, 0], strict=True)
+    ]
 
 
 @contextmanager
-def launch(host: Host, plan: GemmPlan | FusedPlan, size: Footprint, cluster: dict[str, int]) -> Iterator[Cta]:
+def launch(
+    host: Host, x: Matrix, plan: GemmPlan | FusedPlan, size: Footprint, cluster: dict[str, int]
+) -> Iterator[Cta]:
     # Rows go fastest, so that the CTAs which read the same weights run at the same time.
-    grid = {"col": size.col_clusters, "split": plan.splits, "row": size.row_clusters}
+    grid = {"col": size.col_clusters, "split": plan.splits, "row": tiles_of(x.live_rows, plan.rows * plan.cluster_rows)}
     with host.launch(grid, cluster, 32 * size.warps, min(size.per_sm, 2)) as cta:
         yield cta
         cta.allocate(overread_bytes(plan.rows), 16)

@@ -1,14 +1,15 @@
 """Takes a CTA's partial sums to the output: through the cluster, between clusters, and the epilogue."""
 
+import tvm
 from tvm.script import tirx as T
 
 from ..dataflow.chain import Stage
 from ..dataflow.footprint import Footprint, share_bytes
 from ..dataflow.plan import FusedPlan, GemmPlan
 from ..dataflow.sizes import Matrix, ceil_div
-from ..schedule.nest import Expr
+from ..schedule.nest import Expr, find
 from .copies import fill_with_zeros
-from .emit import all_of, equal, u32
+from .emit import all_of, equal, tiles_of, u32
 from .epilogue import Epilogue
 from .exchange import ReduceScatter
 from .host import Host
@@ -61,7 +62,8 @@ class PartialSums:
     def finish(self, out: Matrix) -> None:
         """A launch that adds the copies in order and applies the epilogue."""
         run, rows, branches = _GROUPS_PER_FINISHING_CTA, self._plan.rows, len(self._stage.weights)
-        with self._host.launch({"row": self._row_tiles, "run": ceil_div(self._groups, run)}, {}, 2 * rows) as cta:
+        grid = {"row": tiles_of(out.live_rows, rows), "run": ceil_div(self._groups, run)}
+        with self._host.launch(grid, {}, 2 * rows) as cta:
             consumers = Consumers(cta, rows)
             cta.wait_for_previous_launch()
             cta.release_next_launch()
@@ -96,6 +98,12 @@ class Output:
             self._scatter = ReduceScatter(consumers, consumers.cta.group("sum"), plan.cols // 8, branches, uses, ring)
         if plan.atomic:
             self._staging = consumers.cta.allocate(share_bytes(plan, branches), 16)
+
+    def warm(self, sums: Sums, row: Expr, col: Expr) -> None:
+        """Call it while the first operands are on their way, for a tile that `write` will take."""
+        if not self._partials and find(self._stage.epilogue, tvm.ir.TensorLoad):
+            with self._consumers.holding():
+                Epilogue(self._host, self._consumers, self._stage).warm(sums, row, col)
 
     def write(self, sums: Sums, row: Expr, col: Expr, use: Expr = 0) -> None:
         groups: Expr = sums.groups

@@ -23,6 +23,8 @@ class Source:
     tensor_map: Expr
     part: int = 0
     condition: Expr | bool = True
+    first_row: int = 0
+    """Where it starts in the operand."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Operand:
     """Whether this CTA is the one that fetches the operand into L2."""
     settled: bool = False
     """Whether no running launch can be writing it, so that it may be loaded at once."""
+
+    def boxes(self, source: Source, step: Expr) -> list[tuple[int, tuple[Expr, Expr]]]:
+        row, term = self.origin(step)
+        return self.tile.boxes(source.part, row - source.first_row, term)
 
 
 class Ring:
@@ -123,12 +129,12 @@ class Ring:
             suffix, mask = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
             for source in operand.sources:
                 with self._cta.when(all_of(self._loads(group, stage), source.condition)):
-                    for offset, at in operand.tile.boxes(source.part, *operand.origin(step)):
+                    for offset, at in operand.boxes(source, step):
                         where = (u32(tile + offset), T.address_of(source.tensor_map), *at)
                         self._cta.ptx(_LOAD + suffix, *where, self._full.address(stage), *mask)
 
     def _fetch_into_l2(self, operand: Operand, step: Expr) -> None:
         for source in operand.sources:
             with self._cta.when(source.condition):
-                for _, at in operand.tile.boxes(source.part, *operand.origin(step)):
+                for _, at in operand.boxes(source, step):
                     self._cta.ptx(_PREFETCH, T.address_of(source.tensor_map), *at)

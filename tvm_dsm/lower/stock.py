@@ -14,6 +14,7 @@ from ..errors import ResourceError
 from ..runtime.signature import Param, Signature
 from ..schedule.nest import Buffer, contains, entry, find, private_copy, thread_tag
 from ..target import HOPPER, gpu_architecture
+from .cpu_loops import ParallelLoops
 from .host import Program
 
 _ALIGNMENT = 64  # what TVM's buffers assume
@@ -32,7 +33,7 @@ def stock_schedule(mod: tvm.IRModule, target: Target) -> s_tir.Schedule:
     _check_sizes(entry(mod))
     architecture = gpu_architecture(target)
     if architecture is None:
-        rules = [dlight.cpu.GEMV(), dlight.cpu.Reduction()]
+        rules = [dlight.cpu.GEMV(), dlight.cpu.Reduction(), ParallelLoops()]
     else:
         gpu = dlight.gpu
         rules = [gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]

@@ -20,7 +20,7 @@ from ..runtime import threads
 from ..runtime.arrays import upload
 from ..runtime.driver import api, checked
 from .difference import DTYPES, GpuDifference
-from .problem import Case, Expected, Problem
+from .problem import Case, Expected, Problem, random_array
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
@@ -155,6 +155,12 @@ def new_bench(problem: Problem, on_gpu: bool) -> Bench:
         case = beside.submit(problem.case)
         tvm.runtime.empty((1,), "int8", tvm.cuda())  # starts CUDA meanwhile
         return GpuBench(case.result())
+
+
+def unchecked_time_us(binary: Binary) -> float:
+    """In this process, on random arrays. It is for TVM's stock schedules, which need no reference."""
+    case = Case([random_array(param, seed) for seed, param in enumerate(binary.signature.params)], {})
+    return (GpuBench(case) if binary.signature.architecture else Bench(case, tvm.cpu())).time_us(binary)
 
 
 @contextlib.contextmanager

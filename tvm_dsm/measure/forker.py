@@ -19,6 +19,7 @@ _IDLE_SECONDS = 60
 _MAIN = """
 import sys
 sys.path[:], sys.modules["torch"] = sys.argv[3:], None
+import tvm_dsm.parts
 from tvm_dsm.measure import forker, workers
 del sys.modules["torch"]
 if sys.argv[2] == "True":

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
+import tvm_ffi
+
 from ..errors import ArgumentError, DeviceError
 from . import driver
 from .arrays import Layout, Library, library_of
@@ -24,6 +27,23 @@ class Call:
     arrays: dict[int, Argument]
     extents: dict[str, int]
     device: str
+
+    def passed(self, alignment: int) -> tuple[list[Any], dict[int, Any]]:
+        """What a compiled function takes, and by position the copies that stand in for awkward arrays."""
+        passed, copies = list(self.values), {}
+        for i, each in self.arrays.items():
+            if each.layout.direct and each.layout.address % alignment == 0:
+                passed[i] = each.library.passed(each.value)
+            else:
+                copies[i] = each.library.dense_copy(each.value)
+                passed[i] = each.library.passed_copy(copies[i])
+        return passed, copies
+
+    def gpu_and_stream(self) -> tuple[tvm.runtime.Device, int]:
+        device = tvm.cuda(int(self.device.removeprefix("cuda:")))
+        streams = (each.library.stream(device.index) for each in self.arrays.values())
+        stream = next((each for each in streams if each is not None), None)
+        return device, tvm_ffi.get_raw_stream(device) if stream is None else stream
 
 
 def bind(signature: Signature, args: tuple[Any, ...], named: dict[str, Any]) -> Call:

@@ -66,6 +66,10 @@ class Library:
     def to_numpy(self, array: Any) -> np.ndarray:
         return (array if isinstance(array, tvm.runtime.Tensor) else tvm.runtime.from_dlpack(array)).numpy()
 
+    def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
+        """A TVM tensor as an array of this library."""
+        return tensor
+
     def stream(self, device: int) -> int | None:
         """The library's current stream, if it keeps one."""
         return None
@@ -86,6 +90,9 @@ class _NumPy(Library):
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return array
+
+    def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
+        return tensor.numpy()
 
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         nbytes = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
@@ -119,6 +126,9 @@ class _Torch(Library):
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
+    def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
+        return sys.modules["torch"].from_dlpack(tensor)
+
     def stream(self, device: int) -> int:
         return sys.modules["torch"].cuda.current_stream(device).cuda_stream
 
@@ -146,6 +156,9 @@ class _CuPy(Library):
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         with array.device:
             return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
+
+    def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
+        return sys.modules["cupy"].from_dlpack(tensor)
 
     def stream(self, device: int) -> int:
         return sys.modules["cupy"].cuda.get_current_stream(device).ptr

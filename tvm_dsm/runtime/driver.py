@@ -44,12 +44,34 @@ def can_run(architecture: str, device: int = 0) -> bool:
     return version == built if architecture.endswith("a") else version >= built
 
 
+def synchronize(device: int) -> None:
+    """Waits for all of the device's streams."""
+    handle = checked(api().cuDeviceGet(device))
+    try:
+        checked(api().cuCtxSynchronize_v2(checked(api().cuDevicePrimaryCtxRetain(handle))))
+    finally:
+        api().cuDevicePrimaryCtxRelease(handle)
+
+
 def capture_id(stream: int) -> int | None:
     """Names the graph that is being captured from this stream, if there is one."""
     if stream == 0:  # the legacy stream cannot be captured
         return None
     status, number, *_ = checked(api().cuStreamGetCaptureInfo(stream))
     return int(number) if status else None
+
+
+@contextmanager
+def launching() -> Iterator[None]:
+    """Around a call of compiled code, which leaves its arrays' device as the current one."""
+    context = api().cuCtxGetCurrent()[1]
+    try:
+        yield
+    except RuntimeError as error:
+        raise DeviceError(f"The launch failed: {str(error).partition('// func_name')[0]}") from None
+    finally:
+        if context is not None and int(context):
+            api().cuCtxSetCurrent(context)
 
 
 @contextmanager

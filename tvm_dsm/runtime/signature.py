@@ -8,11 +8,13 @@ from ..errors import FormatError
 
 FORMAT = 1
 
+Shape = tuple[int | str, ...]
+
 
 @dataclass(frozen=True)
 class Param:
     name: str
-    shape: tuple[int | str, ...] | None
+    shape: Shape | None
     """A name stands for an extent that is known only at the call. None means a scalar."""
     dtype: str
     role: Literal["input", "output", "inout"] = "input"

@@ -1,0 +1,96 @@
+"""Prints the table of models in docs/performance.md. It needs an H100, PyTorch and transformers.
+
+python benchmarks/transformers_models.py gpt2 llama-1b --tokens 16 128
+python benchmarks/transformers_models.py gpt2 --tokens 128 --relax
+"""
+
+import argparse
+import functools
+import statistics
+import time
+
+import torch
+import transformers
+from gpu_timing import replayed_us
+from tvm import relax
+from tvm.relax.frontend.torch import from_exported_program
+
+import tvm_dsm.torch
+
+
+def decoder(kind, width, hidden, heads, shared_heads):
+    sizes = {"hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": 4}
+    return functools.partial(kind, **sizes, num_attention_heads=heads, num_key_value_heads=shared_heads)
+
+
+MODELS = {
+    "gpt2": transformers.GPT2Config,
+    "bert-base": transformers.BertConfig,
+    "llama-1b": decoder(transformers.LlamaConfig, 2048, 8192, 32, 8),
+    "qwen-1.5b": decoder(transformers.Qwen2Config, 1536, 8960, 12, 2),
+}
+
+
+class HiddenStates(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.model = transformers.AutoModel.from_config(MODELS[name](use_cache=False)).eval()
+
+    def forward(self, ids, mask=None):
+        return self.model(ids, attention_mask=mask).last_hidden_state
+
+
+def error_of(got, want):
+    return float(torch.dist(got.double(), want) / want.norm())
+
+
+def through_compile(name, tokens):
+    with torch.device("cuda"):
+        model, ids = HiddenStates(name).bfloat16(), torch.randint(1000, (1, tokens))
+    want, found = model.double()(ids), []
+    for backend in ("inductor", "tvm_dsm"):
+        torch.compiler.reset()
+        call = functools.partial(torch.compile(model.bfloat16(), backend=backend, dynamic=False), ids)
+        found.append((error_of(call(), want), replayed_us([call] * 3)))
+    (their_error, theirs), (error, ours) = found
+    print(f"| {name} | {tokens} | {theirs:.0f} | {ours:.0f} | {theirs / ours:.2f} | {their_error:.1e} | {error:.1e} |")
+    print(tvm_dsm.torch.report(clear=True), flush=True)
+    return theirs / ours
+
+
+def through_relax(name, tokens, trials):
+    """The time is the host's, for calls back to back."""
+    model = HiddenStates(name)
+    inputs = torch.randint(1000, (1, tokens)), torch.full((1, 1, tokens, tokens), -1e9).triu(1)
+    mod = from_exported_program(torch.export.export(model, inputs))
+    mod = relax.transform.FoldConstant()(relax.transform.ToMixedPrecision(out_dtype="float32")(mod))
+    result, (ids, mask) = tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=trials), (each.cuda() for each in inputs)
+    built, times = result.build(), []
+    for _ in range(7):
+        started = time.perf_counter()
+        outputs = [built(ids, mask) for _ in range(10)]
+        torch.cuda.synchronize()
+        times.append(1e5 * (time.perf_counter() - started))
+    error = error_of(outputs[-1], model.cuda().double()(ids, mask.double()))
+    print(f"{name}, {tokens} tokens: {statistics.median(times):.0f} us, of which ours {result.time_us:.0f}")
+    print(f"Relative error {error:.1e}", flush=True)
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[16, 128])
+    parser.add_argument("--relax", action="store_true")
+    parser.add_argument("--trials", type=int, default=64, help="for Relax")
+    options = parser.parse_args()
+    cases = [(name, tokens) for name in options.models for tokens in options.tokens]
+    if options.relax:
+        for case in cases:
+            through_relax(*case, options.trials)
+    else:
+        print(f"geometric mean {statistics.geometric_mean([through_compile(*case) for case in cases]):.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What `tvm_dsm.torch` is made of."""

@@ -1,0 +1,81 @@
+"""Puts custom operators in the place of an ATen graph's layers."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import tvm_ffi
+from torch import fx
+from tvm import tirx
+
+from ..layers.function import function_of
+from ..layers.matching import Layer, find_layers
+from ..layers.nodes import Node
+from .reading import read_graph
+
+Serve = Callable[[tirx.PrimFunc, Sequence[Layer]], Any]
+"""Gives the operator for a function that these layers share, or None to leave them as they are."""
+
+aten = torch.ops.aten
+
+
+def replace_layers(module: fx.GraphModule, serve: Serve) -> None:
+    graph = module.graph
+    groups: list[tuple[tirx.PrimFunc, list[Layer]]] = []
+    for layer in find_layers(read_graph(graph)):
+        func = function_of(layer)
+        if (alike := next((each for known, each in groups if tvm_ffi.structural_equal(known, func)), None)) is None:
+            groups.append((func, alike := []))
+        alike.append(layer)
+    for func, layers in groups:
+        if (operator := serve(func, layers)) is not None:
+            for layer in layers:
+                _replace(graph, layer, operator)
+    graph.eliminate_dead_code()
+    graph.lint()
+    module.recompile()
+
+
+def _replace(graph: fx.Graph, layer: Layer, operator: Any) -> None:
+    """Each result's node stays, as a reshape of the operator's output, so other layers can still refer to it."""
+    with graph.inserting_before(layer.results[0].origin):
+        whole = _call(graph, operator, *(_as_matrix(graph, node) for node in layer.inputs))
+    for result, start in zip(layer.results, layer.starts, strict=True):
+        node = result.origin
+        with graph.inserting_before(node):
+            part = _call(graph, aten.slice.Tensor, whole, 1, start, start + result.cols) if layer.is_stacked else whole
+            shape = _shape(graph, result)
+        node.target, node.args, node.kwargs = aten.reshape.default, (part, shape), {}
+        node.meta["val"] = _value(node)
+        node.meta.pop("eager_input_vals", None)
+
+
+def _as_matrix(graph: fx.Graph, node: Node) -> fx.Node:
+    matrix = node.origin
+    if len(node.shape) != 2:
+        matrix = _call(graph, aten.reshape.default, matrix, [-1, node.cols])
+    return matrix
+
+
+def _shape(graph: fx.Graph, result: Node) -> list[Any]:
+    """With several extents that vary, each is the node that holds it, which Dynamo or an earlier view has made."""
+    if sum(not isinstance(extent, int) for extent in result.shape) < 2:
+        return [extent if isinstance(extent, int) else -1 for extent in result.shape]
+    sizes = {}
+    for node in itertools.takewhile(lambda node: node is not result.origin, graph.nodes):
+        if isinstance(value := node.meta.get("val"), torch.SymInt):
+            sizes[value.node.expr] = node
+    return [extent if isinstance(extent, int) else sizes.get(extent, -1) for extent in result.shape]
+
+
+def _call(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:
+    node = graph.call_function(operator, args)
+    node.meta["val"] = _value(node)
+    return node
+
+
+def _value(node: fx.Node) -> Any:
+    args = fx.map_arg(node.args, lambda arg: arg.meta["val"])
+    with args[0].fake_mode:
+        return node.target(*args)

@@ -1,0 +1,104 @@
+"""The functions in a Relax module that we can tune, and their built kernels in its calls."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+from tvm.target import Target
+
+from ..dataflow.chain import read_chain
+from ..dataflow.varying import is_varying, read_varying
+from ..errors import PatternError
+from ..lower.binary import Binary, generate
+from ..result import Result
+from ..settings import Settings
+from ..sparse.kernel import SparseKernel
+from ..sparse.logical import module_of
+from ..units import Unit
+from .fusing import LAYER
+from .reading import op_name
+from .rewriting import Replacements, rewritten
+from .sparse_calls import read_sparse_call
+
+
+@dataclass(eq=False)
+class Callee:
+    name: str
+    mod: tvm.IRModule
+    unit: Unit
+    bindings: list[relax.VarBinding] = field(default_factory=list)
+
+
+def find_callees(mod: tvm.IRModule, target: Target, settings: Settings) -> tuple[tvm.IRModule, list[Callee]]:
+    """The module in the form that `with_kernels` takes, and each distinct function that it calls."""
+    found: list[Callee] = []
+
+    def note(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
+        for binding in block.bindings:
+            if isinstance(binding, relax.VarBinding) and (called := _called(mod, binding.value)):
+                same = (each for each in found if tvm_ffi.structural_equal(each.mod["main"], called[1]["main"]))
+                if not (callee := next(same, None)):
+                    found.append(callee := Callee(*called, Unit.of(called[1], target, settings)))
+                callee.bindings.append(binding)
+        return {}
+
+    return rewritten(mod, note), found
+
+
+def with_kernels(mod: tvm.IRModule, callees: Sequence[Callee], results: Sequence[Sequence[Result]]) -> tvm.IRModule:
+    """Each tuned callee becomes an external module, so that the rest can go through any of TVM's pipelines."""
+    built: dict[relax.Var, tuple[str, Binary]] = {}
+    libraries = list(mod.attrs.get("external_mods", []))
+    for callee, tasks in zip(callees, results, strict=True):
+        if not tasks[0].fallback_reason:
+            program = callee.unit.program(tasks)
+            digest = hashlib.sha256(tvm.ir.save_json(program.func).encode()).hexdigest()[:12]
+            symbol = f"tvm_dsm_{len(libraries)}_{digest}"
+            binary = generate(program, tasks[0].target, symbol)
+            libraries.append(binary.module)
+            built |= {binding.var: (symbol, binary) for binding in callee.bindings}
+
+    def plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
+        calls = (binding for binding in block.bindings if binding.var in built)
+        return {b.var: lambda b=b: _call(builder, b, *built[b.var]) for b in calls}  # type: ignore[misc]
+
+    mod = relax.transform.DeadCodeElimination()(rewritten(mod, plan))
+    return mod.with_attr("external_mods", libraries) if libraries else mod
+
+
+def _called(mod: tvm.IRModule, value: relax.Expr) -> tuple[str, tvm.IRModule] | None:
+    if sparse := read_sparse_call(value):
+        return sparse[0].product.text, module_of(sparse[0])
+    if op_name(value) != "call_tir" or len(value.args) != 2 or not isinstance(value.ty, relax.TensorType):
+        return None
+    func = mod[value.args[0]]
+    if not isinstance(func, tirx.PrimFunc) or not (LAYER in func.attrs or _is_chain(func)):
+        return None
+    bare = func.without_attr(LAYER).without_attr("op_pattern").with_attr("global_symbol", "main")
+    return str(func.attrs.get(LAYER, value.args[0].name_hint)), tvm.IRModule({"main": bare})
+
+
+def _is_chain(func: tirx.PrimFunc) -> bool:
+    try:
+        chain = read_chain(read_varying(func).functions[0] if is_varying(func) else func)
+    except PatternError:
+        return False
+    return chain.output == len(func.params) - 1 and not func.attrs.get("tirx.is_scheduled")
+
+
+def _call(builder: relax.BlockBuilder, binding: relax.VarBinding, symbol: str, binary: Binary) -> relax.Expr:
+    """Scratch arrays are further outputs, which Relax plans like any other memory."""
+    if sparse := read_sparse_call(binding.value):
+        hidden = SparseKernel(binary, sparse[0])._constants
+        arrays = (relax.const(tvm.runtime.tensor(x)) if isinstance(x, np.ndarray) else int(x) for x in hidden)
+        args = [*(relax.prim_value(x) if isinstance(x, int) else x for x in arrays), *sparse[1]]
+    else:
+        args = list(binding.value.args[1].fields)
+    scratch = [relax.TensorType(each.shape, each.dtype) for each in binary.signature.scratch]
+    if not scratch:
+        return relax.call_dps_packed(symbol, args, binding.value.ty)
+    return builder.emit(relax.call_dps_packed(symbol, args, [binding.value.ty, *scratch]))[0]

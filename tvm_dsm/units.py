@@ -1,0 +1,76 @@
+"""A function as the jobs that tune it, one for each range of rows, and how several jobs share a budget."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import tvm
+from tvm.target import Target
+
+from .building import lower
+from .dataflow.analyzer import analyze
+from .dataflow.chain import read_chain
+from .dataflow.varying import Varying, is_varying, read_varying
+from .errors import PatternError
+from .jobs import Job
+from .kernel import Kernel
+from .lower.binary import generate
+from .lower.chain import lower_ranges
+from .lower.host import Program
+from .result import Combined, Result
+from .schedule.nest import entry
+from .settings import Settings
+from .target import HOPPER, gpu_architecture
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    jobs: tuple[Job, ...]
+    varying: Varying | None = None
+
+    @staticmethod
+    def of(mod: tvm.IRModule, target: Target, settings: Settings) -> "Unit":
+        whole = None
+        if gpu_architecture(target) == HOPPER and is_varying(entry(mod)):
+            try:
+                varying = read_varying(entry(mod))
+                jobs = tuple(Job.of(tvm.IRModule({"main": each}), target, settings) for each in varying.functions)
+                if all(job.family and not job.has_foreign_rules for job in jobs):
+                    return Unit(jobs, varying)
+            except PatternError as error:
+                whole = replace(Job.of(mod, target, settings), reason=str(error))
+        return Unit((whole or Job.of(mod, target, settings),))
+
+    def tune(self, settings: Settings) -> Result:
+        if self.varying is None:
+            return self.jobs[0].tune(settings)
+        results, target = tune_all(self.jobs, [1] * len(self.jobs), settings), self.jobs[0].target
+        tasks = dict(zip(self.ranges(), results, strict=True))
+        return Combined.of(tasks, target, lambda: Kernel(generate(self.program(results), target)))
+
+    def ranges(self) -> list[str]:
+        """In words, for each job."""
+        if self.varying is None:
+            return [""]
+        rows = [read_chain(each).stages[0].rows for each in self.varying.functions]
+        return [*(f"Up to {most} rows" for most in rows[:-1]), f"Any more rows, {rows[-1]} at a time"]
+
+    def program(self, results: Sequence[Result]) -> Program:
+        functions = [entry(result.schedule.mod) for result in results]
+        if self.varying is None:
+            return lower(functions[0], self.jobs[0].target)
+        return lower_ranges(self.varying.shapes, [(chain, analyze(chain)) for chain in map(read_chain, functions)])
+
+
+def tune_all(jobs: Sequence[Job], weights: Sequence[float], settings: Settings) -> list[Result]:
+    """Each job gets its weight's share of the trials, and of the seconds that are left."""
+    weights = [weight if job.rules else 0 for job, weight in zip(jobs, weights, strict=True)]
+    ends = [round(settings.max_trials * each / (sum(weights) or 1)) for each in itertools.accumulate(weights)]
+    started, results = time.monotonic(), []
+    for i, (job, before, end) in enumerate(zip(jobs, [0, *ends], ends, strict=False)):
+        seconds = settings.time_budget
+        if seconds is not None:
+            seconds = max(0, started + seconds - time.monotonic()) * weights[i] / (sum(weights[i:]) or 1)
+        results.append(job.tune(replace(settings, max_trials=end - before, time_budget=seconds)))
+    return results
