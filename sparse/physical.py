@@ -12,7 +12,7 @@ from tvm import tirx
 
 from tvm_dsm.dataflow.expressions import cast
 from tvm_dsm.lower.emit import Code, new_buffer
-from tvm_dsm.lower.host import Program, register_pipeline
+from tvm_dsm.lower.host import VECTOR_PIPELINE, Program
 from tvm_dsm.runtime.signature import Param, Signature
 from tvm_dsm.schedule.nest import Buffer, Expr
 
@@ -141,7 +141,9 @@ class Function:
         params = [*self._numbers.values(), self.index, self.values, *self.buffers]
         func = tirx.PrimFunc(params, self.host.body()).with_attr({"global_symbol": "main", **attrs})
         recipe = Recipe(self.plan, tuple(self._numbers)).to_json()
-        return Program(func, _PIPELINE, Signature(tuple(self._params), (), self.architecture, self._alignment, recipe))
+        return Program(
+            func, VECTOR_PIPELINE, Signature(tuple(self._params), (), self.architecture, self._alignment, recipe)
+        )
 
     def _declare(self, name: str, indices: tuple[str | None, ...], is_output: bool) -> None:
         label, dtype = f"array{len(self.buffers)}", self.product.dtype
@@ -157,16 +159,3 @@ class Function:
 def _accesses_outside(node: Node, skip: Node | None) -> list[Access]:
     inside = [id(access) for access in accesses(skip)] if isinstance(skip, Reduce) else []
     return [access for access in accesses(node) if id(access) not in inside]
-
-
-def _first_passes() -> list[Any]:
-    return [
-        tirx.transform.FlattenBuffer(),
-        tirx.transform.BF16ComputeLegalize(),
-        tirx.transform.VectorizeLoop(True),
-        *([] if tvm.target.Target.current().kind.name == "cuda" else [tirx.transform.UnrollLoop()]),
-        tirx.transform.StmtSimplify(),
-    ]
-
-
-_PIPELINE = register_pipeline("tvm_dsm.sparse", _first_passes)

@@ -160,7 +160,7 @@ def test_learned_moves_descend_faster_than_random_ones():
 def test_a_search_that_has_ended_by_itself_is_not_started_again(tmp_path):
     options = {"space": {"format": "csr", "threads": 1}, "work_dir": tmp_path}
     assert tvm_dsm.tune(spmv(), "llvm", **options).trials == 2
-    with mock.patch("tvm_dsm.tuning.workers_for", side_effect=AssertionError):
+    with mock.patch("tvm_dsm.jobs.workers_for", side_effect=AssertionError):
         assert tvm_dsm.tune(spmv(), "llvm", **options).trials == 2
 
 

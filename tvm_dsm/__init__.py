@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import Error
 
 if TYPE_CHECKING:
-    from . import cost, meta_schedule_rules, relax, schedule, search, sparse, workloads
+    from . import cost, meta_schedule_rules, overlap, relax, schedule, search, sparse, workloads
     from .building import build, load
     from .kernel import Kernel
     from .parts import measuring
@@ -22,6 +22,7 @@ __all__ = [
     "load",
     "measuring",
     "meta_schedule_rules",
+    "overlap",
     "relax",
     "schedule",
     "search",

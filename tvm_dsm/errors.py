@@ -51,3 +51,7 @@ class ArgumentError(Error, ValueError):
 
 class DeviceError(Error, RuntimeError):
     """The GPU is missing, is not the one that the kernel was built for, or has failed."""
+
+
+class RankError(Error, RuntimeError):
+    """Another rank is late, has died, or was given other sizes."""

@@ -51,15 +51,22 @@ def ffn(
 
 
 def linear(
-    tokens: int | str, width: int, out_width: int, *, activation: str | Activation = "identity", dtype: str = "float16"
+    tokens: int | str,
+    width: int,
+    out_width: int,
+    *,
+    activation: str | Activation = "identity",
+    gated: bool = False,
+    dtype: str = "float16",
 ) -> tvm.IRModule:
-    """`main(X, W, Y)` with Y = f(X W'). The blocks are "product" and "Y"."""
+    """`main(X, W, Y)` with Y = f(X W'); gated, `main(X, W, Wu, Y)`. The blocks are "product", "up" and "Y"."""
     _check_sizes(width=width, out_width=out_width)
     f = _activation(activation)
-    x, w = te.placeholder((_rows(tokens), width), dtype, "X"), te.placeholder((out_width, width), dtype, "W")
-    product = _product(x, w, "product")
-    y = te.compute(product.shape, lambda i, j: f(product[i, j]).astype(dtype), name="Y")
-    return tvm.IRModule({"main": te.create_prim_func([x, w, y])})
+    x, names = te.placeholder((_rows(tokens), width), dtype, "X"), {"product": "W"} | ({"up": "Wu"} if gated else {})
+    weights = [te.placeholder((out_width, width), dtype, name) for name in names.values()]
+    a, *b = (_product(x, w, block) for w, block in zip(weights, names, strict=True))
+    y = te.compute(a.shape, lambda i, j: (f(a[i, j]) * b[0][i, j] if gated else f(a[i, j])).astype(dtype), name="Y")
+    return tvm.IRModule({"main": te.create_prim_func([x, *weights, y])})
 
 
 def _rows(tokens: int | str) -> int | tvm.ir.Var:

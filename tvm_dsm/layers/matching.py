@@ -1,5 +1,6 @@
 """Groups a graph's nodes into layers. A layer never takes in a value that anything else uses."""
 
+import functools
 import heapq
 import itertools
 from collections.abc import Hashable, Sequence
@@ -72,28 +73,29 @@ class Layer:
         return f"{kind}, {first.x.rows or 'any'} rows of {' -> '.join([str(first.x.cols), *widths])}, {first.x.dtype}"
 
 
-def find_layers(nodes: Sequence[Node], *, stacks: bool = True) -> list[Layer]:
-    """With `stacks`, lone linear layers on one input become one layer, whose result holds theirs side by side."""
+def find_layers(nodes: Sequence[Node], *, residuals: bool = True) -> list[Layer]:
+    """Without `residuals`, a layer ends before any operand that has rows of its own."""
     siblings: dict[Hashable, list[Node]] = {}
     for node in nodes:
         if node.op == "linear" and node.users:
             siblings.setdefault(_value_of(node.args[0]), []).append(node)
     taken: set[Node] = set()
+    tail_of = functools.partial(_tail, taken=taken, residuals=residuals)
     layers = []
     for linear in sorted((node for group in siblings.values() for node in group), key=lambda node: node.position):
         if linear in taken:
             continue
         pairs = ((linear, other) for other in siblings[_value_of(linear.args[0])] if other is not linear)
-        gated = (_tail(pair, 2, taken) for pair in pairs if pair[1] not in taken)
-        if not (first := next(filter(None, gated), None) or _tail((linear,), 2, taken)):
+        gated = (tail_of(pair, 2) for pair in pairs if pair[1] not in taken)
+        if not (first := next(filter(None, gated), None) or tail_of((linear,), 2)):
             continue
         taken.update(first.members)
         (user, *others), second = first.result.users or [first.result], None
         if not others and user.op == "linear" and user.args[0] is first.result is not user.args[1]:
-            second = _tail((user,), 1, taken)
+            second = tail_of((user,), 1)
             taken.update(second.members if second else ())
         layers.append(Layer((first, second) if second else (first,)))
-    return _stacked(layers) if stacks else layers
+    return _stacked(layers)
 
 
 def _value_of(node: Node) -> Hashable:
@@ -102,7 +104,7 @@ def _value_of(node: Node) -> Hashable:
     return (node.dtype, _value_of(node.args[0])) if node.op == "cast" else node
 
 
-def _tail(linears: tuple[Node, ...], most_sums: int, taken: set[Node]) -> Tail | None:
+def _tail(linears: tuple[Node, ...], most_sums: int, taken: set[Node], residuals: bool) -> Tail | None:
     """Follows the users in order, and ends at the last node that alone is used by the rest of the graph."""
     sums: dict[Node, set[tuple[Node, int]]] = {}
     waiting = [(node.position, node) for node in linears]
@@ -112,7 +114,7 @@ def _tail(linears: tuple[Node, ...], most_sums: int, taken: set[Node]) -> Tail |
         inner = [arg for arg in node.args if arg in sums]
         if node in linears and not inner:
             own = {(node, 0)}
-        elif node not in taken and _can_join(node, inner):
+        elif node not in taken and _can_join(node, inner, residuals):
             shift = node.detail if node.op == "slice" else 0
             own = {(linear, start + shift) for arg in inner for linear, start in sums[arg]}
         else:
@@ -129,7 +131,7 @@ def _tail(linears: tuple[Node, ...], most_sums: int, taken: set[Node]) -> Tail |
     return best
 
 
-def _can_join(node: Node, inner: list[Node]) -> bool:
+def _can_join(node: Node, inner: list[Node], residuals: bool) -> bool:
     """A member keeps its rows and columns. Any other operand has all of the rows or one, and likewise columns."""
     if node.op in ("view", "slice", "cast"):
         return True
@@ -141,7 +143,7 @@ def _can_join(node: Node, inner: list[Node]) -> bool:
         if arg in inner:
             return leading(arg) == leading(node) and arg.cols == node.cols
         is_stored = arg.origin is not None or arg.op == "number"
-        return is_stored and (leading(arg) == leading(node) or arg.rows == 1)
+        return is_stored and (arg.rows == 1 or (residuals and leading(arg) == leading(node)))
 
     return node.op in ELEMENTWISE and all(map(fits, node.args))
 
@@ -154,6 +156,7 @@ def _can_end(node: Node) -> bool:
 
 
 def _stacked(layers: list[Layer]) -> list[Layer]:
+    """Lone linear layers on one input become one layer, whose output holds their results side by side."""
     groups: dict[Hashable, list[Layer]] = {}
     for layer in layers:
         tail, key = layer.tails[0], None

@@ -19,6 +19,7 @@ from .fused import fused_kernel
 from .gemm import gemm_kernel
 from .host import Host, Program
 from .output import Output
+from .tours import Tour
 
 _TOO_LARGE = "An array has 2**31 elements or more. Split the rows over several calls."
 
@@ -65,5 +66,6 @@ def _launch_all(host: Host, chain: Chain, plan: Plan) -> None:
     # All outputs first: one may add a launch, and the two kernels should follow each other closely.
     outputs = [Output(host, *each) for each in zip(chain.stages, [*hidden, y], plan.kernels, strict=True)]
     for i, left in enumerate([x, *hidden]):
-        gemm_kernel(host, chain.stages[i], left, weights[i], outputs[i], plan.kernels[i], sizes[i])
+        each = plan.kernels[i], sizes[i]
+        gemm_kernel(host, chain.stages[i], (left, weights[i]), outputs[i], *each, Tour(left, *each))
         outputs[i].finish()

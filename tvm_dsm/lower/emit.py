@@ -107,6 +107,12 @@ class Code:
             self.add(tirx.For(var, *bounds, kind, sequence(body), None, annotations))
 
     @contextmanager
+    def while_(self, condition: Expr) -> Iterator[None]:
+        with self.scope() as body:
+            yield
+        self.add(tirx.While(condition, sequence(body)))
+
+    @contextmanager
     def scope(self) -> Iterator[list[tirx.Stmt]]:
         self._scopes.append([])
         yield self._scopes[-1]

@@ -18,6 +18,7 @@ from .output import Output
 from .ring import Operand, Ring, Source
 from .roles import Consumers, specialise
 from .tile import Tile
+from .tours import Tour
 
 
 def fused_kernel(
@@ -43,7 +44,7 @@ def fused_kernel(
         "depth": plan.exchangers,
         "row": plan.cluster_rows,
     }
-    with launch(host, x, plan, size, cluster) as cta:
+    with launch(host, Tour(x, plan, size).grid, plan, size, cluster) as cta:
         walk = _Walk(cta, plan, size)
         up_operands, down_operands = walk.operands(tiles, maps)
         consumers = Consumers(cta, plan.rows)

@@ -89,8 +89,8 @@ class Host:
         yield cta
         self.code.add(cta.finish(per_sm))
 
-    def program(self) -> Program:
-        attrs = {"global_symbol": "main", **DEPENDENT_LAUNCH}
+    def program(self, *, starts_early: bool = True) -> Program:
+        attrs = {"global_symbol": "main", **(DEPENDENT_LAUNCH if starts_early else {})}
         func = tirx.PrimFunc(self._buffers, self.code.body()).with_attr(attrs)
         return Program(func, PIPELINE, Signature(tuple(self._params), tuple(self._scratch), HOPPER, _ALIGNMENT))
 
@@ -128,3 +128,17 @@ def register_pipeline(name: str, first_passes: Callable[[], list[Any]]) -> str:
 
 # NVRTC does the unrolling.
 PIPELINE = register_pipeline("tvm_dsm", lambda: [tirx.transform.StmtSimplify(), tirx.transform.FlattenBuffer()])
+
+
+def _vector_passes() -> list[Any]:
+    return [
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.BF16ComputeLegalize(),
+        tirx.transform.VectorizeLoop(True),
+        *([] if tvm.target.Target.current().kind.name == "cuda" else [tirx.transform.UnrollLoop()]),
+        tirx.transform.StmtSimplify(),
+    ]
+
+
+VECTOR_PIPELINE = register_pipeline("tvm_dsm.vectors", _vector_passes)
+"""For code with vectorised loops, on either device."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ..dataflow.footprint import Footprint, overread_bytes
 from ..dataflow.plan import FusedPlan, GemmPlan
-from ..dataflow.sizes import Matrix, Weights, first_rows
+from ..dataflow.sizes import Weights, first_rows
 from ..schedule.nest import Expr
 from .cta import Cta
-from .emit import all_of, tiles_of
+from .emit import all_of
 from .host import Host
 from .ring import Source
 from .tile import Tile
@@ -35,10 +35,8 @@ def holding_row(stacked: list[Source], row: Expr) -> list[Source]:
 
 @contextmanager
 def launch(
-    host: Host, x: Matrix, plan: GemmPlan | FusedPlan, size: Footprint, cluster: dict[str, int]
+    host: Host, grid: dict[str, Expr], plan: GemmPlan | FusedPlan, size: Footprint, cluster: dict[str, int]
 ) -> Iterator[Cta]:
-    # Rows go fastest, so that the CTAs which read the same weights run at the same time.
-    grid = {"col": size.col_clusters, "split": plan.splits, "row": tiles_of(x.live_rows, plan.rows * plan.cluster_rows)}
     with host.launch(grid, cluster, 32 * size.warps, min(size.per_sm, 2)) as cta:
         yield cta
         cta.allocate(overread_bytes(plan.rows), 16)

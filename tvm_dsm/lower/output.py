@@ -1,12 +1,14 @@
 """Takes a CTA's partial sums to the output: through the cluster, between clusters, and the epilogue."""
 
+from dataclasses import replace
+
 import tvm
 from tvm.script import tirx as T
 
 from ..dataflow.chain import Stage
 from ..dataflow.footprint import Footprint, share_bytes
 from ..dataflow.plan import FusedPlan, GemmPlan
-from ..dataflow.sizes import Matrix, ceil_div
+from ..dataflow.sizes import Matrix, Window, ceil_div
 from ..schedule.nest import Expr, find
 from .copies import fill_with_zeros
 from .emit import all_of, equal, tiles_of, u32
@@ -105,7 +107,8 @@ class Output:
             with self._consumers.holding():
                 Epilogue(self._host, self._consumers, self._stage).warm(sums, row, col)
 
-    def write(self, sums: Sums, row: Expr, col: Expr, use: Expr = 0) -> None:
+    def write(self, sums: Sums, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None) -> None:
+        out = replace(self._out, window=window) if window else self._out
         groups: Expr = sums.groups
         with self._consumers.holding():
             if self._scatter:
@@ -114,7 +117,7 @@ class Output:
             if self._partials:
                 self._partials.add(self._consumers, sums, (row, col), groups, self._staging)
             else:
-                Epilogue(self._host, self._consumers, self._stage).store(self._out, sums, row, col, groups)
+                Epilogue(self._host, self._consumers, self._stage).store(out, sums, row, col, groups)
 
     def finish(self) -> None:
         """Call it after the kernel's launch."""

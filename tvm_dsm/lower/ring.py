@@ -39,6 +39,8 @@ class Operand:
     """Whether this CTA is the one that fetches the operand into L2."""
     settled: bool = False
     """Whether no running launch can be writing it, so that it may be loaded at once."""
+    gate: Callable[[Expr], None] | None = None
+    """Holds the producer back until a step's tile may be loaded."""
 
     def boxes(self, source: Source, step: Expr) -> list[tuple[int, tuple[Expr, Expr]]]:
         row, term = self.origin(step)
@@ -125,6 +127,8 @@ class Ring:
         for index, operand in enumerate(self.operands):
             if settled not in (None, operand.settled):
                 continue
+            if operand.gate:
+                operand.gate(step)
             group, tile = operand.sharers, self.tile_address(index, step)
             suffix, mask = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
             for source in operand.sources:

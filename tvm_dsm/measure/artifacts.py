@@ -17,7 +17,7 @@ from ..lower import binary
 from ..lower.host import Program
 
 MAX_ARTIFACTS = 20_000
-_GENERATORS = ("dataflow", "lower", "runtime", "sparse")
+_GENERATORS = ("dataflow", "lower", "overlap", "runtime", "sparse")
 
 
 def artifact_folder(fallback: Path) -> Path:

@@ -23,7 +23,8 @@ aten = torch.ops.aten
 def replace_layers(module: fx.GraphModule, serve: Serve) -> None:
     graph = module.graph
     groups: list[tuple[tirx.PrimFunc, list[Layer]]] = []
-    for layer in find_layers(read_graph(graph)):
+    # Inductor adds a residual inside the norm that follows, at no cost and with one rounding less.
+    for layer in find_layers(read_graph(graph), residuals=False):
         func = function_of(layer)
         if (alike := next((each for known, each in groups if tvm_ffi.structural_equal(known, func)), None)) is None:
             groups.append((func, alike := []))

@@ -1,0 +1,250 @@
+"""What each rank does in the tests of tvm_dsm.overlap. As a script under torchrun, it runs the named scenarios."""
+
+import itertools
+import os
+import random
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import tvm
+from tvm.script import tirx as T
+
+import tvm_dsm
+from tvm_dsm import overlap
+from tvm_dsm.errors import ArgumentError, OptionError, RankError
+
+WAYS = [
+    {"engine": engine, "pull": pull, "interleaved": interleaved}
+    for engine, pull, interleaved in itertools.product(("sm", "copy"), (0, 1), (0, 1))
+]
+
+
+def values(ranks, seed, *shape, scale=1.0):
+    """The same on every rank."""
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale).half().to(ranks.device)
+
+
+def assert_close(got, want):
+    assert got.shape == want.shape
+    assert torch.dist(got.double(), want) <= 1e-3 * want.norm(), float(torch.dist(got.double(), want) / want.norm())
+
+
+def every_way_of_a_block(ranks):
+    """Shards of 72 rows are no multiple of any tile."""
+    tokens, width, hidden = 72 * ranks.count, 40, 88
+    for i, way in enumerate(WAYS if ranks.count > 2 else WAYS[::2]):
+        gated, tile = i % 3 == 0, {"tile": 32}
+        op = overlap.ffn(ranks, tokens, width, hidden, activation="silu", gated=gated, max_trials=0, space=way | tile)
+        ranks.agree("the plan", (op.up.plan, op.down.plan))
+        for seed in range(3):
+            x, first = values(ranks, seed, tokens, width), values(ranks, 7, 2, ranks.count, hidden, width, scale=0.15)
+            last = values(ranks, 8 + seed, ranks.count, width, hidden, scale=0.1)
+            got = op(x.chunk(ranks.count)[ranks.rank], *first[: 1 + gated, ranks.rank], last[ranks.rank])
+            gate, up = (x.double() @ each.flatten(0, 1).double().T for each in first)
+            want = (torch.nn.functional.silu(gate) * (up if gated else 1)) @ torch.hstack(list(last)).double().T
+            assert_close(got, want.chunk(ranks.count)[ranks.rank])
+        op.close()
+
+
+def a_mixture_whose_routing_changes(ranks):
+    tokens, experts = 40 * ranks.count, 5
+    for way in (WAYS[1], WAYS[6]):
+        op = overlap.all_gather_moe(
+            ranks, tokens, 48, 72, experts=experts, top_k=2, max_trials=0, space=way | {"tile": 16}
+        )
+        w = values(ranks, ranks.rank, experts, 72, 48, scale=0.15)
+        for seed, (low, high) in enumerate([(0, experts), (3, 4), (-1, experts + 1), (0, 2)]):
+            x = values(ranks, 9 + seed, tokens, 48)
+            routing = torch.randint(low, high, (tokens, 2), generator=torch.Generator().manual_seed(seed)).to(
+                ranks.device
+            )
+            got = op(x.chunk(ranks.count)[ranks.rank], routing.int().chunk(ranks.count)[ranks.rank], w)
+            want = torch.einsum("tk,tjnk->tjn", x.double(), w.double()[routing % experts])
+            assert_close(got, want * ((routing >= 0) & (routing < experts))[..., None])
+
+
+def tuning_agrees_and_is_recorded(ranks):
+    first, again = (
+        overlap.gemm_reduce_scatter(ranks, 64 * ranks.count, 64, 64, max_trials=3, cache=cache)
+        for cache in ("use", "only")
+    )
+    ranks.agree("the result", (first.plan, first.time_us))
+    assert (first.trials, first.plan) == (3, again.plan)
+    assert first.time_us == pytest.approx(again.time_us)
+
+
+def all_nine_primitives_in_tvmscript(ranks):
+    """Each rank pushes its tiles to the next, pulls them back from there by a table, and copies them once more."""
+    count, after, before = ranks.count, (ranks.rank + 1) % ranks.count, (ranks.rank - 1) % ranks.count
+    matrices = dict.fromkeys(("mine", "theirs", "back", "copied"), (10, 8, "float32"))
+    workspace, affine = overlap.Workspace(ranks, matrices, channels=3, peer_tiles=3), overlap.AffineMapping(10, 4)
+
+    @T.inline
+    def exchange(table, tiles):
+        link = T.meta_var(workspace.link(table))
+        listed = T.meta_var(overlap.TableMapping(tiles))
+        for tile in range(3):
+            overlap.tile_push_data(link, affine, tile, "mine", "theirs", (link.rank + 1) % count)
+            overlap.producer_tile_notify(link, affine, tile, (link.rank + 1) % count)
+        for tile in range(3):
+            overlap.consumer_tile_wait(link, listed, tile)
+            overlap.peer_tile_notify(link, tile, (link.rank + count - 1) % count)
+        for tile in range(3):
+            overlap.peer_tile_wait(link, tile, (link.rank + 1) % count)
+            overlap.tile_pull_data(link, listed, tile, "theirs", "back")
+        overlap.rank_notify(link, (link.rank + 1) % count)
+        overlap.rank_wait(link, (link.rank + count - 1) % count)
+
+    @T.prim_func
+    def on_cpu(table: T.Buffer((len(workspace.table),), "int64"), tiles: T.Buffer((3, 5), "int32")):
+        exchange(table, tiles)
+
+    func = in_one_cta(exchange, len(workspace.table)) if ranks.on_gpu else on_cpu
+    kernel = tvm_dsm.build(tvm.IRModule({"main": func}), ranks.target)
+    rows = [[4 * tile, min(4, 10 - 4 * tile), after, tile, 1] for tile in range(3)]
+    tiles = torch.tensor(rows, dtype=torch.int32, device=ranks.device)
+
+    def call(seed):
+        workspace.begin()
+        workspace["mine"].copy_(values(ranks, seed + ranks.rank, 10, 8))
+        kernel(workspace.table, tiles)
+        overlap.rank_copy_data(workspace, ("back", 0, before), ("copied", 0, ranks.rank), 10)
+
+    workspace.rehearse(lambda: call(0))
+    for seed in (10, 20):
+        call(seed)
+        ranks.check()
+        assert workspace["back"].equal(workspace["mine"])
+        assert workspace["copied"].equal(values(ranks, seed + before, 10, 8).float())
+
+
+def in_one_cta(body, fields):
+    @T.prim_func
+    def main(table: T.Buffer((fields,), "int64"), tiles: T.Buffer((3, 5), "int32")):
+        T.device_entry()
+        _cta = T.cta_id([1])
+        _thread = T.thread_id([64])
+        body(table, tiles)
+
+    return main
+
+
+def mistakes_reach_every_rank(ranks):
+    with pytest.raises(RankError, match=r"disagree on the operator.*width=16.*rank 1.*width=24"):
+        overlap.all_gather_gemm(ranks, 16 * ranks.count, 16 + 8 * ranks.rank, 16)
+    with pytest.raises(RankError if ranks.rank else OptionError, match="multiple of"):
+        overlap.all_gather_gemm(ranks, 16 * ranks.count, 16 - (ranks.rank == 0), 16)
+    with pytest.raises(OptionError, match="no plan has pull"):
+        overlap.all_gather_gemm(ranks, 16 * ranks.count, 16, 16, space={"pull": 2})
+    op = overlap.all_gather_gemm(ranks, 16 * ranks.count, 16, 16, max_trials=0)
+    with pytest.raises(ArgumentError, match="must have the shape"):
+        op(values(ranks, 0, 8, 16), values(ranks, 0, 16, 16))
+
+
+def a_tile_that_never_comes_is_named(ranks):
+    ranks = overlap.Ranks(ranks.device, timeout=2)
+    op = overlap.all_gather_gemm(ranks, 32 * ranks.count, 16, 16, max_trials=0, space=WAYS[0] | {"tile": 16})
+    x, w, y = values(ranks, 0, 32, 16), values(ranks, 0, 16, 16), values(ranks, 0, 32 * ranks.count, 16)
+    if ranks.rank == 1:
+        op._workspace.begin()
+        ranks.check()
+    else:
+        with pytest.raises(RankError, match=r"waited 2 s for tile \d from rank 1"):
+            op(x, w, y)
+            ranks.check()
+        assert y.isnan().all()
+        with pytest.raises(RankError):
+            op(x, w, y)
+    ranks.gathered(None)
+
+
+def a_rank_that_dies_is_named(ranks):
+    ranks = overlap.Ranks(ranks.device, timeout=2)
+    op = overlap.gemm_reduce_scatter(ranks, 16 * ranks.count, 16, 16, max_trials=0)
+    if ranks.rank == ranks.count - 1:
+        os._exit(0)
+    with pytest.raises(RankError, match=f"for rank {ranks.count - 1} to reach the start of a call"):
+        op(values(ranks, 0, 16 * ranks.count, 16), values(ranks, 0, 16, 16))
+        ranks.check()
+
+
+class ThreadRanks(overlap.Ranks):
+    """Ranks that are threads of this process, each with a stream of its own."""
+
+    def __init__(self, device, rank, slots, barrier):
+        self._at, self._slots, self._barrier = rank, slots, barrier
+        super().__init__(device, timeout=10)
+
+    def _place(self):
+        return self._at, len(self._slots)
+
+    def gathered(self, value):
+        self._slots[self._at] = value
+        self._barrier.wait(120)
+        found = list(self._slots)
+        self._barrier.wait(120)
+        return found
+
+
+def calls_with_random_delays(ranks, calls, way):
+    """Each call has other tokens, so a stale tile shows. On a GPU every second one is a graph's replay."""
+    tokens, delays = 144 * ranks.count, random.Random(ranks.rank)
+    op = overlap.ffn(ranks, tokens, 64, 96, max_trials=0, space=way | {"tile": 64})
+    first, last = values(ranks, 1, ranks.count, 96, 64, scale=0.12), values(ranks, 2, ranks.count, 64, 96, scale=0.1)
+    inputs = values(ranks, 3 + ranks.rank, calls, 144, 64)
+    x, y, outputs = torch.empty_like(inputs[0]), torch.empty_like(inputs[0]), torch.empty_like(inputs)
+    hidden = x.new_empty(tokens, 96)
+
+    def call():
+        op.down(op.up(x, first[ranks.rank], hidden), last[ranks.rank], y)
+
+    ways, pause = [call], lambda share: time.sleep(2e-3 * share)
+    if ranks.on_gpu:
+        graph, pause = torch.cuda.CUDAGraph(), lambda share: torch.cuda._sleep(int(4e5 * share))
+        for rank in range(ranks.count):
+            with ranks.together():
+                if rank == ranks.rank:
+                    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+                        call()
+                    pause(1)
+        ways.append(graph.replay)
+    for i in range(calls):
+        x.copy_(inputs[i])
+        pause(delays.random() ** 4)
+        ways[i % len(ways)]()
+        outputs[i].copy_(y)
+    with ranks.together():
+        ranks.check()
+    want = (inputs.double() @ first.flatten(0, 1).double().T).relu() @ torch.hstack(list(last)).double().T
+    assert ((outputs - want).norm(dim=(1, 2)) < 1e-3 * want.norm(dim=(1, 2))).all()
+
+
+def as_threads(device, count, scenario, *args):
+    slots, barrier = [None] * count, threading.Barrier(count)
+
+    def run(rank):
+        try:
+            with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+                scenario(ThreadRanks(device, rank, slots, barrier), *args)
+        except BaseException as error:
+            barrier.abort()
+            if not isinstance(error, threading.BrokenBarrierError):
+                raise
+
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(run, range(count)))
+
+
+if __name__ == "__main__":
+    if "RANK" not in os.environ:
+        as_threads(sys.argv[1], 4, calls_with_random_delays, int(sys.argv[2]), WAYS[int(sys.argv[3])])
+        sys.exit()
+    torch.distributed.init_process_group("gloo")
+    for name in sys.argv[2:]:
+        globals()[name](overlap.Ranks(sys.argv[1]))
+        print(f"{name} passed", flush=True)
+    os._exit(0)  # a rank may have gone

@@ -1,0 +1,104 @@
+"""Ranks that overlap their products with communication: real processes, threads, and the GPU's code."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from programs import HOPPER
+
+from tvm_dsm.errors import OptionError, RankError, ScheduleError
+from tvm_dsm.lower.binary import generate
+from tvm_dsm.lower.nvrtc import compile_with_log
+from tvm_dsm.search.space import Choice
+from tvm_dsm.target import parse_target
+
+pytest.importorskip("torch")
+
+from tvm_dsm.overlap import Ranks
+from tvm_dsm.overlap.calls import steps_of
+from tvm_dsm.overlap.plan import Operation, Order
+from tvm_dsm.overlap.space import OverlapSpace
+
+SCRIPT = Path(__file__).with_name("on_ranks.py")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SCENARIOS = {
+    2: "all_nine_primitives_in_tvmscript every_way_of_a_block tuning_agrees_and_is_recorded "
+    "mistakes_reach_every_rank a_tile_that_never_comes_is_named",
+    4: "every_way_of_a_block a_mixture_whose_routing_changes a_rank_that_dies_is_named",
+}
+
+
+def run(*command, **environment):
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def torchrun(count, *command):
+    local = ["--master-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run("-m", "torch.distributed.run", *local, f"--nproc-per-node={count}", *command, GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("count", SCENARIOS)
+def test_real_processes(count, device):
+    printed = torchrun(count, SCRIPT, device, *SCENARIOS[count].split())
+    assert all(f"{name} passed" in printed for name in SCENARIOS[count].split())
+
+
+@pytest.mark.parametrize(
+    ("device", "calls", "way"),
+    [("cpu", 100, 1), *(pytest.param("cuda", 1000, way, marks=pytest.mark.gpu) for way in (1, 2, 4, 7))],
+)
+def test_many_calls_with_random_delays(device, calls, way):
+    # Streams that shared a hardware queue would wait behind each other's spinning kernels.
+    assert not run(SCRIPT, device, str(calls), str(way), CUDA_DEVICE_MAX_CONNECTIONS="32")
+
+
+def test_the_tutorial():
+    assert "Relative error" in torchrun(2, SCRIPT.parents[1] / "tutorials" / "tensor_parallel_ffn.py")
+
+
+def random_order(seed):
+    rng = random.Random(seed)
+    ranks, gathers, mixes = rng.choice([1, 2, 3, 8]), seed % 3 > 0, seed % 3 == 2
+    sizes = ranks * rng.randint(1, 700), 8 * rng.randint(1, 60), 8 * rng.randint(1, 60)
+    more = {"activation": "silu", "gated": seed % 2 == 0, "experts": 4 * mixes} if gathers else {}
+    operation = Operation(gathers, ranks, True, *sizes, rng.choice(["float16", "bfloat16"]), **more)
+    space = OverlapSpace(operation, 132, 1e5, {})
+    while True:
+        sketch = rng.choice(list(space.sketches))
+        choice = Choice.of(sketch, {name: rng.choice(values) for name, values in space.sketches[sketch].items()})
+        try:
+            return Order(operation, space.plan(choice))
+        except ScheduleError:
+            continue
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_sender_and_a_receiver_agree_on_each_place_and_every_tile_has_one(seed):
+    order = random_order(seed)
+    for rank in range(order.operation.ranks):
+        places = range(order.count)
+        assert all(order.sender(order.receiver(rank, place), place) == rank for place in places)
+        assert sorted(order.tile(order.sender(rank, place), place) for place in places) == list(places)
+        assert all(order.place(*order.split(place)) == place for place in range(order.remote))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_gpu_kernels_compile_with_system_scope_and_asynchronous_wgmma(seed):
+    steps = steps_of(random_order(seed))
+    sources = {name: generate(step.lower(), parse_target(HOPPER)).source for name, step in steps.items()}
+    assert "wgmma.mma_async" in sources["product"]
+    assert "serialized" not in compile_with_log(sources["product"], "sm_90a")[1]
+    assert "acquire.sys" in "".join(sources.values())
+
+
+def test_ranks_need_a_process_group_and_a_device():
+    with pytest.raises(RankError, match="init_process_group"):
+        Ranks("cpu")
+    with pytest.raises(OptionError, match="device must be"):
+        Ranks("tpu")

@@ -1,0 +1,183 @@
+"""What an operator computes, its plan, and the order in which tiles pass between the ranks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import tvm
+
+from .. import workloads
+from ..dataflow.plan import GemmPlan
+from ..dataflow.sizes import GemmSize, ceil_div, round_up
+from ..schedule.nest import Expr
+from .layout import Layout, Region
+from .mappings import AffineMapping
+
+SMALLEST_TILE = 16
+LARGEST_BLOCK = 256
+"""The most rows that one cluster of the product takes at a time."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One rank's product of [tokens, width] and [out_width, width], with the gather before it or the scatter after."""
+
+    gathers: bool
+    ranks: int
+    on_gpu: bool
+    tokens: int
+    width: int
+    out_width: int
+    dtype: str
+    activation: str = "identity"
+    gated: bool = False
+    experts: int = 0
+    top_k: int = 1
+
+    @property
+    def shard(self) -> int:
+        return self.tokens // self.ranks
+
+    @property
+    def moved_width(self) -> int:
+        return self.width if self.gathers else self.out_width
+
+    def blocks(self, rows: int) -> int:
+        """For a mixture: enough blocks of so many rows for any routing, when each has the tokens of one expert."""
+        return ceil_div(self.tokens * self.top_k + self.experts * (rows - 1), rows)
+
+    @property
+    def rows(self) -> int:
+        """The most that the product has."""
+        return self.tokens * self.top_k + (self.experts + 1) * LARGEST_BLOCK if self.experts else self.tokens
+
+    @property
+    def size(self) -> GemmSize:
+        return GemmSize(self.rows, self.out_width, self.width, 1 + self.gated)
+
+    def product(self, rows: int | str) -> tvm.IRModule:
+        return workloads.linear(
+            rows, self.width, self.out_width, activation=self.activation, gated=self.gated, dtype=self.dtype
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        """It has room for any plan."""
+        names = ["gathered"] if self.gathers else ["partial", "inbox"]
+        regions = [Region(name, self.tokens, self.moved_width, self.dtype) for name in names]
+        channels = 2 * self.ranks * ceil_div(self.shard, SMALLEST_TILE)
+        if self.experts:
+            regions.append(Region("routing", self.ranks, round_up(self.shard * self.top_k, 4), "int32"))
+            regions.append(Region("sorted", self.rows, self.width, self.dtype))
+            channels += self.blocks(SMALLEST_TILE) + self.experts
+        return Layout(self.ranks, self.on_gpu, tuple(regions), channels, int(bool(self.experts)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    tile: int
+    """The rows that one signal covers."""
+    interleaved: bool
+    """Whether the peers take turns tile by tile, not shard by shard."""
+    pull: bool
+    by_copy_engine: bool
+    movers: int
+    """The CTAs that move tiles, and as many again that sort a mixture's tokens."""
+    gemm: GemmPlan | None
+    gemm_ctas: int
+
+    @property
+    def block(self) -> int:
+        """The rows that the product takes at a time."""
+        return self.gemm.rows * self.gemm.cluster_rows if self.gemm else min(self.tile, LARGEST_BLOCK)
+
+    @property
+    def arrivals(self) -> int:
+        """The notifications that say that a tile has been moved."""
+        return 1 if self.by_copy_engine or not self.gemm else self.movers
+
+    def __str__(self) -> str:
+        engine = "the copy engine" if self.by_copy_engine else f"{self.movers} SMs" if self.gemm else "a kernel"
+        order = "the peers in turn" if self.interleaved else "shard by shard"
+        moves = f"tiles of {self.tile} rows, {'pulled' if self.pull else 'pushed'} by {engine}, {order}"
+        return f"{moves}; the product on {self.gemm_ctas} SMs: {self.gemm}" if self.gemm else moves
+
+
+@dataclass(frozen=True)
+class Order:
+    """A rank's tiles by their place in its sequence: first the `remote` ones, which are moved, and then its own.
+
+    The sender of a tile and its receiver give it the same place. Places and ranks are numbers or expressions.
+    """
+
+    operation: Operation
+    plan: Plan
+
+    @property
+    def shards(self) -> AffineMapping:
+        return AffineMapping(self.operation.shard, self.plan.tile)
+
+    @property
+    def per_shard(self) -> int:
+        return self.shards.tiles_per_rank
+
+    @property
+    def remote(self) -> int:
+        return (self.operation.ranks - 1) * self.per_shard
+
+    @property
+    def count(self) -> int:
+        return self.remote + self.per_shard
+
+    def split(self, place: Any) -> tuple[Any, Any]:
+        """How many ranks on the tile's receiver is from its sender, less one, and which tile of the shard it is."""
+        peers = max(1, self.operation.ranks - 1)
+        is_own = place // self.remote if self.remote else 1  # 0 or 1, with no branch
+        hop, tile = place // self.per_shard, place % self.per_shard
+        if self.plan.interleaved:
+            hop, tile = place % peers, place // peers
+        own_hop, own_tile = self.operation.ranks - 1, place - self.remote
+        return hop + is_own * (own_hop - hop), tile + is_own * (own_tile - tile)
+
+    def place(self, hop: Any, tile: Any) -> Any:
+        """Of a remote tile."""
+        return tile * (self.operation.ranks - 1) + hop if self.plan.interleaved else hop * self.per_shard + tile
+
+    def receiver(self, sender: Any, place: Any) -> Any:
+        return (sender + 1 + self.split(place)[0]) % self.operation.ranks
+
+    def sender(self, receiver: Any, place: Any) -> Any:
+        return (receiver + self.operation.ranks - 1 - self.split(place)[0]) % self.operation.ranks
+
+    def tile(self, rank: Any, place: Any) -> Any:
+        """In `shards`: the tile of that rank's rows."""
+        return rank * self.per_shard + self.split(place)[1]
+
+    def arrived(self, receiver: Expr) -> "Signals":
+        return Signals(self, receiver, True, self.plan.arrivals, 0)
+
+    def computed(self, rank: Expr) -> "Signals":
+        """For a scatter. They are on the rank that moves the tile."""
+        gemm, columns = self.plan.gemm, self.operation.out_width
+        arrivals = self.plan.tile // gemm.rows * ceil_div(columns, gemm.cols) if gemm else 1
+        return Signals(self, rank, self.plan.pull, arrivals, self.count)
+
+
+@dataclass(frozen=True)
+class Signals:
+    """A mapping with a channel for each place of the sequence."""
+
+    order: Order
+    me: Expr
+    from_sender: bool
+    arrivals: int
+    first_channel: int
+
+    def rank(self, tile: Expr) -> Expr:
+        return self.order.sender(self.me, tile) if self.from_sender else self.me
+
+    def rows(self, tile: Expr) -> tuple[Expr, Expr]:
+        return self.order.shards.rows(self.order.tile(self.rank(tile), tile))
+
+    def channels(self, tile: Expr) -> tuple[Expr, Expr]:
+        return self.first_channel + tile, 1

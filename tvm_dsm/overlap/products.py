@@ -1,0 +1,157 @@
+"""The GPU's GEMM on a tour that follows the communication: it stays on its SMs, and takes the tiles in order."""
+
+from dataclasses import dataclass, replace
+
+from tvm import tirx
+
+from ..dataflow.chain import read_chain
+from ..dataflow.expressions import cast
+from ..dataflow.footprint import Footprint, gemm_footprint
+from ..dataflow.plan import GemmPlan
+from ..dataflow.sizes import Matrix, Window, ceil_div, round_up
+from ..lower.cta import Cta
+from ..lower.emit import all_of
+from ..lower.gemm import gemm_kernel
+from ..lower.host import Host, Program
+from ..lower.output import Output
+from ..lower.roles import Consumers
+from ..lower.tours import Stop, Tour
+from ..schedule.nest import Buffer, Expr, entry
+from .dispatch import EXPERT, TABLE_COLUMNS, sorted_blocks
+from .layout import Field
+from .link import Link, Team
+from .plan import Order
+from .primitives import consumer_tile_wait
+from .transfers import announce_computed
+
+
+@dataclass(frozen=True)
+class Product:
+    """It takes X, the weights and Y, then the ranks' table, and for a mixture the table of blocks."""
+
+    order: Order
+
+    @property
+    def gemm(self) -> GemmPlan:
+        assert self.order.plan.gemm is not None
+        return self.order.plan.gemm
+
+    @property
+    def blocks_per_band(self) -> int:
+        """A band is the rows of one signal. Within it rows go fastest, so that its weights are read once."""
+        return 1 if self.order.operation.experts else self.order.plan.tile // self.order.plan.block
+
+    @property
+    def per_band(self) -> int:
+        return self.blocks_per_band * ceil_div(self.order.operation.out_width, self.gemm.cols)
+
+    @property
+    def tiles(self) -> int:
+        """Each is a cluster's work for a turn."""
+        operation = self.order.operation
+        return self.per_band * (operation.blocks(self.order.plan.block) if operation.experts else self.order.count)
+
+    @property
+    def clusters(self) -> int:
+        return min(self.tiles, self.order.plan.gemm_ctas // self.gemm.cluster)
+
+    @property
+    def turns(self) -> int:
+        return ceil_div(self.tiles, self.clusters)
+
+    def footprint(self) -> Footprint:
+        size = self.order.operation.size
+        return gemm_footprint(replace(size, depth=round_up(size.depth, self.gemm.depth) * self.turns), self.gemm)
+
+    def lower(self) -> Program:
+        operation = self.order.operation
+        chain = read_chain(entry(operation.product(operation.rows)))
+        (stage,), stacked = chain.stages, operation.out_width * max(1, operation.experts)
+        weights = [replace(each.parts[0], rows=stacked) for each in stage.weights]
+        shapes = [(operation.rows, operation.width), *[(stacked, operation.width)] * len(weights)]
+        host = Host(chain.graph, [*shapes, (operation.rows, operation.out_width)])
+        tables = [host.arrays[host.scratch("ranks", int(Field.PEERS) + operation.ranks, "int64")]]
+        if operation.experts:
+            cells = operation.blocks(self.order.plan.block) * TABLE_COLUMNS
+            tables.append(host.arrays[host.scratch("blocks", cells, "int32")])
+        tour = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
+        output = Output(host, stage, Matrix(chain.output, stage.rows, stage.cols, stage.cols), self.gemm)
+        assert stage.x is not None
+        gemm_kernel(host, stage, (stage.x, weights), output, self.gemm, self.footprint(), tour)
+        # A kernel that started early would hold SMs while it waits, which the movers may need.
+        return host.program(starts_early=False)
+
+
+class _InBands(Tour):
+    def __init__(self, product: Product, tables: list[Buffer]) -> None:
+        self.product, self.order, self.tables, self.plan = product, product.order, tables, product.gemm
+        self.grid, self.turns = {"split": 1, "cluster": product.clusters}, product.turns
+
+    def link(self, cta: Cta) -> Link:
+        return Link(self.order.operation.layout, self.tables[0], Team(), cta)
+
+    def band(self, cta: Cta, turn: Expr) -> Expr:
+        return self._tile(cta, turn) // self.product.per_band
+
+    def is_real(self, cta: Cta, turn: Expr) -> Expr | bool:
+        """In the last turn some clusters repeat the last tile, and store nothing."""
+        is_even = self.product.tiles % self.product.clusters == 0
+        return is_even or turn * self.product.clusters + cta.in_grid["cluster"] < self.product.tiles
+
+    def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
+        raise NotImplementedError
+
+    def stop(self, cta: Cta, turn: Expr) -> Stop:
+        within, blocks = self._tile(cta, turn) % self.product.per_band, self.product.blocks_per_band
+        row = (within % blocks * self.plan.cluster_rows + cta.in_cluster["row"]) * self.plan.rows
+        (first, count), is_real = self.rows(cta, self.band(cta, turn)), self.is_real(cta, turn)
+        window = Window(
+            first, count if is_real is True else tirx.Select(is_real, cast("int32", count), cast("int32", 0))
+        )
+        return Stop(row, within // blocks * self.plan.cols, window)
+
+    def _tile(self, cta: Cta, turn: Expr) -> Expr:
+        return tirx.min(turn * self.product.clusters + cta.in_grid["cluster"], self.product.tiles - 1)
+
+
+class _Gather(_InBands):
+    """Our own rows come first, since they are there."""
+
+    waits = True
+
+    def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
+        return self.order.arrived(self.link(cta).rank).rows((band + self.order.remote) % self.order.count)
+
+    def before_loads(self, cta: Cta, turn: Expr) -> None:
+        place, link = self.band(cta, turn) - self.order.per_shard, self.link(cta)
+        with cta.when(place >= 0):
+            consumer_tile_wait(link, self.order.arrived(link.rank), place)
+            cta.ptx("fence.proxy.async.global")  # TMA is not ordered by the wait alone
+
+
+class _Scatter(_InBands):
+    def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
+        return self.order.shards.rows(self.order.tile(self.order.receiver(self.link(cta).rank, band), band))
+
+    def after_stores(self, consumers: Consumers, turn: Expr) -> None:
+        cta, band = consumers.cta, self.band(consumers.cta, turn)
+        link = self.link(cta).by(Team(cta.thread, consumers.holders, lambda _: consumers.sync()))
+        with consumers.holding(), cta.when(all_of(self.is_real(cta, turn), band < self.order.remote)):
+            announce_computed(link, self.order, band)
+
+
+class _Mixture(_InBands):
+    waits = True
+
+    def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
+        return sorted_blocks(self.order).rows(band)
+
+    def stop(self, cta: Cta, turn: Expr) -> Stop:
+        expert = self.tables[1][self.band(cta, turn) * TABLE_COLUMNS + EXPERT]
+        return replace(super().stop(cta, turn), weights_offset=expert * self.order.operation.out_width)
+
+    def before_loads(self, cta: Cta, turn: Expr) -> None:
+        consumer_tile_wait(
+            self.link(cta).within_gpu(), sorted_blocks(self.order, self.link(cta).rank), self.band(cta, turn)
+        )
+        cta.ptx("fence.proxy.async.global")

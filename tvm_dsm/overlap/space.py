@@ -1,0 +1,133 @@
+"""The decisions of an operator, for the same search and cost model as any other space."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm.s_tir import Schedule
+
+from ..dataflow.expressions import numpy_dtype
+from ..dataflow.plan import GemmPlan, Pipeline
+from ..errors import OptionError, ScheduleError
+from ..hardware import H100
+from ..meta_schedule_rules.pins import narrowed, upto
+from ..schedule.nest import Expr
+from ..search.space import Choice, Estimate, Knobs, Surroundings
+from .plan import SMALLEST_TILE, Operation, Order, Plan
+from .products import Product
+
+_TILES = tuple(SMALLEST_TILE << n for n in range(10))
+_MOST_COPIES = 256
+_SIGNALLING_SMS = 4  # left free for the small kernels around the copy engine's copies
+_STARTS = 400
+
+# Estimates, which the trials correct.
+_BYTES_PER_US_OF_A_MOVER = 2.5e4
+_TILE_US = {"sm": 2.0, "copy": 3.0}
+_EPILOGUE_US, _L2_BYTES_PER_US = 2.0, 6e6
+_CPU_FLOPS_PER_US, _CPU_TILE_US = 2e4, 100
+
+
+class OverlapSpace:
+    """The sketch is the engine: "sm" or "copy"."""
+
+    version = "overlap1"
+    uncertainty = 0.05
+
+    def __init__(self, operation: Operation, sms: int, link_bytes_per_us: float, pins: Mapping[str, Any]) -> None:
+        self._operation, self._sms, self._rate = operation, sms, link_bytes_per_us
+        knobs = {"move.tile": upto(_TILES, operation.shard), "move.interleaved": (0, 1), "move.pull": (0, 1)}
+        movers = {"move.movers": (2, 4, 8, 16, 32)} if operation.on_gpu else {}
+        if operation.on_gpu:
+            cols = [n // (1 + operation.gated) for n in (64, 96, 128, 160, 192, 224, 256)]
+            knobs |= {
+                "gemm.rows": upto((16, 32, 64, 128), operation.shard),
+                "gemm.cols": upto(cols, operation.out_width),
+                "gemm.depth": upto((32, 64, 128), operation.width),
+                "gemm.cluster_rows": (1, 2),
+            }
+        sketches = {"sm": movers | knobs, "copy": (movers if operation.experts else {}) | knobs}
+        self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "engine")
+
+    def plan(self, choice: Choice) -> Plan:
+        operation, v = self._operation, {name.rpartition(".")[2]: value for name, value in choice.values}
+        copies, movers, gemm = choice.sketch == "copy", v.get("movers", 1), None
+        ctas = self._sms - (_SIGNALLING_SMS if copies else movers) - (movers if operation.experts else 0)
+        if operation.on_gpu:
+            tiles, sharers = (v["rows"], v["cols"], v["depth"]), v["cluster_rows"]
+            gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipeline(prefetch=0))
+        plan = Plan(v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas)
+        order = Order(operation, plan)
+        if plan.interleaved and (operation.ranks < 3 or order.per_shard == 1) and self._has_another_order(choice):
+            raise ScheduleError("It is the same as shard by shard.")
+        if ctas < 2 or (plan.tile % plan.block and not operation.experts) or (copies and order.remote > _MOST_COPIES):
+            raise ScheduleError("The product has no SMs, its tiles span two signals, or there are too many copies.")
+        if gemm:
+            Product(order).footprint()
+        return plan
+
+    def estimate(self, choice: Choice) -> Estimate:
+        operation, plan = self._operation, self.plan(choice)
+        order, size = Order(operation, plan), operation.size
+        nbytes = (operation.tokens - operation.shard) * operation.moved_width * numpy_dtype(operation.dtype).itemsize
+        rate = self._rate if plan.by_copy_engine else min(self._rate, plan.movers * _BYTES_PER_US_OF_A_MOVER)
+        moving = nbytes / rate + order.remote * (_TILE_US[choice.sketch] if plan.gemm else _CPU_TILE_US)
+        turn = computing = size.rows * size.weight_bytes / _CPU_FLOPS_PER_US
+        if gemm := plan.gemm:
+            product, cols = Product(order), gemm.cols * size.branches
+            flops = 2 * max(64, gemm.rows) * cols * size.depth * H100.sms / H100.flops_per_us
+            loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
+            stalls = 3 / gemm.depth + 0.5 / product.footprint().rings[0].stages ** 2
+            turn = (flops**4 + loads**4) ** 0.25 * (1 + stalls) + _EPILOGUE_US
+            streamed = size.weight_bytes * (order.count if size.weight_bytes > H100.l2_bytes / 2 else 1)
+            computing = ((product.turns * turn) ** 4 + (streamed / H100.dram_bytes_per_us) ** 4) ** 0.25
+        exposed = max(turn if plan.gemm else 0, computing / order.count)
+        time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
+        return Estimate(time_us, {"moving": moving, "computing": computing})
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings({"gpu": self._operation.on_gpu, "cores": self._sms})
+
+    def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
+        parts: dict[str, list[float]] = {}
+        for name, value in choice.values:
+            part, _, knob = name.partition(".")
+            scaled = 2 * value if knob in ("interleaved", "pull") else math.log2(value) * (4 if knob == "cols" else 1.5)
+            parts.setdefault(f"move by {choice.sketch}" if part == "move" else part, []).append(scaled)
+        return {part: np.array(values) for part, values in parts.items()}
+
+    def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
+        """No loop of one rank's function states how ranks exchange tiles, so the trace holds only the decisions."""
+
+    def starts(self) -> Sequence[Choice]:
+        return self._starts
+
+    @functools.cached_property
+    def _starts(self) -> list[Choice]:
+        found = []
+        for sketch, knobs in self.sketches.items():
+            options = {name: values[-2:] if name == "gemm.rows" else values for name, values in knobs.items()}
+            options |= {name: knobs[name][:1] for name in knobs if name.endswith("interleaved")}
+            for grid in (options, knobs):
+                if timed := self._legal(sketch, grid):
+                    found += sorted(timed, key=timed.__getitem__)[:_STARTS]
+                    break
+        if not found:
+            raise OptionError("No plan in the given space fits. Pin fewer decisions, or other values.")
+        return found
+
+    def _legal(self, sketch: str, options: Mapping[str, Sequence[int]]) -> dict[Choice, float]:
+        timed = {}
+        for values in itertools.product(*options.values()):
+            choice = Choice.of(sketch, dict(zip(options, values, strict=True)))
+            try:
+                timed[choice] = self.estimate(choice).time_us
+            except ScheduleError:
+                continue
+        return timed
+
+    def _has_another_order(self, choice: Choice) -> bool:
+        return len(self.sketches[choice.sketch]["move.interleaved"]) > 1

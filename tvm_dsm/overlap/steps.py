@@ -1,0 +1,148 @@
+"""The small kernels of a call. Each is described by a frozen value, which also names it in the cache."""
+
+import functools
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import tvm
+from tvm import tirx
+from tvm.script import tirx as T
+from tvm.target import Target
+
+from ..dataflow.expressions import cast
+from ..lower.binary import unstash
+from ..lower.cta import Cta
+from ..lower.emit import Code, new_buffer, tiles_of, u32
+from ..lower.host import VECTOR_PIPELINE, Program
+from ..measure.artifacts import artifact_folder, artifact_name, build_artifact
+from ..measure.workers import Workers
+from ..runtime.signature import Signature
+from ..schedule.nest import Buffer, Expr
+from ..target import HOPPER, gpu_architecture, usable_cores
+from .layout import Field, Layout
+from .link import Link, Team
+from .primitives import rank_notify, rank_wait
+
+_BUILD_TIMEOUT = 120
+_building = threading.Lock()
+_loaded: dict[str, Any] = {}
+
+
+class Step(Protocol):
+    def lower(self) -> Program: ...
+
+
+def built(step: Step, target: Target) -> Any:
+    with _building:
+        if (name := artifact_name(repr(step), target)) not in _loaded:
+            if not (path := _folder() / name).is_dir():
+                build_artifact(step.lower, target, path)
+            _loaded[name] = unstash(path).module["main"]
+        return _loaded[name]
+
+
+def build_ahead(steps: Sequence[Step], target: Target) -> None:
+    """Side by side in worker processes. What fails there is built again by `built`, which raises the reason."""
+    paths = {_folder() / artifact_name(repr(step), target): step for step in steps}
+    if len(missing := {path: step for path, step in paths.items() if not path.is_dir()}) < 3 or usable_cores() < 4:
+        return
+    workers = Workers(min(usable_cores(), len(missing)), int, compiles=bool(gpu_architecture(target)))
+    try:
+        for job in [workers.submit(_build, *each, str(target), timeout=_BUILD_TIMEOUT) for each in missing.items()]:
+            job.result()
+    finally:
+        workers.close()
+
+
+def _build(path: Path, step: Step, target: str) -> None:
+    build_artifact(step.lower, Target(target), path)
+
+
+@functools.cache
+def _spare_folder() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="tvm_dsm")
+
+
+def _folder() -> Path:
+    return artifact_folder(Path(_spare_folder().name))
+
+
+class Launch:
+    """One kernel that takes the table and then `params`. On a CPU it is one CTA of one thread."""
+
+    def __init__(self, layout: Layout, params: Sequence[Any] = (), ctas: int = 1, threads: int = 32) -> None:
+        self._params = [new_buffer("table", [int(Field.PEERS) + layout.ranks], "int64", data_alignment=8), *params]
+        self.ctas, self.threads = (ctas, threads) if layout.on_gpu else (1, 1)
+        self.code: Code = Code()
+        self.cta: Expr = 0
+        team = Team()
+        if layout.on_gpu:
+            # In pairs, so that what is left of each GPC still suits the product's clusters.
+            pair = 2 - ctas % 2
+            self.code = cta = Cta({"pair": ctas // pair}, {"half": pair}, threads)
+            self.cta = cta.in_grid["pair"] * pair + cta.rank
+            team = Team(cta.thread, threads, lambda code: code.do(T.cuda.cta_sync()))
+        self.link = Link(layout, self._params[0], team, self.code)
+
+    @property
+    def all_ctas(self) -> Link:
+        """For a copy that every thread of the launch has a part in."""
+        return self.link.by(Team(self.cta * self.threads + self.link.team.index, self.ctas * self.threads))
+
+    @contextmanager
+    def each(self, name: str, count: Expr, team: Team | None = None) -> Iterator[Expr]:
+        """The members of a team, by default all threads, deal out so many items."""
+        team = team or self.all_ctas.team
+        with self.code.loop_of(tirx.ForKind.SERIAL, name, tiles_of(count, team.size)) as step:
+            item = step * team.size + team.index
+            with self.code.when(item < count):
+                yield item
+
+    def program(self) -> Program:
+        body = self.code.finish(1) if isinstance(self.code, Cta) else self.code.body()
+        signature = Signature((), (), HOPPER if self.link.layout.on_gpu else None, 16)
+        return Program(tirx.PrimFunc(self._params, body), VECTOR_PIPELINE, signature)
+
+
+def flat(name: str, elements: Any, dtype: str) -> Buffer:
+    return new_buffer(name, [elements], dtype, data_alignment=16)
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Counts the call, and waits until every rank has begun it. Each has then done with the call before."""
+
+    layout: Layout
+
+    def lower(self) -> Program:
+        launch = Launch(self.layout)
+        link, alone = launch.link, launch.link.by(Team())
+        with link.writing() as (code, do):
+            with launch.each("first", 1):
+                do.add_one(link.address(0))
+            link.team.sync(code)
+        for primitive in (rank_notify, rank_wait):
+            with launch.each("rank", self.layout.ranks) as rank:
+                primitive(alone, rank, 0)
+        return launch.program()
+
+
+@dataclass(frozen=True)
+class Finish:
+    """After a timeout, fills the output with NaN."""
+
+    layout: Layout
+    dtype: str
+
+    def lower(self) -> Program:
+        size = tvm.ir.Var("size", "int32")
+        launch = Launch(self.layout, [out := flat("out", size, self.dtype)], 2, 256)
+        with launch.link.within_gpu().writing() as (code, do), code.when(tirx.NE(launch.link.failures(do), u32(0))):
+            with launch.each("element", size) as i:
+                code.store(out, i, cast(self.dtype, tirx.reinterpret("float32", u32(0x7FC00000))))
+        return launch.program()

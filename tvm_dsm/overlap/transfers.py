@@ -1,0 +1,118 @@
+"""The kernels that move tiles between ranks, or that tie the copy engine's copies to the signals."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import tvm
+from tvm import tirx
+
+from ..lower.host import Program
+from ..schedule.nest import Expr
+from .layout import Layout
+from .link import Link, Team
+from .plan import Order
+from .primitives import consumer_tile_wait, producer_tile_notify, rank_notify, rank_wait, tile_pull_data, tile_push_data
+from .steps import Launch
+
+MOVER_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The tile at one place of the sequence, as the rank that moves it sees it."""
+
+    order: Order
+    me: Any
+    place: Any
+
+    @property
+    def sender(self) -> Any:
+        return self.order.sender(self.me, self.place) if self.order.plan.pull else self.me
+
+    @property
+    def receiver(self) -> Any:
+        return self.me if self.order.plan.pull else self.order.receiver(self.me, self.place)
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return ("gathered", "gathered") if self.order.operation.gathers else ("partial", "inbox")
+
+    @property
+    def tiles(self) -> tuple[Any, Any]:
+        """Where it is taken from and where it lands. A scatter's inbox has the rows of each sender."""
+        owner = self.sender if self.order.operation.gathers else self.receiver
+        return self.order.tile(owner, self.place), self.order.tile(self.sender, self.place)
+
+    def wait_until_ready(self, link: Link) -> None:
+        if not self.order.operation.gathers:
+            consumer_tile_wait(
+                link if self.order.plan.pull else link.within_gpu(), self.order.computed(self.me), self.place
+            )
+        elif self.order.plan.pull:
+            rank_wait(link, self.sender)
+
+    def move(self, link: Link) -> None:
+        shards, (source, target) = self.order.shards, self.tiles
+        if self.order.plan.pull:
+            tile_pull_data(link, shards, source, *self.names, self.sender, shards.rows(target)[0])
+        else:
+            tile_push_data(link, shards, source, *self.names, self.receiver, shards.rows(target)[0])
+
+    def announce(self, link: Link) -> None:
+        link = link.within_gpu() if self.order.plan.pull else link
+        producer_tile_notify(link, self.order.arrived(self.receiver), self.place, self.receiver)
+
+
+@dataclass(frozen=True)
+class Mover:
+    """All its CTAs share each tile, so that the tiles arrive one after another."""
+
+    order: Order
+
+    def lower(self) -> Program:
+        launch = Launch(self.order.operation.layout, (), self.order.plan.movers, MOVER_THREADS)
+        with launch.code.loop_of(tirx.ForKind.SERIAL, "place", self.order.remote) as place:
+            transfer = Transfer(self.order, launch.link.rank, place)
+            transfer.wait_until_ready(launch.link)
+            transfer.move(launch.all_ctas)
+            transfer.announce(launch.link)
+        return launch.program()
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One signal of the tile at a place that the host gives."""
+
+    order: Order
+    which: Literal["ready", "moved", "arrived", "computed"]
+
+    def lower(self) -> Program:
+        launch = Launch(self.order.operation.layout, [place := tvm.ir.Var("place", "int32")])
+        link, transfer = launch.link, Transfer(self.order, launch.link.rank, place)
+        if self.which == "ready":
+            transfer.wait_until_ready(link)
+        elif self.which == "moved":
+            transfer.announce(link)
+        elif self.which == "arrived":
+            consumer_tile_wait(link, self.order.arrived(link.rank), place)
+        else:
+            announce_computed(link, self.order, place)
+        return launch.program()
+
+
+def announce_computed(link: Link, order: Order, place: Expr) -> None:
+    mover = order.receiver(link.rank, place) if order.plan.pull else None
+    producer_tile_notify(link if order.plan.pull else link.within_gpu(), order.computed(link.rank), place, mover)
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Tells every rank that our shard may be pulled."""
+
+    layout: Layout
+
+    def lower(self) -> Program:
+        launch = Launch(self.layout)
+        with launch.each("rank", self.layout.ranks) as rank:
+            rank_notify(launch.link.by(Team()), rank)
+        return launch.program()

@@ -1,0 +1,177 @@
+"""Matrices and signals that every rank has, and that the others can reach."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ..dataflow.expressions import numpy_dtype
+from ..errors import ArgumentError, OptionError
+from ..runtime.driver import api, checked
+from ..schedule.nest import Buffer
+from .layout import Layout, Region
+from .link import Link, Team
+from .memory import Shared
+from .ranks import Ranks
+from .steps import Begin, built
+
+_MAX_SIGNALS = 1 << 24
+
+
+class Workspace:
+    """`matrices` gives each name its rows, columns and type. Its calls must not run beside each other."""
+
+    def __init__(
+        self, ranks: Ranks, matrices: Mapping[str, tuple[int, int, str]], *, channels: int = 0, peer_tiles: int = 0
+    ) -> None:
+        ranks.agree("the workspace", (dict(matrices), channels, peer_tiles))
+        self.ranks, self.layout = ranks, _layout(ranks, matrices, channels, peer_tiles)
+        with ranks.current():
+            self._share()
+            own = self.addresses[ranks.rank]
+            fields = [ranks.rank, own, ranks.failed.data_ptr(), ranks.report.data_ptr(), int(ranks.timeout * 1e9)]
+            self.table = torch.tensor(fields + self.addresses, device=ranks.device)
+            """What a kernel takes for its `link`."""
+        self._lanes: dict[int, Any] = {}
+        self._is_closed = False
+        self.rehearse(self.begin)
+
+    def _share(self) -> None:
+        ranks = self.ranks
+        with contextlib.ExitStack() as until_open:
+            with ranks.together():
+                self._begin = built(Begin(self.layout), ranks.target)
+                self._memory = Shared(self.layout.bytes, ranks.device)
+                until_open.callback(self._memory.withdraw)
+            handles = ranks.gathered(self._memory.handle)
+            with ranks.together():
+                self.addresses = [self._memory.open(handle) for handle in handles]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        region, offset = self.layout.region(name)
+        raw = self._memory.own[offset : offset + region.rows * region.row_bytes]
+        return raw.view(getattr(torch, region.dtype)).view(region.rows, region.cols)
+
+    def link(self, table: Buffer) -> Link:
+        """Inside a TVMScript function, for the primitives. `table` is its parameter for `workspace.table`."""
+        return Link(self.layout, table, Team.whole_cta() if self.ranks.on_gpu else Team())
+
+    def begin(self) -> None:
+        """Starts a call: all signals are unset, and no rank is still using the matrices in the call before."""
+        if self._is_closed:
+            raise ArgumentError("The workspace has been closed.")
+        self.ranks.check(wait=False)
+        with self.ranks.current():
+            self._begin(self.table)
+
+    def rehearse(self, call: Callable[[], Any]) -> None:
+        """Runs a call with its signals off, and starts the count anew. Do so before the first real one.
+
+        CUDA loads a kernel at its first launch, and that may wait for one that is spinning.
+        """
+        ranks = self.ranks
+        with ranks.together():
+            ranks.check()
+        with ranks.together(), ranks.current():
+            ranks.failed.fill_(1)
+            try:
+                call()
+            finally:
+                ranks.failed.zero_()
+                ranks.check()
+        with ranks.together():
+            self._memory.own[: self.layout.signal_bytes].zero_()
+            ranks.check()
+
+    def poison(self) -> None:
+        """Sets every bit of the matrices, so that a tile that is never moved shows as NaN."""
+        self._memory.own[self.layout.signal_bytes :].fill_(0xFF)
+
+    def close(self) -> None:
+        """Frees the memory, once every rank has called it. No tensor from `workspace[name]` may be used after."""
+        if not self._is_closed:
+            self._is_closed = True
+            with self.ranks.current():
+                with self.ranks.together():
+                    self.ranks.check()
+                with self.ranks.together():
+                    self._memory.unmap()
+                self._memory.free()
+
+    @contextlib.contextmanager
+    def beside(self, tasks: Sequence[Callable[[], None]]) -> Iterator[None]:
+        """Each task runs beside the body, after all that came before: on a stream, or on a CPU in a thread."""
+        if not self.ranks.on_gpu:
+            futures: list[Future] = [self._lane(i).submit(task) for i, task in enumerate(tasks)]
+            yield
+            for future in futures:
+                future.result()
+            return
+        main, lanes = torch.cuda.current_stream(), [self._lane(i) for i in range(len(tasks))]
+        for lane in lanes:
+            lane.wait_stream(main)
+        yield  # first, as it takes the most SMs, and Python may be slow to enqueue the tasks
+        for lane, task in zip(lanes, tasks, strict=True):
+            with torch.cuda.stream(lane):
+                task()
+            main.wait_stream(lane)
+
+    def staged(self, stages: Sequence[Callable[[int], None]], count: int) -> None:
+        """Each stage for each item. On a GPU a stage has its own stream, so that copies follow back to back."""
+        if not self.ranks.on_gpu:
+            for item in range(count):
+                for stage in stages:
+                    stage(item)
+            return
+        lanes = [torch.cuda.current_stream(), *(self._lane(-i) for i in range(1, len(stages)))]
+        for item in range(count):
+            for i, (lane, stage) in enumerate(zip(lanes, stages, strict=True)):
+                if i:
+                    lane.wait_stream(lanes[i - 1])
+                with torch.cuda.stream(lane):
+                    stage(item)
+        if count and len(lanes) > 1:
+            lanes[0].wait_stream(lanes[-1])
+
+    def _lane(self, number: int) -> Any:
+        if number not in self._lanes:
+            if self.ranks.on_gpu:  # not from PyTorch's pool, which gives one stream to several users
+                stream = checked(api().cuStreamCreate(api().CUstream_flags.CU_STREAM_NON_BLOCKING))
+                self._lanes[number] = torch.cuda.ExternalStream(int(stream), self.ranks.device)
+            else:
+                self._lanes[number] = ThreadPoolExecutor(1)
+        return self._lanes[number]
+
+
+def rank_copy_data(workspace: Workspace, source: tuple[str, int, int], target: tuple[str, int, int], rows: int) -> None:
+    """Copies rows by the copy engine, on the current stream. Each place is a matrix, its first row, and a rank."""
+    addresses, widths = [], set()
+    for name, first, rank in (target, source):
+        region, offset = workspace.layout.region(name)
+        if not (0 <= first <= first + rows <= region.rows and 0 <= rank < workspace.ranks.count):
+            raise ArgumentError(f"Rank {rank} has no rows {first} to {first + rows} of {name}.")
+        addresses.append(workspace.addresses[rank] + offset + first * region.row_bytes)
+        widths.add(region.row_bytes)
+    if len(widths) > 1:
+        raise ArgumentError(f"The rows of {source[0]} and {target[0]} differ in size.")
+    if workspace.ranks.on_gpu:
+        stream = torch.cuda.current_stream(workspace.ranks.device).cuda_stream
+        checked(api().cuMemcpyAsync(*addresses, rows * widths.pop(), stream))
+    else:
+        ctypes.memmove(addresses[0], addresses[1], rows * widths.pop())
+
+
+def _layout(ranks: Ranks, matrices: Mapping[str, Any], channels: Any, peer_tiles: Any) -> Layout:
+    if not all(isinstance(count, int) and 0 <= count <= _MAX_SIGNALS for count in (channels, peer_tiles)):
+        raise OptionError(f"channels and peer_tiles must be from 0 to {_MAX_SIGNALS}.")
+    try:
+        regions = tuple(
+            Region(name, max(0, int(rows)), int(cols), numpy_dtype(str(dtype).removeprefix("torch.")).name)
+            for name, (rows, cols, dtype) in matrices.items()
+        )
+    except (TypeError, ValueError):
+        raise OptionError('Give each matrix as (rows, columns, type), as in {"x": (64, 128, "float16")}.') from None
+    return Layout(ranks.count, ranks.on_gpu, regions, channels, peer_tiles)
