@@ -13,7 +13,7 @@ from ..hardware import H100
 _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rates:
     """Microseconds, bytes for each microsecond, and plain factors, as fitted by training/fit_rates.py."""
 
@@ -50,7 +50,10 @@ class Rates:
     softness: float = 2.87
 
 
-@dataclass(frozen=True)
+_FITTED = Rates()
+
+
+@dataclass(frozen=True, eq=False)
 class _Work:
     """What a kernel's slowest SM does, with no rates applied."""
 
@@ -71,11 +74,11 @@ class _Work:
     partial_bytes: int
 
 
-def predict_us(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> float:
+def predict_us(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> float:
     return estimate(size, plan, rates)[0]
 
 
-def estimate(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> tuple[float, dict[str, float]]:
+def estimate(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> tuple[float, dict[str, float]]:
     """The time for each call in a stream of calls with cold weights, and the terms that it comes from.
 
     Raises ScheduleError for an illegal plan.
@@ -89,19 +92,31 @@ def estimate(size: ChainSize, plan: Plan, rates: Rates = Rates()) -> tuple[float
     kernels = [_kernel_terms(work, works[i - 1], rates) for i, work in enumerate(works)]
     total = sum(terms["us"] for terms in kernels)
     total += sum(rates.finish + 2 * stage.repacked_bytes / rates.dram for stage in size if stage.repacked_bytes)
-    counts = {f"{i}.{name}": value for i, terms in enumerate(kernels) for name, value in terms.items()}
-    return max(total, floor_us(size)), counts | {"floor_share": floor_us(size) / total}
+    floor, counts = floor_us(size), dict[str, float]()
+    for i, terms in enumerate(kernels):
+        counts.update(zip(_numbered(i, tuple(terms)), terms.values(), strict=True))
+    return max(total, floor), counts | {"floor_share": floor / total}
 
 
-def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = Rates()) -> float:
+@functools.cache
+def _numbered(number: int, names: tuple[str, ...]) -> list[str]:
+    return [f"{number}.{name}" for name in names]
+
+
+def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = _FITTED) -> float:
     """One kernel of a plan, as if the kernel before it were the same size."""
     work = _gemm_work(size, plan, second)
     return _kernel_terms(work, work, rates)["us"]
 
 
 def _kernel_terms(work: _Work, before: _Work, rates: Rates) -> dict[str, float]:
+    return _terms(work, _overlap(work.footprint, before.footprint) if before.plan.splits == 1 else 1.0, rates)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
+    """`hidden` is the share of its start that the kernel before hides."""
     plan, footprint, load = work.plan, work.footprint, work.ctas_per_sm
-    hidden = _overlap(footprint, before.footprint) if before.plan.splits == 1 else 1.0
     fetched = min(work.prefetchable, rates.prefetch_window)
     cold = 1 - fetched / work.weight_bytes
     early = 1 - hidden * work.preloaded

@@ -1,5 +1,6 @@
 """What the tuner needs of an operator family, and how a trace records a point of its space."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,17 @@ class Choice:
 
     sketch: str
     values: tuple[tuple[str, int], ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A search looks each choice up dozens of times."""
+        return hash((self.sketch, self.values))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Choice, (self.sketch, self.values)  # another process hashes strings differently
 
     @staticmethod
     def of(sketch: str, values: Mapping[str, int]) -> "Choice":
