@@ -123,8 +123,8 @@ class ChainSpace:
 
     def _unchecked(self, choice: Choice) -> Plan:
         if choice.sketch == "global":
-            each = len(choice.values) // len(self._parts)
-            starts = range(0, len(choice.values), each)
+            each = len(self.sketches["global"]) // len(self._parts)
+            starts = range(0, each * len(self._parts), each)
             plan: Plan = GlobalPlan(tuple(_known_gemm_plan(choice.values[i : i + each]) for i in starts))
         else:
             plan = _fused_plan(self.size[0], choice.sketch, dict(choice.values))

@@ -165,9 +165,9 @@ def full_space():
 
 
 def evolutionary():
-    """On the largest tables of each kind."""
+    """On the largest tables of each kind. Chains are left out: scheduling their populations takes hours."""
     largest = sorted(TESTS, key=lambda space: -len(space.choices))
-    for kind, count in (("gpu chain", 3), ("cpu SpMV", 6), ("gpu SpMM", 4)):
+    for kind, count in (("cpu SpMV", 6), ("gpu SpMM", 4)):
         tests = [space for space in largest if str(space.table.name).startswith(kind)][:count]
         found = {
             "Evolutionary": curves(lambda space, seed: replay.evolutionary(space, seed, 96), tests),
