@@ -11,8 +11,9 @@ TUTORIALS = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "tensor_parallel_ffn.py"
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
 def test_a_tutorial_checks_its_own_result_and_leaves_no_file(path, tmp_path):
     (folder := tmp_path / "here").mkdir()
-    done = subprocess.run([sys.executable, path], cwd=folder, capture_output=True, text=True)
-    if path.stem.startswith("gpt2") and "OSError" in done.stderr and "huggingface.co" in done.stderr:
+    smaller = ["distilbert/distilgpt2"] * path.stem.startswith("gpt2")
+    done = subprocess.run([sys.executable, path, *smaller], cwd=folder, capture_output=True, text=True)
+    if smaller and "OSError" in done.stderr and "huggingface.co" in done.stderr:
         pytest.skip("the model cannot be downloaded")
     assert done.returncode == 0, done.stderr
     assert "Relative error" in done.stdout
