@@ -205,6 +205,7 @@ def calls_with_random_delays(ranks, calls, way):
     ways, pause = [call], lambda share: time.sleep(2e-3 * share)
     if ranks.on_gpu:
         graph, pause = torch.cuda.CUDAGraph(), lambda share: torch.cuda._sleep(int(4e5 * share))
+        ranks.gathered(None)
         for rank in range(ranks.count):
             with ranks.together():
                 if rank == ranks.rank:

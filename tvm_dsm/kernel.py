@@ -21,7 +21,6 @@ from .runtime.signature import Param
 
 # A CUDA graph can be replayed at any time, so the code and the scratch that it captured are never freed.
 _captured: dict[tuple[int, int, int], tuple[Any, list[Any], list[Any]]] = {}
-_first_launch = threading.Lock()  # one for all, as kernels can share their code
 
 
 class Kernel:
@@ -83,9 +82,8 @@ class Kernel:
 
     def _launch(self, call: Call, passed: list[Any]) -> None:
         device, stream = call.gpu_and_stream()
-        # TVM sets a kernel's shared memory limit in its first launch, and a second thread would not wait for it.
         is_known = device.index in self._launched and not call.extents
-        with driver.launching(), contextlib.nullcontext() if is_known else _first_launch:
+        with driver.launching(), contextlib.nullcontext() if is_known else driver.first_launch:
             function, scratch = self._bound(device), self._scratch(device, stream, call.extents)
             with tvm_ffi.use_raw_stream(device, stream):
                 function(*passed, *scratch)

@@ -10,7 +10,7 @@ import torch
 
 from ..dataflow.expressions import numpy_dtype
 from ..errors import ArgumentError, OptionError
-from ..runtime.driver import api, checked
+from ..runtime.driver import api, checked, first_launch
 from ..schedule.nest import Buffer
 from .layout import Layout, Region
 from .link import Link, Team
@@ -75,7 +75,7 @@ class Workspace:
         ranks = self.ranks
         with ranks.together():
             ranks.check()
-        with ranks.together(), ranks.current():
+        with ranks.together(), ranks.current(), first_launch:
             ranks.failed.fill_(1)
             try:
                 call()

@@ -1,6 +1,7 @@
 """The few calls to the CUDA driver that TVM does not make for us."""
 
 import functools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import tvm
 
 from ..errors import DeviceError
+
+first_launch = threading.RLock()
+"""TVM sets a kernel's shared memory limit in its first launch, and a second thread would not wait for that."""
 
 
 @functools.cache
