@@ -1,6 +1,7 @@
 """Memory that another process can map: a GPU's through CUDA IPC, and a CPU's through a file in /dev/shm."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -12,6 +13,8 @@ import torch
 
 from ..errors import DeviceError, RankError
 from ..runtime.driver import api, checked
+
+_IPC_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Shared:
                 return self._mapped[-1].data_ptr()
             cuda = api()
             ipc = cuda.CUipcMemHandle()
-            ipc.reserved = handle.name
+            ctypes.memmove(ipc.getPtr(), handle.name, _IPC_BYTES)
             address = checked(cuda.cuIpcOpenMemHandle(ipc, cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
         except (DeviceError, OSError) as error:
             raise RankError(f"Cannot map another rank's memory: {error} All ranks must be on one host.") from None
@@ -70,7 +73,8 @@ class Shared:
         address = checked(api().cuMemAlloc(self._size))
         layout = {"shape": (self._size,), "typestr": "|u1", "data": (int(address), False), "version": 2}
         tensor = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=self._device)
-        return tensor.zero_(), bytes(checked(api().cuIpcGetMemHandle(address)).reserved)
+        ipc = checked(api().cuIpcGetMemHandle(address))
+        return tensor.zero_(), ctypes.string_at(ipc.getPtr(), _IPC_BYTES)
 
     def _on_cpu(self) -> tuple[torch.Tensor, str]:
         folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
