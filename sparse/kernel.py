@@ -1,14 +1,18 @@
 """A kernel that holds its packed matrix."""
 
+import json
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
 
-from tvm_dsm.errors import ArgumentError, FormatError, ResourceError
+from tvm_dsm.dataflow.expressions import numpy_dtype
+from tvm_dsm.errors import ArgumentError, ResourceError
 from tvm_dsm.kernel import Kernel
-from tvm_dsm.lower.binary import Binary
+from tvm_dsm.lower.binary import Binary, export, exported_arrays
 from tvm_dsm.runtime import threads
 from tvm_dsm.runtime.arguments import sized
 from tvm_dsm.runtime.arrays import library_of
@@ -21,6 +25,7 @@ from .physical import ENTRIES, Recipe
 from .product import Product
 
 _PADDING_OF_OTHER_PATTERNS = 256  # a plan should serve the next graph, even one that it suits badly
+_EXPORTED = ("about", "coords", "values", "index", "sources")
 
 
 def numbers_of(pattern: Pattern) -> dict[str, int]:
@@ -93,8 +98,21 @@ class SparseKernel(Kernel):
         params = (Param("values", self.sources.shape, self._product.dtype), *signature.params)
         return Kernel(replace(self._binary, signature=replace(signature, params=params)), self._constants[:-1])
 
-    def export(self, path: Any) -> None:
-        raise FormatError("A sparse kernel cannot be exported. Keep its work_dir, and tune again with the same matrix.")
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """With its matrix, as it is and as it is packed."""
+        about = json.dumps({"product": self._product.to_json(), "numbers": self._packed.numbers}, default=int)
+        arrays = [np.frombuffer(about.encode(), np.uint8), np.array(self._pattern.coords)]
+        arrays += [self.workload.values.view(np.uint8), self._packed.index, self._packed.sources]
+        export(self._generic, Path(path), dict(zip(_EXPORTED, arrays, strict=True)))
+
+    @staticmethod
+    def of_export(built: Binary, path: Path) -> "SparseKernel":
+        text, coords, values, index, sources = exported_arrays(path, _EXPORTED)
+        about = json.loads(text.tobytes())
+        product = Product.from_json(about["product"])
+        pattern = Pattern(product.shape(product.sparse), tuple(coords))
+        workload = Workload(product, pattern, values.view(numpy_dtype(product.dtype)))
+        return SparseKernel(built, workload, Packed(index, sources, about["numbers"]))
 
 
 def _packed(signature: Signature, product: Product, pattern: Pattern) -> Packed:

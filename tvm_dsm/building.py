@@ -56,6 +56,11 @@ def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -
     return SparseKernel(built, workload_of(mod)) if is_sparse_function(entry(mod)) else Kernel(built)
 
 
-def load(path: str | os.PathLike[str]) -> Kernel:
-    """Opens what `Kernel.export` wrote. The file is native code, so load only those that you trust."""
-    return Kernel(binary.load_exported(Path(path)))
+def load(path: str | os.PathLike[str]) -> Any:
+    """Opens the export of a kernel or a model. The file is native code, so load only those that you trust."""
+    built = binary.load_exported(Path(path))
+    if built.module.implements_function("vm_load_executable"):
+        from .relax.model import Model  # late, as Relax takes a while to import
+
+        return Model(built)
+    return SparseKernel.of_export(built, Path(path)) if built.signature.recipe else Kernel(built)

@@ -167,11 +167,11 @@ class Job:
         counts = (len(records), bool(timed), None, convert(plan) if convert else None)
         times = {choice: each.time_us for each in timed if (choice := self.choice_of(each))}
         measured = (self.family.space, times) if self.family else None
-        return Result(plan, sch, self.target, store.database, time_us, floor, *counts, traffic, measured, store.folder)
+        return Result(plan, sch, self.target, store.database, time_us, floor, *counts, traffic, measured, store)
 
     def fallback(self, store: Records) -> Result:
         sch = stock_schedule(self.mod, self.target)
         reason = self.reason
         if gpu_architecture(self.target) and not has_threads(entry(sch.mod)):
             reason += "; none of those rules takes it either, so it runs on one thread"
-        return Result(None, sch, self.target, store.database, None, None, 0, False, reason, _folder=store.folder)
+        return Result(None, sch, self.target, store.database, None, None, 0, False, reason, _store=store)

@@ -3,28 +3,22 @@
 import contextlib
 import hashlib
 import json
-import os
-import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tvm
 import tvm_ffi
-from filelock import FileLock
 from tvm.s_tir import Trace
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from .errors import FormatError
 from .folders import cache_folder
+from .record_folder import RECORDS, WORKLOADS, RecordFolder
 from .target import identity
 
-FORMAT = 1
-_WORKLOADS, _RECORDS = "database_workload.json", "database_tuning_record.json"
-_RECORD_LINE = re.compile(rb"\s*\[\s*(\d+)\s*,(.*)")  # it starts with its function's position
 _FAILED = 1e10  # seconds; how MetaSchedule records a candidate that did not run
 
 
@@ -42,7 +36,7 @@ class Records:
     def __init__(self, folder: Path | None, mod: tvm.IRModule, target: Target) -> None:
         self._hash = tvm_ffi.structural_hash(mod) % 2**64
         self.folder = (folder or cache_folder() / "records" / f"{self._hash:016x}").absolute()
-        self._target = target
+        self._files, self._target = RecordFolder(self.folder), target
         self._mod = mod
         self.forget()
 
@@ -54,20 +48,26 @@ class Records:
     def stored(self) -> list[Record]:
         """The fastest first."""
         found = []
-        with self._opened(), tempfile.TemporaryDirectory() as excerpt:
-            workloads = self._lines(_WORKLOADS)
+        with self._files.opened(), tempfile.TemporaryDirectory() as excerpt:
+            workloads = self._files.lines(WORKLOADS)
             if not (ours := self._positions(workloads)):
                 return []
-            lines = (_RECORD_LINE.fullmatch(line) for line in self._lines(_RECORDS))
-            kept = [b"[0," + line[2] for line in lines if int(line[1]) in ours]  # type: ignore[index]
-            Path(excerpt, _WORKLOADS).write_bytes(workloads[ours[0]] + b"\n")
-            Path(excerpt, _RECORDS).write_bytes(b"".join(line + b"\n" for line in kept))
+            kept = [b"[0," + rest for position, rest in self._files.records() if position in ours]
+            Path(excerpt, WORKLOADS).write_bytes(workloads[ours[0]] + b"\n")
+            Path(excerpt, RECORDS).write_bytes(b"".join(line + b"\n" for line in kept))
             records = ms.database.JSONDatabase(work_dir=excerpt).get_all_tuning_records()
         for record in records:
             if read := self._read(record):
                 found.append(read)
                 self.in_memory.commit_tuning_record(self._stock(read, record.args_info))
         return found
+
+    def history(self) -> list[float | None]:
+        """The microseconds of each trial on this target in turn, or None for one that failed."""
+        with self._files.opened():
+            ours = self._positions(self._files.lines(WORKLOADS))
+            trials = [trial_of(rest) for position, rest in self._files.records() if position in ours]
+        return [time_us for target, time_us in trials if target == identity(self._target)]
 
     def stored_in(self, database: ms.Database) -> list[Record]:
         """Those that another database has of the function."""
@@ -79,24 +79,24 @@ class Records:
 
     def add(self, records: Sequence[Record], arguments: list[ms.arg_info.ArgInfo]) -> None:
         """When it returns, the death of this process can no longer lose them."""
-        with self._opened(), tempfile.TemporaryDirectory() as excerpt:
+        with self._files.opened(), tempfile.TemporaryDirectory() as excerpt:
             writer = ms.database.JSONDatabase(work_dir=excerpt)
             writer.commit_workload(self._workload.mod)
             for record in records:
                 for database in (writer, self.in_memory):
                     database.commit_tuning_record(self._stock(record, arguments))
-            workloads = self._lines(_WORKLOADS)
+            workloads = self._files.lines(WORKLOADS)
             if not (ours := self._positions(workloads)):
-                self._append(_WORKLOADS, Path(excerpt, _WORKLOADS).read_bytes().splitlines())
+                self._files.append(WORKLOADS, Path(excerpt, WORKLOADS).read_bytes().splitlines())
             start = b"[%d," % min(ours, default=len(workloads))
-            lines = Path(excerpt, _RECORDS).read_bytes().splitlines()
-            self._append(_RECORDS, [start + line.partition(b",")[2] for line in lines])
+            lines = Path(excerpt, RECORDS).read_bytes().splitlines()
+            self._files.append(RECORDS, [start + line.partition(b",")[2] for line in lines])
 
     def database(self) -> ms.Database:
         """All of the folder."""
-        with self._opened():
-            for name in (_WORKLOADS, _RECORDS):
-                self._append(name, [])
+        with self._files.opened():
+            for name in (WORKLOADS, RECORDS):
+                self._files.append(name, [])
             return ms.database.JSONDatabase(work_dir=str(self.folder))
 
     def settled_at(self, search: str) -> int:
@@ -134,51 +134,9 @@ class Records:
             and tvm_ffi.structural_equal(ms.database.Workload.from_json(fields).mod, self._workload.mod)
         ]
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[None]:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / "lock"):
-                self._check_format()
-                yield
-        except FormatError:
-            raise
-        except OSError as error:
-            raise FormatError(
-                f"Cannot keep records in {self.folder}: {error.strerror}. Give another work_dir."
-            ) from None
-        except (RuntimeError, ValueError, TypeError, LookupError) as error:
-            raise FormatError(
-                f"Cannot read the records in {self.folder}: {str(error)[:200]}. Mend them, or give another work_dir."
-            ) from None
 
-    def _lines(self, name: str) -> list[bytes]:
-        path = self.folder / name
-        *lines, last = path.read_bytes().split(b"\n") if path.exists() else [b""]
-        return [line for line in lines + [last] * _is_whole(last) if line.strip()]
-
-    def _append(self, name: str, lines: list[bytes]) -> None:
-        """First it drops a line that a crash or a full disk has cut short, which was never reported as stored."""
-        with open(self.folder / name, "a+b") as file:
-            size, text = file.seek(0, os.SEEK_END), b"".join(line + b"\n" for line in lines)
-            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                last = (self.folder / name).read_bytes().rpartition(b"\n")[2]
-                if _is_whole(last):
-                    text = b"\n" + text
-                else:
-                    file.truncate(size - len(last))
-            file.write(text)
-
-    def _check_format(self) -> None:
-        path = self.folder / "format.json"
-        if not path.exists() or not path.stat().st_size:
-            path.write_text(json.dumps({"format": FORMAT}))
-        elif (version := json.loads(path.read_text())["format"]) > FORMAT:
-            raise FormatError(f"{self.folder} has format {version}, and this release reads {FORMAT}. Upgrade tvm_dsm.")
-
-
-def _is_whole(line: bytes) -> bool:
-    try:
-        return isinstance(json.loads(line), list)
-    except ValueError:
-        return False
+def trial_of(rest: bytes) -> tuple[tuple[str, ...], float | None]:
+    """The target and the microseconds in a record's line, with no replay of its trace."""
+    _, seconds, target, *_ = json.loads(b"[" + rest)[0]
+    mean = sum(seconds) / len(seconds) if seconds else _FAILED
+    return identity(Target(target)) if target else (), 1e6 * mean if mean < _FAILED / 10 else None

@@ -1,5 +1,6 @@
 """What `tune` returns."""
 
+import os
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from .building import build
+from .report.page import write_report
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class Result:
     _traffic: Any = field(default=None, repr=False)
     _measured: Any = field(default=None, repr=False)
     """The space and the times of its choices, for a cost model to learn from."""
-    _folder: Path | None = field(default=None, repr=False)
+    _store: Any = field(default=None, repr=False)
 
     @cached_property
     def database(self) -> ms.Database:
@@ -50,6 +52,14 @@ class Result:
     def build(self) -> Any:
         """It needs no GPU; calling the kernel does."""
         return build(self.schedule, self.target)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page that shows the reasons for each task's plan."""
+        write_report(self._named_tasks, Path(path))
+
+    @property
+    def _named_tasks(self) -> Mapping[str, "Result"]:
+        return {"": self}
 
     def __str__(self) -> str:
         lines = [f"Plan:  {self.plan or 'a schedule from the given rules'}"]
@@ -90,7 +100,7 @@ class Combined(Result):
 
         def database() -> ms.Database:
             merged = ms.database.MemoryDatabase()
-            for task in {each._folder: each for each in tasks.values()}.values():
+            for task in {each._store.folder: each for each in tasks.values()}.values():
                 for record in task.database.get_all_tuning_records():
                     workload = merged.commit_workload(record.workload.mod)
                     fields = (record.trace, workload, record.run_secs, record.target, record.args_info)
@@ -107,6 +117,10 @@ class Combined(Result):
     @property
     def tasks(self) -> tuple[Result, ...]:
         return tuple(self._tasks.values())
+
+    @property
+    def _named_tasks(self) -> Mapping[str, Result]:
+        return self._tasks
 
     def build(self) -> Any:
         return self._build()

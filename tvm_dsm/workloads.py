@@ -12,6 +12,7 @@ __all__ = ["ffn", "linear"]
 
 Activation = Callable[[tvm.ir.Expr], tvm.ir.Expr]
 
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _ACTIVATIONS: dict[str, Activation] = {
     "identity": lambda x: x,
     "relu": lambda x: te.max(x, 0.0),
@@ -35,6 +36,7 @@ def ffn(
     Weights are stored as in `torch.nn.Linear`. The blocks are "gate", "up", "hidden", "down" and "Y".
     """
     out_width = width if out_width is None else out_width
+    _check_dtype(dtype)
     _check_sizes(width=width, hidden=hidden, out_width=out_width)
     f = _activation(activation)
     x = te.placeholder((_rows(tokens), width), dtype, "X")
@@ -60,6 +62,7 @@ def linear(
     dtype: str = "float16",
 ) -> tvm.IRModule:
     """`main(X, W, Y)` with Y = f(X W'); gated, `main(X, W, Wu, Y)`. The blocks are "product", "up" and "Y"."""
+    _check_dtype(dtype)
     _check_sizes(width=width, out_width=out_width)
     f = _activation(activation)
     x, names = te.placeholder((_rows(tokens), width), dtype, "X"), {"product": "W"} | ({"up": "Wu"} if gated else {})
@@ -91,6 +94,11 @@ def _activation(activation: str | Activation) -> Activation:
     if activation not in _ACTIVATIONS:
         raise OptionError(f"Unknown activation {activation!r}. Give one of {list(_ACTIVATIONS)}, or a function.")
     return _ACTIVATIONS[activation]
+
+
+def _check_dtype(dtype: str) -> None:
+    if dtype not in _DTYPES:
+        raise OptionError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
 
 
 def _check_sizes(**sizes: object) -> None:

@@ -48,6 +48,19 @@ def traffic(size: ChainSize, plan: Plan) -> Traffic:
     return sum(map(gemm_traffic, size, plan.kernels, prints), total)
 
 
+def unfused_traffic(size: ChainSize) -> Traffic:
+    """Of a kernel for each product, in 128 x 128 tiles with no cluster, and one for the activation between them."""
+    total = Traffic(least_bytes(size), 0, 0, 0)
+    for stage in size:
+        inputs = 2 * stage.rows * stage.depth * ceil_div(stage.cols, 128) * stage.branches
+        loads = inputs + stage.weight_bytes * ceil_div(stage.rows, 128)
+        result = stage.out_bytes * stage.rows * stage.cols
+        passes = 2 * stage.branches + 1 if stage is not size[-1] or stage.branches > 1 else 1
+        spills = passes > 1 and result > H100.l2_bytes // 2
+        total += Traffic(spills * (passes + 1) * result, loads + passes * result, 0, loads)
+    return total
+
+
 def gemm_traffic(size: GemmSize, plan: GemmPlan, footprint: Footprint) -> Traffic:
     """The kernel's traffic on the chip."""
     inputs = 2 * size.rows * size.depth * footprint.col_clusters * plan.cluster_cols

@@ -1,16 +1,19 @@
 """Runs TVM's code generator on a Program, and moves the result between processes and files."""
 
+import io
 import shutil
 import struct
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -82,8 +85,8 @@ def unstash(folder: Path) -> Binary:
     return Binary(module, signature, "")
 
 
-def export(binary: Binary, path: Path) -> None:
-    """A stock TVM library, plus a function that reports the signature and the source."""
+def export(binary: Binary, path: Path, arrays: Mapping[str, np.ndarray] | None = None) -> None:
+    """A stock TVM library, plus a function that reports the signature and the source. `arrays` follow it as a ZIP."""
     if not path.parent.is_dir() or path.is_dir():
         raise FormatError(f"Cannot export to {path}: give the name of a file in a folder that exists.")
     try:
@@ -93,15 +96,34 @@ def export(binary: Binary, path: Path) -> None:
                 _link(binary, made)
             else:
                 made.write_bytes(binary.library)
+            if arrays:
+                with zipfile.ZipFile(made, "a") as archive:
+                    for name, array in arrays.items():
+                        with archive.open(name, "w", force_zip64=True) as file:
+                            np.lib.format.write_array(file, array, allow_pickle=False)
             Path(shutil.copy(made, beside)).replace(path)
     except OSError as error:
         raise FormatError(f"Cannot export to {path}: {error.strerror}.") from None
 
 
+def exported_arrays(path: Path, names: Sequence[str]) -> list[np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False) for name in names]
+    except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
+        raise FormatError(f"{path} has lost its matrix ({error}). Export it again.") from None
+
+
+def describer(signature: Signature, source: str) -> tvm.runtime.Module:
+    report = tirx.Evaluate(tirx.call_packed(_DESCRIPTION, signature.to_json(), source))
+    return tirx.build(tirx.PrimFunc([], report).with_attr("global_symbol", _DESCRIBE), "llvm")
+
+
 def _link(binary: Binary, path: Path) -> None:
-    report = tirx.Evaluate(tirx.call_packed(_DESCRIPTION, binary.signature.to_json(), binary.source))
-    library = tirx.build(tirx.PrimFunc([], report).with_attr("global_symbol", _DESCRIBE), "llvm")
-    library.import_module(binary.module)
+    library = binary.module
+    if not library.implements_function(_DESCRIBE, query_imports=True):
+        library = describer(binary.signature, binary.source)
+        library.import_module(binary.module)
     try:
         library.export_library(str(path))
     except (RuntimeError, ValueError, TypeError, OSError) as error:
@@ -113,7 +135,7 @@ def load_exported(path: Path) -> Binary:
         library = path.read_bytes()
     except OSError as error:
         raise FormatError(f"Cannot read {path}: {error.strerror}.") from None
-    if _DESCRIBE.encode() not in library or _is_cut_short(library):
+    if _DESCRIBE.encode() not in library or _length(library) > len(library):
         raise FormatError(f"{path} is not a whole kernel that tvm_dsm exported.")
     # From a copy, as the dynamic loader would hand back an earlier file of the same name.
     with tempfile.TemporaryDirectory() as folder:
@@ -127,16 +149,16 @@ def load_exported(path: Path) -> Binary:
             raise FormatError(f"Cannot load {path}: {error}") from None
     description: list[str] = []
     with _replaced(_DESCRIPTION, lambda *texts: description.extend(map(str, texts))):
-        module[_DESCRIBE]()
-    return Binary(module, Signature.from_json(description[0]), description[1], library)
+        module.get_function(_DESCRIBE, query_imports=True)()
+    return Binary(module, Signature.from_json(description[0]), description[1], library[: _length(library)])
 
 
-def _is_cut_short(library: bytes) -> bool:
-    """The loader would crash on such a file. An ELF file ends with its section headers."""
+def _length(library: bytes) -> int:
+    """An ELF file ends with its section headers. The loader would crash on one that is cut short."""
     if not library.startswith(b"\x7fELF"):
-        return False
+        return len(library)
     start, size, count = struct.unpack_from("<Q10xHH", library.ljust(64), 40)
-    return start + size * count > len(library)
+    return start + size * count
 
 
 def _architecture_in(library: bytes) -> str:

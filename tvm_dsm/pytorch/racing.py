@@ -38,8 +38,8 @@ def race(kernel: Kernel, layer: Layer) -> tuple[float, float]:
         for _ in range(max(2, min(_MOST_COPIES, ceil_div(2 * H100.l2_bytes, cold_bytes))))
     ]
     with torch.cuda.device(example.device):
-        ours = _replayed_us([functools.partial(kernel, *arrays, out) for arrays in copies])
-        return ours, _replayed_us([functools.partial(_in_pytorch, layer, arrays) for arrays in copies])
+        ours = replayed_us([functools.partial(kernel, *arrays, out) for arrays in copies])
+        return ours, replayed_us([functools.partial(_in_pytorch, layer, arrays) for arrays in copies])
 
 
 def _in_pytorch(layer: Layer, arrays: Sequence[Any]) -> None:
@@ -51,7 +51,7 @@ def _in_pytorch(layer: Layer, arrays: Sequence[Any]) -> None:
             x = sums[0][:, : tail.result.cols] * sums[-1][:, -tail.result.cols :]
 
 
-def _replayed_us(calls: Sequence[Callable[[], Any]]) -> float:
+def replayed_us(calls: Sequence[Callable[[], Any]]) -> float:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

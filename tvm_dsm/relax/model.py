@@ -1,7 +1,9 @@
 """A built Relax module."""
 
 import functools
+import os
 import threading
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -9,6 +11,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from ..errors import ArgumentError
+from ..lower import binary
 from ..runtime import driver, threads
 from ..runtime.arguments import bind
 from ..runtime.arrays import Library
@@ -37,11 +40,15 @@ def signature_of(func: relax.Function, architecture: str | None) -> Signature:
 class Model:
     """Call it with the inputs of `main`. It returns arrays of the first input's library."""
 
-    def __init__(self, executable: relax.VMExecutable, signature: Signature) -> None:
-        self.executable = executable
+    def __init__(self, built: binary.Binary) -> None:
+        self.executable = relax.VMExecutable(built.module)
         """For a `relax.VirtualMachine` of your own, and for the module's other functions."""
-        self._signature = signature
+        self._binary, self._signature = built, built.signature
         self._main = functools.cache(self._started)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes a shared library with its weights, which `tvm_dsm.load` opens."""
+        binary.export(self._binary, Path(path))
 
     @property
     def params(self) -> tuple[Param, ...]:

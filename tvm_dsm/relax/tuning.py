@@ -10,7 +10,7 @@ from tvm.target import Target
 
 from ..errors import BuildError, Error
 from ..jobs import Job
-from ..lower.binary import compiling_for
+from ..lower.binary import Binary, compiling_for, describer
 from ..lower.stock import has_threads, stock_schedule
 from ..result import Combined, Result
 from ..schedule.nest import entry
@@ -40,7 +40,9 @@ def tune_model(mod: tvm.IRModule, target: Target, settings: Settings) -> Result:
         tasks = iter(results)
         by_callee = [list(itertools.islice(tasks, len(callee.unit.jobs))) for callee in callees]
         executable = _compiled(with_kernels(fused, callees, by_callee), target)
-        return Model(executable, signature_of(mod["main"], gpu_architecture(target)))
+        signature = signature_of(mod["main"], gpu_architecture(target))
+        executable.mod.import_module(describer(signature, ""))
+        return Model(Binary(executable.mod, signature, ""))
 
     is_fixed = len(jobs) == len(callees)
     return Combined.of(dict(zip(names, results, strict=True)), target, build, calls if is_fixed else None)

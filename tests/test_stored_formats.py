@@ -1,0 +1,83 @@
+"""What a user has stored stays whole: through kills, and in a new process."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import scipy.sparse
+from tvm import relax
+
+import tvm_dsm
+from tvm_dsm.errors import FormatError
+from tvm_dsm.records import Records
+from tvm_dsm.target import parse_target
+
+MATRIX = scipy.sparse.csr_array(np.tril(np.arange(1, 37, dtype=np.float32).reshape(6, 6)))
+
+
+def spmv():
+    return tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=MATRIX, x=(6,))
+
+
+def test_a_sparse_kernel_and_a_model_load_in_a_new_process_without_the_tuner(tmp_path):
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((6,), "float32"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(relax.op.negative(builder.emit(tvm_dsm.relax.call_sparse(spmv(), x))))
+    for name, mod in (("kernel.so", spmv()), ("model.so", builder.get())):
+        tvm_dsm.tune(mod, "llvm", max_trials=0).build().export(tmp_path / name)
+    script = """
+import sys, numpy as np, tvm_dsm
+print([tvm_dsm.load(name)(np.ones(6, np.float32)).tolist() for name in ("kernel.so", "model.so")])
+assert "xgboost" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == str([MATRIX.sum(1).tolist(), (-MATRIX.sum(1)).tolist()]), done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_loaded_sparse_kernel_takes_other_values_and_a_cut_one_is_refused(tmp_path):
+    tvm_dsm.tune(spmv(), "llvm", max_trials=0).build().export(path := tmp_path / "kernel.so")
+    tvm_dsm.load(path).with_values(np.ones(MATRIX.nnz)).export(path)
+    assert tvm_dsm.load(path)(np.ones(6, np.float32)).tolist() == [1, 2, 3, 4, 5, 6]
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(FormatError, match="lost its matrix"):
+        tvm_dsm.load(path)
+
+
+WRITERS = """
+import itertools, os, signal, sys
+sys.modules["torch"] = None
+from pathlib import Path
+import tvm, tvm_dsm
+from tvm_dsm.records import Record, Records
+from tvm_dsm.target import parse_target
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+store = Records(Path(sys.argv[1]), tvm_dsm.workloads.linear(4, 4, 4), parse_target("llvm"))
+for line in sys.stdin:
+    if os.fork() == 0:
+        os.write(1, b"pid %d\\n" % os.getpid())
+        for number in itertools.count(int(line)):
+            store.add([Record(tvm.s_tir.Trace([], {}), number)], [])
+            os.write(1, b"%d\\n" % number)
+"""
+
+
+def test_50_kills_at_random_moments_lose_no_record_that_was_reported(tmp_path):
+    rng, pipes = random.Random(0), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen([sys.executable, "-c", WRITERS, tmp_path], **pipes) as parent:
+        reported = []
+        for kill in range(50):
+            print(1 + 10_000 * kill, file=parent.stdin)
+            while not (line := parent.stdout.readline()).startswith("pid"):
+                reported.append(int(line))
+            time.sleep(rng.uniform(0, 0.06))
+            os.kill(int(line.split()[1]), signal.SIGKILL)
+        reported += map(int, parent.communicate()[0].split())
+    stored = Records(tmp_path, tvm_dsm.workloads.linear(4, 4, 4), parse_target("llvm")).stored()
+    assert reported
+    assert set(reported) <= {round(record.time_us) for record in stored}

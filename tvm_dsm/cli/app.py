@@ -1,0 +1,151 @@
+"""The commands and their options. TVM is imported late, so that `--help` is quick and `doctor` works without it."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tvm_dsm
+
+from ..errors import BuildError, DeviceError, Error, TuningError
+from .doctor import examine
+
+app = typer.Typer(help="Tunes chains and sparse products.", no_args_is_help=True, add_completion=False)
+records = typer.Typer(help="Lists, merges and exports tuning records.", no_args_is_help=True)
+app.add_typer(records, name="records")
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+Trials = Annotated[int, typer.Option(help="The most candidates to measure.")]
+Target = Annotated[str, typer.Option(help='"llvm", or a GPU such as "cuda -arch=sm_90a".')]
+WorkDir = Annotated[Path | None, typer.Option(help="The folder for records, in place of the user's cache.")]
+Compare = Annotated[bool, typer.Option("--compare", help="Also time the vendor's library, through PyTorch.")]
+Export = Annotated[Path | None, typer.Option(help="Write the kernel to this file.")]
+Report = Annotated[Path | None, typer.Option(help="Write a page with the plan's reasons to this file.")]
+_EXIT_FAILED, _EXIT_MISTAKE = 1, 2
+
+
+@app.command()
+def chain(
+    tokens: int,
+    width: int,
+    hidden: int,
+    out_width: int | None = None,
+    activation: str = "relu",
+    gated: Annotated[bool, typer.Option("--gated")] = False,
+    dtype: str = "float16",
+    target: Target = "cuda",
+    trials: Trials = 64,
+    work_dir: WorkDir = None,
+    compare: Compare = False,
+    export: Export = None,
+    report: Report = None,
+    as_json: Json = False,
+) -> None:
+    """Tunes a feed-forward block."""
+    from .vendors import chain_times
+
+    sizes: Any = {"out_width": out_width, "activation": activation, "gated": gated, "dtype": dtype}
+    result = tvm_dsm.tune(
+        tvm_dsm.workloads.ffn(tokens, width, hidden, **sizes), target, max_trials=trials, work_dir=work_dir
+    )
+    _finish(result, (lambda kernel: chain_times(kernel, activation)) if compare else None, export, report, as_json)
+
+
+@app.command()
+def sparse(
+    matrix: Path,
+    width: Annotated[int, typer.Option(min=1, help="The dense operands' columns. 1 is SpMV.")] = 1,
+    sampled: Annotated[bool, typer.Option("--sddmm", help="Dot products at the entries, in place of SpMM.")] = False,
+    dtype: str = "float32",
+    target: Target = "llvm",
+    trials: Trials = 64,
+    work_dir: WorkDir = None,
+    compare: Compare = False,
+    export: Export = None,
+    report: Report = None,
+    as_json: Json = False,
+) -> None:
+    """Tunes a product with the matrix in a file."""
+    from .vendors import sparse_times
+
+    a = tvm_dsm.sparse.load(matrix)
+    text, dense = "C[i,j] = A[i,k] * B[k,j]", dict[str, Any](B=(a.shape[-1], width))
+    if sampled:
+        text, dense = "D[i,j] = A[i,j] * B[i,k] * C[j,k]", {"B": (a.shape[0], width), "C": (a.shape[-1], width)}
+    elif width == 1:
+        text, dense = "y[i] = A[i,k] * x[k]", {"x": (a.shape[-1],)}
+    result = tvm_dsm.tune(
+        tvm_dsm.sparse.compute(text, A=a, dtype=dtype, **dense), target, max_trials=trials, work_dir=work_dir
+    )
+    _finish(result, (lambda kernel: sparse_times(kernel, a)) if compare else None, export, report, as_json)
+
+
+def _finish(result: Any, race: Callable[[Any], Any] | None, export: Any, report: Any, as_json: bool) -> None:
+    names = ("time_us", "measured", "floor_us", "trials", "fallback_reason", "conversion_us")
+    facts, lines = {"plan": result.plan and str(result.plan)} | {n: getattr(result, n) for n in names}, [str(result)]
+    kernel = result.build() if race or export else None
+    if kernel and export:
+        kernel.export(export)
+    if report:
+        result.report(report)
+    if race:
+        facts["comparison"] = found = race(kernel)
+        lines.append(
+            "Against {vendor}: {vendor_us:.1f} us to our {ours_us:.1f}, a ratio of {ratio:.2f}".format(**found)
+        )
+    _say(facts, lines, as_json)
+
+
+@records.command("list")
+def list_records(folder: Annotated[Path | None, typer.Argument()] = None, as_json: Json = False) -> None:
+    """Each function and target in a folder, or in the user's cache."""
+    from .stored import summaries
+
+    found = summaries(folder)
+    lines = [f"{x['function']} on {x['target']}: {x['trials']} trials, best {x['best_us']} us" for x in found]
+    _say(found, lines or ["There are no records."], as_json)
+
+
+@records.command()
+def merge(into: Path, folders: list[Path], as_json: Json = False) -> None:
+    """Adds to a folder the records of others, such as other machines'."""
+    from .stored import merged
+
+    added = merged(into, folders)
+    _say({"added": added}, [f"Added {added} records."], as_json)
+
+
+@records.command("export")
+def export_records(into: Path, as_json: Json = False) -> None:
+    """Gathers the user's cache into one folder, which is a work_dir and a stock MetaSchedule database."""
+    from .stored import merged
+
+    added = merged(into, [None])
+    _say({"added": added}, [f"Added {added} records."], as_json)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Checks the versions, the compilers and the GPU, and says how to mend each."""
+    findings = examine()
+    lines = [f"{x.state:8}{x.name}: {x.found}" + f"\n        {x.remedy}" * (x.state != "ok") for x in findings]
+    _say([finding._asdict() for finding in findings], lines, as_json)
+    if any(finding.state == "broken" for finding in findings):
+        raise typer.Exit(_EXIT_FAILED)
+
+
+def _say(facts: Any, lines: list[str], as_json: bool) -> None:
+    print(json.dumps(facts, indent=1) if as_json else "\n".join(lines))
+
+
+def main() -> None:
+    try:
+        app(prog_name="tvm-dsm")
+    except Error as error:
+        print(f"tvm-dsm: {error}", file=sys.stderr)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": str(error), "kind": type(error).__name__}))
+        sys.exit(_EXIT_FAILED if isinstance(error, BuildError | DeviceError | TuningError) else _EXIT_MISTAKE)

@@ -1,0 +1,75 @@
+"""Times a kernel beside the vendor's library as PyTorch calls it, on the same operands."""
+
+import functools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..dataflow.sizes import ceil_div
+from ..errors import DeviceError, OptionError
+from ..hardware import H100
+from ..kernel import Kernel
+
+_CALLS = 20
+
+
+def chain_times(kernel: Kernel, activation: str) -> dict[str, Any]:
+    """With enough copies of the weights that they are cold."""
+    torch, (x, *weights, out) = _operands(kernel)
+    function = getattr(torch.nn.functional, activation, lambda value: value)
+
+    def theirs(first: Any, *rest: Any) -> Any:
+        hidden = function(x @ first.T)
+        return (hidden * (x @ rest[0].T) if rest[1:] else hidden) @ rest[-1].T
+
+    count = min(256, ceil_div(2 * H100.l2_bytes, sum(each.nbytes for each in weights))) if x.is_cuda else 1
+    copies = [[each.clone() for each in weights] for _ in range(count)]
+    calls = [[functools.partial(f, *each) for each in copies] for f in (lambda *w: kernel(x, *w, out), theirs)]
+    return _race("cuBLAS" if x.is_cuda else "PyTorch's CPU kernels", x.is_cuda, *calls)
+
+
+def sparse_times(kernel: Kernel, a: Any) -> dict[str, Any]:
+    torch, (*dense, out) = _operands(kernel)
+    with warnings.catch_warnings(action="ignore"):  # that its sparse tensors are in beta
+        matrix = torch.sparse_csr_tensor(a.indptr, a.indices, a.data, a.shape, dtype=out.dtype).to(out.device)
+
+    def theirs() -> Any:
+        return torch.sparse.sampled_addmm(matrix, dense[0], dense[1].T, beta=0) if dense[1:] else matrix @ dense[0]
+
+    try:
+        theirs()
+    except RuntimeError as error:
+        raise OptionError(f"PyTorch has no such product to compare with: {error}") from None
+    vendor = "cuSPARSE, through torch.sparse" if out.is_cuda else "torch.sparse"
+    return _race(vendor, out.is_cuda, [lambda: kernel(*dense, out)] * _CALLS, [theirs] * _CALLS)
+
+
+def _operands(kernel: Kernel) -> tuple[Any, list[Any]]:
+    try:
+        import torch
+    except ImportError:
+        raise OptionError("--compare needs PyTorch: pip install 'tvm-dsm[torch]'") from None
+    device = "cuda" if kernel._binary.signature.architecture else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise DeviceError("--compare needs a GPU for this target, and a PyTorch that can use it.")
+    made = (torch.randn(param.shape, device=device).to(getattr(torch, param.dtype)) / 16 for param in kernel.params)
+    return torch, list(made)
+
+
+def _race(vendor: str, on_gpu: bool, *contenders: Sequence[Callable[[], Any]]) -> dict[str, Any]:
+    from ..pytorch.racing import replayed_us
+
+    ours, theirs = map(replayed_us if on_gpu else _on_cpu_us, contenders)
+    return {"vendor": vendor, "vendor_us": theirs, "ours_us": ours, "ratio": theirs / ours}
+
+
+def _on_cpu_us(calls: Sequence[Callable[[], Any]]) -> float:
+    """The lower quartile."""
+    times = []
+    for call in [*calls] * ceil_div(2 * _CALLS, len(calls)):
+        started = time.perf_counter()
+        call()
+        times.append(1e6 * (time.perf_counter() - started))
+    return statistics.quantiles(times)[0]
