@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import scipy.sparse
+import tvm
 from tvm import relax
 
 import tvm_dsm
@@ -81,3 +82,14 @@ def test_50_kills_at_random_moments_lose_no_record_that_was_reported(tmp_path):
     stored = Records(tmp_path, tvm_dsm.workloads.linear(4, 4, 4), parse_target("llvm")).stored()
     assert reported
     assert set(reported) <= {round(record.time_us) for record in stored}
+
+
+@pytest.mark.gpu
+def test_a_sparse_kernel_and_a_model_for_the_gpu_load(tmp_path):
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((6,), "float32"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(relax.op.abs(builder.emit(tvm_dsm.relax.call_sparse(spmv(), x))))
+    for mod in (spmv(), builder.get()):
+        tvm_dsm.tune(mod, "cuda", max_trials=0).build().export(tmp_path / "built.so")
+        got = tvm_dsm.load(tmp_path / "built.so")(tvm.runtime.tensor(np.ones(6, np.float32), tvm.cuda()))
+        assert got.numpy().tolist() == MATRIX.sum(1).tolist()
