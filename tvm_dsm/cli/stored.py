@@ -11,7 +11,7 @@ from ..errors import FormatError
 from ..folders import cache_folder
 from ..record_folder import WORKLOADS, RecordFolder
 from ..records import trial_of
-from ..schedule.nest import entry
+from ..schedule.nest import entry, params_in_words
 from ..sparse.logical import is_sparse_function, product_of
 
 
@@ -51,5 +51,5 @@ def _folders(path: Path | None) -> list[RecordFolder]:
 
 def _described(workload: Any) -> str:
     func = entry(ms.database.Workload.from_json(workload).mod)
-    params = ", ".join(f"{param.name}{list(getattr(param, 'shape', ()))}" for param in func.params)
+    params = params_in_words(func)
     return f"{product_of(func).text} of {params}" if is_sparse_function(func) else params

@@ -11,7 +11,7 @@ from ..dataflow.footprint import footprints
 from ..dataflow.plan import FusedPlan
 from ..dataflow.traffic import Traffic, unfused_traffic
 from ..errors import FormatError
-from ..schedule.nest import entry
+from ..schedule.nest import entry, params_in_words
 from ..sparse.logical import is_sparse_function, workload_of
 from ..target import identity
 from . import figures
@@ -48,9 +48,8 @@ def _text(tag: str, text: object) -> str:
 
 def _task(name: str, result: Any) -> Iterator[str]:
     func = entry(result.schedule.mod)
-    params = ", ".join(f"{param.name} {list(getattr(param, 'shape', ()))}" for param in func.params)
     yield _text("h1", name or f"A plan for {' '.join(identity(result.target)[:2])}")
-    yield _text("p", params)
+    yield _text("p", params_in_words(func))
     if result.fallback_reason:
         yield _text("p", f"It has one of TVM's stock schedules, because {result.fallback_reason}.")
     elif is_sparse_function(func):

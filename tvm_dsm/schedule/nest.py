@@ -102,6 +102,13 @@ def entry(mod: tvm.IRModule) -> tirx.PrimFunc:
     return functions["main"] if "main" in functions else next(iter(functions.values()))
 
 
+def params_in_words(func: tirx.PrimFunc) -> str:
+    def shape(param: Any) -> str:
+        return ", ".join(str(int(e) if isinstance(e, tirx.IntImm) else e) for e in param.shape)
+
+    return ", ".join(f"{p.name} [{shape(p)}]" if tirx.is_buffer_var(p) else str(p.name) for p in func.params)
+
+
 def private_copy(mod: tvm.IRModule) -> tvm.IRModule:
     """A module that is safe to schedule: in some orders, a Schedule edits the module that it was given."""
     return tvm.IRModule({"main": s_tir.renew_defs(entry(mod))})
