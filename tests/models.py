@@ -19,6 +19,11 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_by_hand": lambda x: 0.5 * x * (1 + torch.tanh(0.79788456 * (x + 0.044715 * torch.pow(x, 3.0)))),
 }
+BLOCKS = [
+    *({"spelling": name} for name in SPELLINGS),
+    *({"activation": name} for name in ACTIVATIONS),
+    *({"activation": "silu", "gate": gate} for gate in ("apart", "packed")),
+]
 
 
 class Block(nn.Module):

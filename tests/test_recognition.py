@@ -139,7 +139,15 @@ def shifted_rows():
     return Program(module(x, w, te.compute(p.shape, lambda i, j: p[7 - i, j])), lambda x, w: (x @ w.T)[::-1], "float16")
 
 
+def some_columns():
+    x, w = half("X", 8, 16), half("W", 32, 16)
+    p = product(x, w, "p")
+    y = te.compute((8, 16), lambda i, j: p[i, j + 5])
+    return Program(module(x, w, y), lambda x, w: (x @ w.T)[:, 5:21], "float16")
+
+
 OTHERS = {
+    "some_columns": (some_columns, "only some columns"),
     "float32": (lambda: programs.chain(9, 24, 16, 8, dtype="float32"), "float32 by float32"),
     "softmax": (lambda: programs.softmax(5, 100), "not a matrix product"),
     "three_products": (three_products, "chains 3 products"),

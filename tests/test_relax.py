@@ -14,7 +14,7 @@ from tvm_dsm.relax import ApplyDatabase, FuseChains, UseSparseWeights, call_spar
 from tvm_dsm.relax.fusing import LAYER
 
 torch = pytest.importorskip("torch")
-from models import ACTIVATIONS, SPELLINGS, WIDTH, Attention, Block, assert_close, tokens  # noqa: E402
+from models import BLOCKS, WIDTH, Attention, Block, assert_close, tokens  # noqa: E402
 from tvm.relax.frontend.torch import from_exported_program  # noqa: E402
 
 TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
@@ -45,13 +45,7 @@ def function_of(body, **shapes):
     return builder.get()
 
 
-@pytest.mark.parametrize(
-    "block",
-    [{"spelling": name} for name in SPELLINGS]
-    + [{"activation": name} for name in ACTIVATIONS]
-    + [{"activation": "silu", "gate": gate} for gate in ("apart", "packed")],
-    ids=str,
-)
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_each_spelling_of_a_block_is_one_chain_with_the_same_result(block):
     module, x = Block(**block), tokens(2, 5)
     mod = imported(module, x)
@@ -81,6 +75,18 @@ def test_an_operand_that_is_broadcast_over_some_rows_stays_outside():
     mod = function_of(lambda _, x, w, p: R.nn.relu(R.matmul(x, w) + p), **types)
     x, w, p = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape, _ in types.values())
     np.testing.assert_allclose(tvm_dsm.tune(mod, "llvm").build()(x, w, p), np.maximum(x @ w + p, 0), atol=1e-5)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_slice_that_drops_columns_of_a_product_stays_outside(gated):
+    def body(builder, x, w):
+        product = builder.emit(R.matmul(x, w))
+        first, second = (R.strided_slice(product, [1], [start], [start + 8]) for start in (5, 16))
+        return R.nn.relu(first) * second if gated else R.nn.relu(first)
+
+    mod = function_of(body, x=((4, 16), "float16"), w=((16, 32), "float16"))
+    assert layers(mod) == ["linear layer, 4 rows of 16 -> 32, float16"]
+    assert all(task.plan for task in tvm_dsm.tune(mod, HOPPER, max_trials=0).tasks)
 
 
 def test_projections_of_one_input_run_as_one_product():

@@ -16,7 +16,7 @@ import tvm_dsm
 from tvm_dsm.errors import ArgumentError, ExpressionError, OptionError
 
 torch = pytest.importorskip("torch")
-from models import ACTIVATIONS, SPELLINGS, Attention, Block, assert_close, tokens  # noqa: E402
+from models import BLOCKS, Attention, Block, assert_close, tokens  # noqa: E402
 from torch._inductor.compile_fx import compile_fx  # noqa: E402
 
 import tvm_dsm.torch  # noqa: E402
@@ -49,13 +49,7 @@ def rewritten_on_cpu(module, served, **options):
     return torch._functorch.config.patch(enable_autograd_cache=False)(torch.compile(module, backend=backend, **options))
 
 
-@pytest.mark.parametrize(
-    "block",
-    [{"spelling": name} for name in SPELLINGS]
-    + [{"activation": name} for name in ACTIVATIONS]
-    + [{"activation": "silu", "gate": gate} for gate in ("apart", "packed")],
-    ids=str,
-)
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
 @torch.no_grad()
 def test_each_spelling_of_a_block_is_one_chain_with_the_same_result(block):
     module, x, served = Block(**block), tokens(2, 5), []

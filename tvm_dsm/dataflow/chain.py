@@ -137,6 +137,10 @@ class _Reader:
         epilogue = tvm_ffi.structural_map(result, (tvm.ir.TensorLoad, take_sum))
         if len(found) not in (1, 2):
             raise PatternError(f"it combines {len(found)} matrix products elementwise, not one or two")
+        for product, _, _ in found:
+            used = [first + step * np.arange(cols) for other, first, step in found if other is product]
+            if len(np.unique(used)) < math.prod(shape_of(product.block.body.buffer)[-1:]):
+                raise PatternError(f"only some columns of {product.name} are used")
         sums = tuple(found.values())
         self._check_elementwise(epilogue, sums)
         inputs, weights, dtypes = zip(*(self._product(*key, cols) for key in found), strict=True)

@@ -123,12 +123,18 @@ def _tail(linears: tuple[Node, ...], most_sums: int, taken: set[Node], residuals
         if len(own) > most_sums or terms[node] > _MAX_TERMS:
             break
         sums[node] = own
-        if not waiting and {linear for linear, _ in own} == set(linears) and _can_end(node):
+        if not waiting and _covers(own, linears, node.cols) and _can_end(node):
             best = Tail(linears, tuple(sums), len(own) > 1)
         for user in set(node.users) - seen:
             seen.add(user)
             heapq.heappush(waiting, (user.position, user))
     return best
+
+
+def _covers(sums: set[tuple[Node, int]], linears: tuple[Node, ...], cols: int) -> bool:
+    """Whether these slices of the products use each of their columns once."""
+    slices = {(each, start) for each in linears for start in range(0, each.cols, cols)}
+    return sums == slices and all(each.cols % cols == 0 for each in linears)
 
 
 def _can_join(node: Node, inner: list[Node], residuals: bool) -> bool:
