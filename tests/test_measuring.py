@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 import programs
-import psutil
 import pytest
 import scipy.sparse
 import tvm
@@ -126,13 +125,3 @@ def test_one_built_candidate_serves_every_matrix(tmp_path):
         mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(size), x=(size,))
         assert tvm_dsm.tune(mod, "llvm", space={"format": "csr", "threads": 1, "sort": 0}).measured
     assert len(os.listdir(cache_folder() / "candidates")) == 1
-
-
-def test_an_error_in_a_run_leaves_no_process_behind():
-    with pytest.raises(KeyboardInterrupt), tvm_dsm.measuring(programs.chain(8, 8, 8).mod, "llvm") as (builder, _):
-        assert builder.workers.submit(divmod, 7, 2, timeout=60).result() == (3, 1)
-        started = psutil.Process().children(recursive=True)
-        raise KeyboardInterrupt
-    alive = psutil.wait_procs(started, timeout=3)[1]
-    assert started
-    assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]

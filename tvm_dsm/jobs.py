@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from .measure.problem import AnyFunction
 from .meta_schedule_rules.rules import rule_for
 from .parts import workers_for
 from .records import Record, Records
+from .remote.address import Address
+from .remote.pool import servers_for
 from .result import Result
 from .runtime.driver import can_run
 from .schedule.nest import entry, private_copy
@@ -78,7 +81,8 @@ class Job:
             return self.fallback(store)
         stored = store.stored()
         records = [record for record in stored if self.is_current(record)]
-        if cache == "refresh" and max_trials and self.has_device:
+        can_measure = settings.rpc is not None or self.has_device
+        if cache == "refresh" and max_trials and can_measure:
             records = []
         if not any(record.time_us for record in records):
             if cache == "only":
@@ -87,11 +91,10 @@ class Job:
                 )
             records = []  # the failures may have been the machine's
             store.forget()
-        count = max_trials - len(records) if cache != "only" and self.has_device and settings.time_budget != 0 else 0
+        count = max_trials - len(records) if cache != "only" and can_measure and settings.time_budget != 0 else 0
         settled = self.search_name() if settings.strategy is None else None
         if count > 0 and not (records and settled and store.settled_at(settled) >= max_trials):
-            problem = self.family.problem if self.family else AnyFunction(self.mod)
-            with workers_for(problem, self.target, count) as workers:
+            with self.workers(settings, count) as workers:
                 trials = Trials(self.mod, self.target, workers, count)
                 parts = settings.strategy or DQNAnnealing(seed=settings.seed), settings.cost_model or MultimodalModel()
                 search = Search(*parts, self.announcement(records, stored))
@@ -103,6 +106,12 @@ class Job:
             if settled and len(records) < max_trials and not trials.out_of_time:
                 store.settle(settled, max_trials)
         return self.best(records, store, settings)
+
+    def workers(self, settings: Settings, count: int) -> AbstractContextManager[tuple[ms.Builder, ms.Runner]]:
+        problem = self.family.problem if self.family else AnyFunction(self.mod)
+        if settings.rpc is None:
+            return workers_for(problem, self.target, count)
+        return servers_for(Address.of(settings.rpc), problem, self.target)
 
     def recall(self, database: ms.Database, settings: Settings) -> Result:
         """The best of this database's records, or else the cost model's pick."""

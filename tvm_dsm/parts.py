@@ -42,16 +42,22 @@ def measuring(
 
 @contextmanager
 def workers_for(problem: Problem, target: Target, trials: int) -> Iterator[tuple[ms.Builder, ms.Runner]]:
-    """They start at once, while the caller plans. An error or an interrupt leaves no process behind."""
+    """They start at once, while the caller plans."""
     on_gpu = bool(gpu_architecture(target))
+    with leaving_no_process(), ExitStack() as stack:
+        folder = artifact_folder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm"))))
+        runner = VerifyingRunner(problem, on_gpu, _RUN_TIMEOUT)
+        stack.callback(runner.workers.close)
+        builder = ParallelBuilder(folder, min(usable_cores(), trials, BATCH), on_gpu, lower, identity)
+        stack.callback(builder.workers.close)
+        yield builder, runner
+
+
+@contextmanager
+def leaving_no_process() -> Iterator[None]:
+    """After an error or an interrupt, even the processes that would wait for the next run are stopped."""
     try:
-        with ExitStack() as stack:
-            folder = artifact_folder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm"))))
-            runner = VerifyingRunner(problem, on_gpu, _RUN_TIMEOUT)
-            stack.callback(runner.workers.close)
-            builder = ParallelBuilder(folder, min(usable_cores(), trials, BATCH), on_gpu, lower, identity)
-            stack.callback(builder.workers.close)
-            yield builder, runner
+        yield
     except BaseException:
         forker.stop()
         raise

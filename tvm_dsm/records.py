@@ -1,6 +1,7 @@
 """The tuning records of one function on one target, in the files of a stock MetaSchedule JSON database."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import tempfile
@@ -85,11 +86,13 @@ class Records:
             for record in records:
                 for database in (writer, self.in_memory):
                     database.commit_tuning_record(self._stock(record, arguments))
+            function, lines = (RecordFolder(Path(excerpt)).lines(name) for name in (WORKLOADS, RECORDS))
+            if (len(function), len(lines)) != (1, len(records)):  # TVM does not report a write that fails
+                raise OSError(errno.ENOSPC, f"No space left in {tempfile.gettempdir()}")
             workloads = self._files.lines(WORKLOADS)
             if not (ours := self._positions(workloads)):
-                self._files.append(WORKLOADS, Path(excerpt, WORKLOADS).read_bytes().splitlines())
+                self._files.append(WORKLOADS, function)
             start = b"[%d," % min(ours, default=len(workloads))
-            lines = Path(excerpt, RECORDS).read_bytes().splitlines()
             self._files.append(RECORDS, [start + line.partition(b",")[2] for line in lines])
 
     def database(self) -> ms.Database:

@@ -9,6 +9,7 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from .errors import OptionError
+from .remote.address import Address
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Settings:
     rules: Sequence[ms.ScheduleRule] | None = None
     strategy: ms.SearchStrategy | None = None
     cost_model: ms.CostModel | None = None
+    rpc: str | ms.runner.RPCConfig | None = None
     deterministic: bool = True
     allow_tf32: bool = False
 
@@ -37,6 +39,8 @@ class Settings:
             value = getattr(self, name)
             if not (value is None and getattr(Settings, name) is None) and not is_valid(value):
                 raise OptionError(f"{name} must be {expected}, not {value!r}.")
+        if self.rpc is not None:
+            Address.of(self.rpc)
 
 
 _CHECKS: dict[str, tuple[Any, str]] = {

@@ -1,11 +1,13 @@
 """Runs MetaSchedule's task scheduler over one function, with our parts."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from tvm.ir.utils import derived_object
@@ -13,6 +15,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.target import Target
 
+from .errors import DeviceError, FormatError
 from .meta_schedule_rules import MutateDecision, VerifyPlan
 from .parts import BATCH
 from .records import Record, Records
@@ -20,6 +23,11 @@ from .schedule.nest import private_copy
 from .search.task import Task, announce
 
 _log = logging.getLogger("tvm_dsm")
+_STORE_SECONDS = 1
+
+# The scheduler calls us back through C++, which turns an exception that it does not know into a RuntimeError.
+for _kind in (KeyboardInterrupt, SystemExit, DeviceError, FormatError):
+    tvm_ffi.register_error(f"{_kind.__module__}.{_kind.__name__}", _kind)
 
 
 class Search(NamedTuple):
@@ -34,6 +42,8 @@ class Trials:
         self.records: list[Record] = []
         self.failures: list[str] = []
         self.out_of_time = False
+        self._stored: set[int] = set()
+        """The positions in this round of the candidates that have their record."""
 
     def run(self, rules: Sequence[Any], search: Search, store: Records, seed: int, deadline: float) -> None:
         """Each group of `rules` gives design spaces of its own."""
@@ -54,7 +64,8 @@ class Trials:
             task = bar.add_task("", total=self._count)
 
             def note(candidates: Sequence[Any], results: Sequence[Any]) -> None:
-                self._record(store, candidates, results)
+                self._record(store, candidates, dict(enumerate(results)))
+                self._stored = set()
                 search.model.update(context, candidates, results)
                 best = min((record.time_us for record in self.records if record.time_us), default=None)
                 bar.update(task, completed=len(self.records), description=f"best {best:.1f} us" if best else "")
@@ -63,22 +74,56 @@ class Trials:
                     raise TimeoutError  # the only way to end the scheduler's loop, whatever the strategy
 
             scheduler = _ffi_api.TaskSchedulerRoundRobin(_quiet)
-            parts = (*self._workers, [_Callback(note)], store.in_memory, search.model)
+            runner = _Watched(self._workers[1], lambda futures: self._watch(store, scheduler.tasks_[0], futures))
+            parts = (self._workers[0], runner, [_Callback(note)], store.in_memory, search.model)
             try:
                 scheduler.tune([context], [1.0], self._count, self._count, BATCH, *parts)
             except (RuntimeError, TimeoutError):
                 if not self.out_of_time:
                     raise
 
-    def _record(self, store: Records, candidates: Sequence[Any], results: Sequence[Any]) -> None:
-        for candidate, result in zip(candidates, results, strict=True):
-            if result.error_msg:
-                self.failures.append(str(result.error_msg))
-                _log.info("A candidate failed: %s", result.error_msg)
-            time_us = None if result.error_msg else 1e6 * float(result.run_secs[0])
-            self.records.append(Record(candidate.sch.trace, time_us))
-        if candidates:
-            store.add(self.records[-len(candidates) :], candidates[0].args_info)
+    def _watch(self, store: Records, task: Any, futures: Sequence[Any]) -> None:
+        """Stores results as they come, so that a run that ends in the middle of a round keeps them."""
+        positions = [i for i, built in enumerate(task.builder_results) if not built.error_msg]
+        results, stored_at = {}, time.monotonic()
+        try:
+            for position, future in zip(positions, futures, strict=True):
+                results[position] = future.result()
+                if time.monotonic() > stored_at + _STORE_SECONDS:
+                    self._record(store, task.measure_candidates, results)
+                    stored_at = time.monotonic()
+        except BaseException:
+            for position, future in zip(positions, futures, strict=True):
+                with contextlib.suppress(DeviceError):
+                    if future.done():
+                        results[position] = future.result()
+            self._record(store, task.measure_candidates, results)
+            raise
+
+    def _record(self, store: Records, candidates: Sequence[Any], results: Mapping[int, Any]) -> None:
+        new = []
+        for position in sorted(results.keys() - self._stored):
+            if reason := results[position].error_msg:
+                self.failures.append(str(reason))
+                _log.info("A candidate failed: %s", reason)
+            time_us = None if reason else 1e6 * float(results[position].run_secs[0])
+            new.append(Record(candidates[position].sch.trace, time_us))
+        if new:
+            store.add(new, candidates[0].args_info)
+        self._stored.update(results)
+        self.records += new
+
+
+@derived_object
+class _Watched(ms.runner.PyRunner):
+    def __init__(self, runner: ms.Runner, watch: Any) -> None:
+        super().__init__()
+        self._runner, self._watch = runner, watch
+
+    def run(self, runner_inputs: Any) -> Any:
+        futures = list(self._runner.run(runner_inputs))
+        self._watch(futures)
+        return futures
 
 
 @derived_object

@@ -29,6 +29,7 @@ def tune(
     rules: Sequence[ms.ScheduleRule] | None = None,
     strategy: ms.SearchStrategy | None = None,
     cost_model: ms.CostModel | None = None,
+    rpc: str | ms.runner.RPCConfig | None = None,
     deterministic: bool = True,
     allow_tf32: bool = False,
 ) -> Result:

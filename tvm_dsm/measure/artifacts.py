@@ -17,7 +17,7 @@ from ..lower import binary
 from ..lower.host import Program
 
 MAX_ARTIFACTS = 20_000
-_GENERATORS = ("dataflow", "lower", "overlap", "runtime", "sparse")
+_GENERATORS = ("dataflow", "lower", "measure", "overlap", "remote", "runtime", "sparse")
 
 
 def artifact_folder(fallback: Path) -> Path:
@@ -34,7 +34,7 @@ def artifact_folder(fallback: Path) -> Path:
 
 
 def artifact_name(identity: str, target: Target) -> str:
-    return hashlib.sha256(f"{_generator()} {target} {identity}".encode()).hexdigest()[:32]
+    return hashlib.sha256(f"{generator_digest()} {_compiler()} {target} {identity}".encode()).hexdigest()[:32]
 
 
 def build_artifact(lower: Callable[[], Program], target: Target, path: Path) -> None:
@@ -52,11 +52,14 @@ def build_artifact(lower: Callable[[], Program], target: Target, path: Path) -> 
 
 
 @functools.cache
-def _generator() -> str:
-    """Changes with any code that a candidate is made by."""
+def _compiler() -> list[str]:
+    return [package.version for package in importlib.metadata.distributions(name="nvidia-cuda-nvrtc")]
+
+
+@functools.cache
+def generator_digest() -> str:
+    """Changes with any code that a candidate is made or measured by."""
     digest = hashlib.sha256(tvm.__version__.encode())
-    for package in importlib.metadata.distributions(name="nvidia-cuda-nvrtc"):
-        digest.update(package.version.encode())
     for folder in _GENERATORS:
         for path in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
             digest.update(path.read_bytes())

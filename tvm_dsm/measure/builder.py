@@ -13,7 +13,7 @@ from ..lower.host import Program
 from ..schedule.nest import entry
 from ..target import usable_cores
 from .artifacts import artifact_name, build_artifact
-from .workers import Failure, Workers
+from .workers import Failure, Workers, awaited
 
 _TIMEOUT = 120
 
@@ -42,7 +42,7 @@ class ParallelBuilder(ms.builder.PyBuilder):
             for each, path in zip(build_inputs, paths, strict=True)
             if not path.is_dir()
         }
-        results = [jobs[path].result() if path in jobs else None for path in paths]
+        results = [awaited(jobs[path]) if path in jobs else None for path in paths]
         # A file in the folder, since MetaSchedule's own callback removes an artifact's parent.
         return [
             ms.builder.BuilderResult(None, result.reason)

@@ -46,8 +46,9 @@ class _Forker:
             with theirs:
                 command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(self._compiles), *map(str, sys.path)]
                 null = subprocess.DEVNULL
+                # In a session of its own, or Ctrl-C would crash the workers, and their candidates would be blamed.
                 self._process = subprocess.Popen(
-                    command, stdin=null, stdout=null, stderr=null, pass_fds=[theirs.fileno()]
+                    command, stdin=null, stdout=null, stderr=null, pass_fds=[theirs.fileno()], start_new_session=True
                 )
             self._setting = setting
 

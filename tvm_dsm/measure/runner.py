@@ -11,7 +11,7 @@ from ..lower.binary import stashed_signature, unstash
 from ..target import usable_cores
 from .bench import Bench, new_bench
 from .problem import Problem
-from .workers import Failure, Workers
+from .workers import Failure, Workers, awaited
 
 _bench: Bench  # in the worker
 
@@ -30,11 +30,13 @@ class VerifyingRunner(ms.runner.PyRunner):
         paths = [Path(each.artifact_path).parent for each in runner_inputs]
         if self._on_gpu:  # whose host has cores to spare
             self.workers.submit(_prepare_constants, paths, timeout=self._timeout * len(paths), restart=True)
-        return [_Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in paths]
+        return [Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in paths]
 
 
 @derived_object
-class _Pending(ms.runner.PyRunnerFuture):
+class Pending(ms.runner.PyRunnerFuture):
+    """Around a future that gives microseconds or a Failure."""
+
     def __init__(self, future: Future) -> None:
         super().__init__()
         self._future = future
@@ -43,7 +45,7 @@ class _Pending(ms.runner.PyRunnerFuture):
         return self._future.done()
 
     def result(self) -> ms.runner.RunnerResult:
-        outcome = self._future.result()
+        outcome = awaited(self._future)
         if isinstance(outcome, Failure):
             return ms.runner.RunnerResult(None, outcome.reason)
         return ms.runner.RunnerResult([outcome / 1e6], None)

@@ -1,11 +1,15 @@
 """Worker processes that start in the background, and are replaced when a candidate kills them."""
 
 import contextlib
+import os
 import queue
+import select
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -22,6 +26,13 @@ _DYING_SECONDS = 10
 @dataclass(frozen=True)
 class Failure:
     reason: str
+
+
+def awaited(future: Future) -> Any:
+    """Its result. Ctrl-C does not end an endless wait once a native library has put its own handler in between."""
+    while not wait([future], 0.1).done:
+        pass
+    return future.result()
 
 
 class Workers:
@@ -109,7 +120,10 @@ def load_compiler() -> None:
 
 
 def serve(pipe: Connection) -> None:
-    """A worker's life. It ends with its parent's end of the pipe."""
+    """A worker's life. It ends with its parent's end of the pipe, even in the middle of a job."""
+    threading.Thread(target=_exit_with, args=(pipe,), daemon=True).start()
+    with contextlib.suppress(OSError):  # Linux then kills a worker, and not the caller, when memory runs out
+        Path("/proc/self/oom_score_adj").write_text("1000")
     while True:
         try:
             message = pipe.recv_bytes()
@@ -121,3 +135,10 @@ def serve(pipe: Connection) -> None:
         except Exception as error:
             result = Failure(f"{type(error).__name__}: {error}")
         pipe.send_bytes(cloudpickle.dumps(result))
+
+
+def _exit_with(pipe: Connection) -> None:
+    hangup = select.poll()
+    hangup.register(pipe, select.POLLHUP)
+    hangup.poll()
+    os._exit(0)

@@ -65,13 +65,13 @@ def _as_sparse(linear: Node) -> tvm.IRModule | None:
 
 
 def _is_faster(linear: Node, mod: tvm.IRModule, target: Target, settings: Settings) -> bool:
-    """A dense kernel with no plan of ours has no predicted time. With no device to time it on, it stays."""
+    """A dense kernel with no plan of ours has no predicted time. With no device here to time it on, it stays."""
     x, weights = linear.args
     layer = Layer((Tail((linear,), (linear,), False),))
     settings = replace(settings, cache="use") if settings.cache == "only" else settings
     job = Job.of(tvm.IRModule({"main": function_of(layer)}), target, settings)
     dense = job.tune(settings)
-    if dense.time_us is None and not job.has_device:
+    if dense.time_us is None and (settings.rpc is not None or not job.has_device):
         return False
     dense_us = dense.time_us or unchecked_time_us(dense.build()._binary)
     sparse_us, itemsize = Job.of(mod, target, settings).tune(settings).time_us or 0, numpy_dtype(x.dtype).itemsize

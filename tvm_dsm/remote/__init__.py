@@ -1,0 +1,1 @@
+"""Measures candidates on other hosts, through TVM's RPC tracker and servers."""
