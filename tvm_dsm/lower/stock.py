@@ -1,6 +1,8 @@
 """Any other function: TVM's own rules and lowering, with its temporaries made into hidden scratch."""
 
+import json
 import math
+import re
 from typing import Literal
 
 import tvm
@@ -77,7 +79,19 @@ def lower_stock(func: tirx.PrimFunc, target: Target) -> Program:
     lowered = tirx.PrimFunc([*func.params, *lifted], body, func.ret_type, func.attrs).with_attr("global_symbol", "main")
     scratch = tuple(_param(buffer, "input") for buffer in lifted)
     pipeline = "s_tir" if func.attrs.get("s_tir") else "tirx"
-    return Program(lowered, pipeline, Signature(params, scratch, architecture, _ALIGNMENT))
+    return Program(with_plain_names(lowered), pipeline, Signature(params, scratch, architecture, _ALIGNMENT))
+
+
+def with_plain_names(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM writes a variable's name into the CUDA source as it is."""
+    graph, renamed = json.loads(tvm.ir.save_json(func)), False
+    nodes = graph["nodes"]
+    for var in [node["data"] for node in nodes if node["type"] == "ir.Var"]:
+        name = nodes[var["name"]]["data"]
+        if not re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII):
+            var["name"], renamed = len(nodes), True
+            nodes.append({"type": "ffi.String", "data": "v" + re.sub(r"\W", "_", name, flags=re.ASCII)})
+    return tvm.ir.load_json(json.dumps(graph)) if renamed else func
 
 
 def _check_sizes(func: tirx.PrimFunc) -> None:

@@ -11,7 +11,7 @@ from tvm.target import Target
 from ..errors import BuildError, Error
 from ..jobs import Job
 from ..lower.binary import Binary, compiling_for, describer
-from ..lower.stock import has_threads, stock_schedule
+from ..lower.stock import has_threads, stock_schedule, with_plain_names
 from ..result import Combined, Result
 from ..schedule.nest import entry
 from ..settings import Settings
@@ -73,4 +73,4 @@ def _scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     mod = stock_schedule(tvm.IRModule({"main": func}), target).mod
     if gpu_architecture(target) and not has_threads(entry(mod)):
         mod = tvm.s_tir.transform.DefaultGPUSchedule()(mod)
-    return entry(mod).with_attr("tirx.is_scheduled", True)
+    return with_plain_names(entry(mod)).with_attr("tirx.is_scheduled", True)
