@@ -43,7 +43,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Each part is imported at its first use, so that a program that only loads a kernel never imports the tuner."""
-    if name not in __all__:
+    if name not in (*__all__, "torch"):  # which `import *` must not bring
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
     globals()[name] = getattr(module, name) if name in _HOMES else module

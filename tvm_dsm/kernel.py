@@ -18,6 +18,7 @@ from .runtime.arguments import Call, bind, sized
 from .runtime.arrays import upload
 from .runtime.shortcuts import Shortcut, shortcut_for
 from .runtime.signature import Param
+from .standalone.linking import export_standalone
 
 # A CUDA graph can be replayed at any time, so the code and the scratch that it captured are never freed.
 _captured: dict[tuple[int, int, int], tuple[Any, list[Any], list[Any]]] = {}
@@ -44,9 +45,12 @@ class Kernel:
         """The generated CUDA, or LLVM IR for a CPU."""
         return self._binary.source
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes a shared library that `tvm_dsm.load` opens."""
-        binary.export(self._binary, Path(path))
+    def export(self, path: str | os.PathLike[str], *, standalone: bool = False) -> None:
+        """Writes a shared library that `tvm_dsm.load` opens, or a standalone one that needs only tvm-ffi."""
+        if standalone:
+            export_standalone(self._binary, self._constants, Path(path))
+        else:
+            self._export(Path(path))
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         if self._shortcut and not named and self._shortcut(args):
@@ -61,7 +65,7 @@ class Kernel:
                 threads.run(self._bound(tvm.cpu()), *passed)
         except (TypeError, ValueError) as error:
             raise ArgumentError(str(error)) from None
-        if self._shortcut is None and not copies:
+        if not copies and len(args) == len(self.params):
             self._shortcut = shortcut_for(signature, call, self._bound, self._scratch)
         outputs = [i for i, param in enumerate(self.params) if param.role != "input"]
         for i in copies.keys() & outputs:
@@ -71,6 +75,9 @@ class Kernel:
     def __repr__(self) -> str:
         params = ", ".join(f"{param.name}: {param.dtype}{list(param.shape or ())}" for param in self.params)
         return f"Kernel({params}) for {self._binary.signature.architecture or 'the CPU'}"
+
+    def _export(self, path: Path) -> None:
+        binary.export(self._binary, path)
 
     def _bound(self, device: tvm.runtime.Device) -> Callable[..., Any]:
         """The compiled function, with its constants on this device."""

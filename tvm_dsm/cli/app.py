@@ -1,6 +1,7 @@
 """The commands and their options. TVM is imported late, so that `--help` is quick and `doctor` works without it."""
 
 import json
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +24,9 @@ Target = Annotated[str, typer.Option(help='"llvm", or a GPU such as "cuda -arch=
 WorkDir = Annotated[Path | None, typer.Option(help="The folder for records, in place of the user's cache.")]
 Compare = Annotated[bool, typer.Option("--compare", help="Also time the vendor's library, through PyTorch.")]
 Export = Annotated[Path | None, typer.Option(help="Write the kernel to this file.")]
+Standalone = Annotated[Path | None, typer.Option(help="Write a GPU kernel that needs only tvm-ffi to this file.")]
 Report = Annotated[Path | None, typer.Option(help="Write a page with the plan's reasons to this file.")]
+Rpc = Annotated[str | None, typer.Option(help="Measure on a tracker's servers, such as 127.0.0.1:9190/h100.")]
 _EXIT_FAILED, _EXIT_MISTAKE = 1, 2
 
 
@@ -39,8 +42,10 @@ def chain(
     target: Target = "cuda",
     trials: Trials = 64,
     work_dir: WorkDir = None,
+    rpc: Rpc = None,
     compare: Compare = False,
     export: Export = None,
+    standalone: Standalone = None,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
@@ -48,10 +53,10 @@ def chain(
     from .vendors import chain_times
 
     sizes: Any = {"out_width": out_width, "activation": activation, "gated": gated, "dtype": dtype}
-    result = tvm_dsm.tune(
-        tvm_dsm.workloads.ffn(tokens, width, hidden, **sizes), target, max_trials=trials, work_dir=work_dir
-    )
-    _finish(result, (lambda kernel: chain_times(kernel, activation)) if compare else None, export, report, as_json)
+    mod = tvm_dsm.workloads.ffn(tokens, width, hidden, **sizes)
+    result = tvm_dsm.tune(mod, target, max_trials=trials, work_dir=work_dir, rpc=rpc)
+    race = (lambda kernel: chain_times(kernel, activation)) if compare else None
+    _finish(result, race, export, standalone, report, as_json)
 
 
 @app.command()
@@ -63,8 +68,10 @@ def sparse(
     target: Target = "llvm",
     trials: Trials = 64,
     work_dir: WorkDir = None,
+    rpc: Rpc = None,
     compare: Compare = False,
     export: Export = None,
+    standalone: Standalone = None,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
@@ -77,18 +84,21 @@ def sparse(
         text, dense = "D[i,j] = A[i,j] * B[i,k] * C[j,k]", {"B": (a.shape[0], width), "C": (a.shape[-1], width)}
     elif width == 1:
         text, dense = "y[i] = A[i,k] * x[k]", {"x": (a.shape[-1],)}
-    result = tvm_dsm.tune(
-        tvm_dsm.sparse.compute(text, A=a, dtype=dtype, **dense), target, max_trials=trials, work_dir=work_dir
-    )
-    _finish(result, (lambda kernel: sparse_times(kernel, a)) if compare else None, export, report, as_json)
+    mod = tvm_dsm.sparse.compute(text, A=a, dtype=dtype, **dense)
+    result = tvm_dsm.tune(mod, target, max_trials=trials, work_dir=work_dir, rpc=rpc)
+    _finish(result, (lambda kernel: sparse_times(kernel, a)) if compare else None, export, standalone, report, as_json)
 
 
-def _finish(result: Any, race: Callable[[Any], Any] | None, export: Any, report: Any, as_json: bool) -> None:
+def _finish(
+    result: Any, race: Callable[[Any], Any] | None, export: Any, alone: Any, report: Any, as_json: bool
+) -> None:
     names = ("time_us", "measured", "floor_us", "trials", "fallback_reason", "conversion_us")
     facts, lines = {"plan": result.plan and str(result.plan)} | {n: getattr(result, n) for n in names}, [str(result)]
-    kernel = result.build() if race or export else None
+    kernel = result.build() if race or export or alone else None
     if kernel and export:
         kernel.export(export)
+    if kernel and alone:
+        kernel.export(alone, standalone=True)
     if report:
         result.report(report)
     if race:
@@ -128,6 +138,26 @@ def export_records(into: Path, as_json: Json = False) -> None:
 
 
 @app.command()
+def serve(
+    tracker: Annotated[str, typer.Argument(help="The tracker and this kind of host's key: 127.0.0.1:9190/h100.")],
+    host: Annotated[str, typer.Option(help="Whoever reaches this address can run any code here.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The first port to try.")] = 9091,
+    as_json: Json = False,
+) -> None:
+    """Runs a TVM RPC server that builds and times candidates for other hosts."""
+    from ..remote.address import Address
+    from ..remote.serving import start_server
+
+    server = start_server(Address.of(tracker), host, port)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        _say({"host": host, "port": server.port}, [f"Serving on {host}:{server.port}."], as_json)
+        server.proc.join()
+    finally:
+        server.terminate()
+
+
+@app.command()
 def doctor(as_json: Json = False) -> None:
     """Checks the versions, the compilers and the GPU, and says how to mend each."""
     findings = examine()
@@ -138,7 +168,7 @@ def doctor(as_json: Json = False) -> None:
 
 
 def _say(facts: Any, lines: list[str], as_json: bool) -> None:
-    print(json.dumps(facts, indent=1) if as_json else "\n".join(lines))
+    print(json.dumps(facts, indent=1) if as_json else "\n".join(lines), flush=True)
 
 
 def main() -> None:

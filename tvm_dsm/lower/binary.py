@@ -68,7 +68,7 @@ def stash(binary: Binary, folder: Path) -> None:
     (folder / "host.o").unlink()
     (folder / "signature.json").write_text(binary.signature.to_json())
     if binary.module.imports:
-        (folder / "device.bin").write_bytes(_device_bytes(binary.module))
+        (folder / "device.bin").write_bytes(device_bytes(binary.module))
 
 
 def stashed_signature(folder: Path) -> Signature:
@@ -87,20 +87,26 @@ def unstash(folder: Path) -> Binary:
 
 def export(binary: Binary, path: Path, arrays: Mapping[str, np.ndarray] | None = None) -> None:
     """A stock TVM library, plus a function that reports the signature and the source. `arrays` follow it as a ZIP."""
+    with exporting(path) as made:
+        if binary.library is None:
+            _link(binary, made)
+        else:
+            made.write_bytes(binary.library)
+        if arrays:
+            with zipfile.ZipFile(made, "a") as archive:
+                for name, array in arrays.items():
+                    with archive.open(name, "w", force_zip64=True) as file:
+                        np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+@contextmanager
+def exporting(path: Path) -> Iterator[Path]:
+    """A file to write, in a folder of its own. It replaces `path` only when it is whole."""
     if not path.parent.is_dir() or path.is_dir():
         raise FormatError(f"Cannot export to {path}: give the name of a file in a folder that exists.")
     try:
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir=path.parent) as beside:
-            made = Path(folder, "kernel.so")
-            if binary.library is None:
-                _link(binary, made)
-            else:
-                made.write_bytes(binary.library)
-            if arrays:
-                with zipfile.ZipFile(made, "a") as archive:
-                    for name, array in arrays.items():
-                        with archive.open(name, "w", force_zip64=True) as file:
-                            np.lib.format.write_array(file, array, allow_pickle=False)
+            yield (made := Path(folder, "kernel.so"))
             Path(shutil.copy(made, beside)).replace(path)
     except OSError as error:
         raise FormatError(f"Cannot export to {path}: {error.strerror}.") from None
@@ -121,7 +127,7 @@ def describer(signature: Signature, source: str) -> tvm.runtime.Module:
 
 def _link(binary: Binary, path: Path) -> None:
     library = binary.module
-    if not library.implements_function(_DESCRIBE, query_imports=True):
+    if not library.implements_function("vm_load_executable"):  # a model has its describer
         library = describer(binary.signature, binary.source)
         library.import_module(binary.module)
     try:
@@ -135,6 +141,8 @@ def load_exported(path: Path) -> Binary:
         library = path.read_bytes()
     except OSError as error:
         raise FormatError(f"Cannot read {path}: {error.strerror}.") from None
+    if _DESCRIBE.encode() not in library and b"__tvm_ffi_workspace_bytes" in library:
+        raise FormatError(f"{path} is a standalone export. Open it with tvm_ffi.load_module.")
     if _DESCRIBE.encode() not in library or _length(library) > len(library):
         raise FormatError(f"{path} is not a whole kernel that tvm_dsm exported.")
     # From a copy, as the dynamic loader would hand back an earlier file of the same name.
@@ -167,7 +175,7 @@ def _architecture_in(library: bytes) -> str:
     return rest[: rest.index(b'"')].decode() if found else HOPPER
 
 
-def _device_bytes(module: tvm.runtime.Module) -> bytes:
+def device_bytes(module: tvm.runtime.Module) -> bytes:
     """The CUDA module's serialised form. TVM packs it last, after its kind and its length."""
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
     return packed.partition(struct.pack("<Q", 4) + b"cuda")[2][8:]

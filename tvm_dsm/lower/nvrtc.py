@@ -64,7 +64,7 @@ def _compile(source: str, architecture: str, headers: dict[str, str]) -> tuple[b
     try:
         options = [f"--gpu-architecture={architecture}", "-default-device", "-diag-suppress=177,550", "-Xptxas=-v"]
         options += ["--no-cache"]  # NVRTC's own would start CUDA in every builder
-        options += [f"-I{folder}" for folder in _include_folders()]
+        options += [f"-I{folder}" for folder in include_folders()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
@@ -90,7 +90,7 @@ def _nvrtc() -> Any:
 
 
 @functools.cache
-def _include_folders() -> list[Path]:
+def include_folders() -> list[Path]:
     wheels = importlib.util.find_spec("nvidia")
     roots = [Path(folder, "cu13") for folder in (wheels.submodule_search_locations or [])] if wheels else []
     roots += [Path(os.environ[name]) for name in ("CUDA_PATH", "CUDA_HOME") if name in os.environ]

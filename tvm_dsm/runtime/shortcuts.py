@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 
@@ -19,15 +20,16 @@ Shortcut = Callable[[tuple[Any, ...]], bool]
 def shortcut_for(
     signature: Signature, call: Call, bound: Callable[[Any], Any], scratch: Callable[[Any, int], list[Any]]
 ) -> Shortcut | None:
-    """For later calls with PyTorch's or TVM's arrays, as in this one, where the last is the only output."""
+    """For later calls with PyTorch's, NumPy's or TVM's arrays, as in this one, where the last is the only output."""
     torch: Any = sys.modules.get("torch")
-    kind = type(call.values[-1])
+    is_numpy = type(call.values[-1]) is np.ndarray
+    kind = tvm.runtime.Tensor if is_numpy else type(call.values[-1])
     is_torch = torch is not None and kind is torch.Tensor
     roles = [param.role for param in signature.params if param.shape is not None]
     named = any(isinstance(extent, str) for param in signature.scratch for extent in param.shape or ())
     if roles != ["input"] * (len(call.values) - 1) + ["output"] or named:
         return None
-    if not is_torch and (call.extents or not isinstance(call.values[-1], tvm_ffi.Tensor)):
+    if not is_torch and (call.extents or not issubclass(kind, tvm_ffi.Tensor)):
         return None
     kinds = (kind, torch.nn.Parameter) if is_torch else (kind,)
     sizes = [math.prod(each.layout.shape) * each.layout.itemsize for _, each in sorted(call.arrays.items())]
@@ -60,4 +62,11 @@ def shortcut_for(
             return False
         return True
 
-    return shortcut
+    def from_numpy(args: tuple[Any, ...]) -> bool:
+        try:
+            is_plain = set(map(type, args)) == {np.ndarray} and args[-1].flags.writeable
+            return is_plain and shortcut(tuple(map(tvm_ffi.from_dlpack, args)))
+        except (TypeError, ValueError, BufferError):
+            return False
+
+    return from_numpy if is_numpy else shortcut
