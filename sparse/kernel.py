@@ -1,7 +1,6 @@
 """A kernel that holds its packed matrix."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -98,12 +97,12 @@ class SparseKernel(Kernel):
         params = (Param("values", self.sources.shape, self._product.dtype), *signature.params)
         return Kernel(replace(self._binary, signature=replace(signature, params=params)), self._constants[:-1])
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def _export(self, path: Path) -> None:
         """With its matrix, as it is and as it is packed."""
         about = json.dumps({"product": self._product.to_json(), "numbers": self._packed.numbers}, default=int)
         arrays = [np.frombuffer(about.encode(), np.uint8), np.array(self._pattern.coords)]
         arrays += [self.workload.values.view(np.uint8), self._packed.index, self._packed.sources]
-        export(self._generic, Path(path), dict(zip(_EXPORTED, arrays, strict=True)))
+        export(self._generic, path, dict(zip(_EXPORTED, arrays, strict=True)))
 
     @staticmethod
     def of_export(built: Binary, path: Path) -> "SparseKernel":

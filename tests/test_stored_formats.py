@@ -1,16 +1,21 @@
 """What a user has stored stays whole: through kills, and in a new process."""
 
+import json
 import os
+import platform
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import time
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.sparse
 import tvm
+from samples.make import CPU, GPU, MATRIX, chain, model, spmv
 from tvm import relax
 
 import tvm_dsm
@@ -18,18 +23,44 @@ from tvm_dsm.errors import FormatError
 from tvm_dsm.records import Records
 from tvm_dsm.target import parse_target
 
-MATRIX = scipy.sparse.csr_array(np.tril(np.arange(1, 37, dtype=np.float32).reshape(6, 6)))
+RELEASES = sorted(Path(__file__).parent.glob("samples/[0-9]*"))
 
 
-def spmv():
-    return tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=MATRIX, x=(6,))
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_the_records_and_the_cost_model_of_each_release_open(release, tmp_path):
+    records = shutil.copytree(release / "records", tmp_path / "records")
+    results = [tvm_dsm.tune(*task, work_dir=records, cache="only") for task in ((spmv(), CPU), (chain(), GPU))]
+    assert [str(result.plan) for result in results] == (release / "plans.txt").read_text().splitlines()
+    assert [result.trials for result in results] == [4, 1]
+    (learned := tvm_dsm.cost.MultimodalModel(pretrained=False)).load(str(release / "cost_model.zip"))
+    learned.save(str(tmp_path / "again.zip"))
+    with zipfile.ZipFile(release / "cost_model.zip") as old, zipfile.ZipFile(tmp_path / "again.zip") as new:
+        assert json.loads(old.read("manifest.json")).items() <= json.loads(new.read("manifest.json")).items()
+    assert tvm_dsm.tune(spmv(), CPU, max_trials=0, cost_model=learned).plan
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are x86-64 code")
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_the_exports_of_each_release_run(release):
+    x, sums = np.ones(6, np.float32), MATRIX.sum(1)
+    assert tvm_dsm.load(release / "sparse.so")(x).tolist() == sums.tolist()
+    assert tvm_dsm.load(release / "sparse.so").with_matrix(MATRIX.T)(x).tolist() == MATRIX.sum(0).tolist()
+    assert tvm_dsm.load(release / "model.so")(x).tolist() == (-sums).tolist()
+    assert tvm_dsm.load(release / "dense.so")(x[None], MATRIX.toarray()).tolist() == [sums.tolist()]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_every_record_rebuilds_in_another_process(release, tmp_path):
+    function = tvm.IRModule({"main": spmv()["main"]})
+    stored = Records(shutil.copytree(release / "records", tmp_path / "records"), function, parse_target(CPU)).stored()
+    assert len(stored) == 4
+    for record in stored:
+        record.trace.apply_to_schedule(sch := tvm.s_tir.Schedule(spmv()), remove_postproc=False)
+        assert tvm_dsm.build(sch, CPU)(np.ones(6, np.float32)).tolist() == MATRIX.sum(1).tolist()
 
 
 def test_a_sparse_kernel_and_a_model_load_in_a_new_process_without_the_tuner(tmp_path):
-    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((6,), "float32"))
-    with builder.function("main", [x]):
-        builder.emit_func_output(relax.op.negative(builder.emit(tvm_dsm.relax.call_sparse(spmv(), x))))
-    for name, mod in (("kernel.so", spmv()), ("model.so", builder.get())):
+    for name, mod in (("kernel.so", spmv()), ("model.so", model(relax.op.negative))):
         tvm_dsm.tune(mod, "llvm", max_trials=0).build().export(tmp_path / name)
     script = """
 import sys, numpy as np, tvm_dsm
@@ -86,10 +117,7 @@ def test_50_kills_at_random_moments_lose_no_record_that_was_reported(tmp_path):
 
 @pytest.mark.gpu
 def test_a_sparse_kernel_and_a_model_for_the_gpu_load(tmp_path):
-    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((6,), "float32"))
-    with builder.function("main", [x]):
-        builder.emit_func_output(relax.op.abs(builder.emit(tvm_dsm.relax.call_sparse(spmv(), x))))
-    for mod in (spmv(), builder.get()):
+    for mod in (spmv(), model(relax.op.abs)):
         tvm_dsm.tune(mod, "cuda", max_trials=0).build().export(tmp_path / "built.so")
         got = tvm_dsm.load(tmp_path / "built.so")(tvm.runtime.tensor(np.ones(6, np.float32), tvm.cuda()))
         assert got.numpy().tolist() == MATRIX.sum(1).tolist()

@@ -1,6 +1,8 @@
 """The tuner, on a CPU rule of a user's own, and its picks for the GPU."""
 
 import json
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -178,3 +180,14 @@ def test_on_a_cpu_a_chain_runs_through_the_stock_rules():
 def test_an_array_past_the_size_limit_is_refused():
     with pytest.raises(tvm_dsm.errors.ResourceError, match=r"up has 2\*\*31 elements"):
         tvm_dsm.tune(ffn(200_000, 64, 20_000), HOPPER)
+
+
+def test_a_script_with_no_main_guard_prints_nothing_and_leaves_no_file(tmp_path):
+    (folder := tmp_path / "here").mkdir()
+    (tmp_path / "script.py").write_text("""
+import scipy.sparse, tvm_dsm
+mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(9), x=(9,))
+print(tvm_dsm.tune(mod, "llvm", max_trials=2).trials)
+""")
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], cwd=folder, capture_output=True, text=True)
+    assert (done.stdout, done.stderr.strip(), list(folder.iterdir())) == ("2\n", "", [])

@@ -1,0 +1,168 @@
+"""Runs the Python examples of each page in turn. A page's function gives the names that they use, and checks them."""
+
+import gzip
+import re
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import programs
+import pytest
+import scipy.io
+import scipy.sparse
+import tvm
+from programs import HOPPER
+from tvm import relax
+
+import tvm_dsm
+from tvm_dsm.runtime.driver import can_run
+
+torch = pytest.importorskip("torch")
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DEVICE, TARGET = ("cuda", HOPPER) if can_run("sm_90a") else ("cpu", "llvm")
+A = scipy.sparse.random_array((40, 40), density=0.1, rng=0, dtype=np.float32)
+B = np.random.default_rng(0).random((40, 256), np.float32)
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def run(page, names, changes=(), only=slice(None)):
+    """From a file, as TVMScript reads its source. Sizes may be changed, and each run has few trials."""
+    text = "\n".join(examples(next(each for each in PAGES if each.stem == page))[only])
+    for old, new in {HOPPER: TARGET, **dict(changes)}.items():
+        text = text.replace(old, new)
+    Path("example.py").write_text(text)
+    return SimpleNamespace(**runpy.run_path("example.py", {"tvm": tvm, "tvm_dsm": tvm_dsm, "torch": torch, **names}))
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scipy.io.mmwrite("cora.mtx", A)
+    tune = tvm_dsm.tune
+    monkeypatch.setattr(tvm_dsm, "tune", lambda *args, **options: tune(*args, **{"max_trials": 2, **options}))
+
+
+def block(tokens=8, width=16, hidden=32):
+    torch.manual_seed(0)
+    shapes = {"x": (tokens, width), "w1": (hidden, width), "w2": (width, hidden), "y": (tokens, width)}
+    return {name: (torch.randn(shape) / shape[1] ** 0.5).half().to(DEVICE) for name, shape in shapes.items()}
+
+
+def check_block(names):
+    wanted = (names.x.double() @ names.w1.double().T).relu() @ names.w2.double().T
+    assert (names.y - wanted).norm() < 1e-2 * wanted.norm()
+
+
+def small_kernel():
+    return tvm_dsm.tune(tvm_dsm.workloads.ffn(8, 16, 32), TARGET).build()
+
+
+def test_every_page_with_an_example_has_a_test_and_every_link_a_target():
+    for page in PAGES:
+        assert not examples(page) or f"test_{page.stem.lower().replace('-', '_')}" in globals()
+        for name, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+            target = page.parent / (name or page.name)
+            assert target.exists()
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_readme():
+    names = block() | {"b": B, "model": torch.nn.Linear(4, 4)}
+    found = run("README", names, {"tokens=128, width=768, hidden=3072": "8, 16, 32"})
+    check_block(found)
+    np.testing.assert_allclose(found.c, A @ B, rtol=1e-5)
+
+
+def test_api():
+    found = run("api", block() | {"kernel": small_kernel()})
+    check_block(found)
+    assert tvm_dsm.load("ffn.so").params == found.kernel.params
+
+
+@pytest.mark.gpu
+def test_deployment():
+    small_kernel().export("ffn.so", standalone=True)
+    check_block(run("deployment", block()))
+
+
+def test_models():
+    from tvm.relax.frontend.torch import from_exported_program
+
+    x, module = torch.randn(4, 8), torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8))
+    names = {name: getattr(tvm_dsm.relax, name) for name in ("UseSparseWeights", "FuseChains", "ApplyDatabase")}
+    names |= {"from_exported_program": from_exported_program, "module": module, "example": (x,), "x": x}
+    builder, b = relax.BlockBuilder(), relax.Var("b", relax.TensorType((40, 64), "float32"))
+    with builder.function("main", [b]):
+        found = run("models", names | {"target": "llvm", "builder": builder, "a": A, "b": b}, {HOPPER: "llvm"})
+        builder.emit_func_output(found.c)
+    torch.testing.assert_close(found.y, module(x))
+    own = relax.VirtualMachine(found.executable, tvm.cpu())["main"](tvm.runtime.tensor(x.numpy()))[0]
+    torch.testing.assert_close(torch.from_dlpack(own), module(x))
+    np.testing.assert_allclose(tvm_dsm.tune(builder.get(), "llvm").build()(B[:, :64]), A @ B[:, :64], rtol=1e-5)
+
+
+def test_overlap():
+    from tvm.script import tirx
+
+    from tvm_dsm import overlap
+
+    x, w = torch.rand(16, 16).half(), torch.rand(16, 16).half() / 16
+    names = {"overlap": overlap, "T": tirx, "x": x, "w_gate": w, "w_up": w, "w_down": w}
+    changes = {'"gloo"': '"gloo", store=torch.distributed.HashStore(), rank=0, world_size=1'}
+    changes |= {
+        'f"cuda:{local_rank}"': '"cpu"',
+        "8192": "16",
+        "4096": "16",
+        "14336": "16",
+        "True)": "True, max_trials=0)",
+    }
+    try:
+        found = run("overlap", names, changes, slice(1))
+        hidden = x.double() @ w.double().T
+        torch.testing.assert_close(found.y, (torch.nn.functional.silu(hidden) * hidden @ w.double().T).half())
+        workspace = overlap.Workspace(found.ranks, dict.fromkeys(("mine", "theirs"), (16, 16, "float16")), channels=4)
+        names |= {"ranks": found.ranks, "workspace": workspace, "mapping": overlap.AffineMapping(16, 4)}
+        send = tvm_dsm.build(tvm.IRModule({"main": run("overlap", names, only=slice(1, 2)).send}), "llvm")
+        workspace.begin()
+        workspace["mine"].copy_(x)
+        send(workspace.table)
+        assert workspace["theirs"].equal(x)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_primitives():
+    sch = tvm.s_tir.Schedule(programs.softmax(4, 8192).mod)
+    run("primitives", vars(tvm_dsm.schedule) | {"sch": sch})
+    assert "st.async" in tvm_dsm.build(sch, HOPPER).source
+
+
+def test_pytorch():
+    model = torch.nn.Linear(16, 16).half().to(DEVICE)
+    check_block(run("pytorch", block() | {"kernel": small_kernel(), "model": model}))
+
+
+def test_search():
+    mods = [tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=a, x=(40,)) for a in (A, A.T)]
+    tvm_dsm.tune(mods[0], "llvm", work_dir="records")
+    run("search", {"mods": mods[:1], "other": mods[1], "target": "llvm"}).model.load("model.zip")
+    assert tvm_dsm.tune(mods[1], "llvm", cache="only").measured
+
+
+def test_sparse_files():
+    Path("1138_bus.mtx.gz").write_bytes(gzip.compress(Path("cora.mtx").read_bytes()))
+    Path("edges.csv").write_text("1,2\n3,1\n")
+    found = run("sparse-files", {})
+    assert (found.matrix.nnz, found.graph.shape) == (A.nnz, (3, 3))
+
+
+def test_sparse():
+    np.testing.assert_allclose(run("sparse", {"b": B, "c": np.empty_like(B)}).c, A @ B, rtol=1e-5)
