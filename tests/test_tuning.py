@@ -9,6 +9,7 @@ import numpy as np
 import programs
 import psutil
 import pytest
+import scipy.sparse
 import tvm
 from programs import HOPPER, check_on_cpu
 from tvm.ir.utils import derived_object
@@ -191,3 +192,11 @@ print(tvm_dsm.tune(mod, "llvm", max_trials=2).trials)
 """)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], cwd=folder, capture_output=True, text=True)
     assert (done.stdout, done.stderr.strip(), list(folder.iterdir())) == ("2\n", "", [])
+
+
+def test_a_notebook_is_shown_no_table(monkeypatch):
+    monkeypatch.setattr("builtins.get_ipython", type("ZMQInteractiveShell", (), {}), raising=False)
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(9), x=(9,))
+    assert tvm_dsm.tune(mod, "llvm", max_trials=2).trials == 2
+    assert tvm.get_global_func("s_tir.meta_schedule.using_ipython")()

@@ -1,6 +1,8 @@
 """Runs MetaSchedule's task scheduler over one function, with our parts."""
 
 import contextlib
+import contextvars
+import importlib.util
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -28,6 +30,11 @@ _STORE_SECONDS = 1
 # The scheduler calls us back through C++, which turns an exception that it does not know into a RuntimeError.
 for _kind in (KeyboardInterrupt, SystemExit, DeviceError, FormatError):
     tvm_ffi.register_error(f"{_kind.__module__}.{_kind.__name__}", _kind)
+
+# In a notebook it would display a table after each round, and need pandas for that.
+_IN_NOTEBOOK = "s_tir.meta_schedule.using_ipython"
+_is_ours, _in_notebook = contextvars.ContextVar("is_ours", default=False), tvm_ffi.get_global_func(_IN_NOTEBOOK)
+tvm_ffi.register_global_func(_IN_NOTEBOOK, lambda: not _is_ours.get() and _in_notebook(), override=True)
 
 
 class Search(NamedTuple):
@@ -60,7 +67,9 @@ class Trials:
         if search.task:
             announce(context.__chandle__(), search.task)
         columns = (TextColumn("Tuning"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        with Progress(*columns, TextColumn("{task.description}"), console=Console(stderr=True), transient=True) as bar:
+        # In a notebook, the bar needs widgets.
+        console = Console(stderr=True, force_jupyter=None if importlib.util.find_spec("ipywidgets") else False)
+        with Progress(*columns, TextColumn("{task.description}"), console=console, transient=True) as bar:
             task = bar.add_task("", total=self._count)
 
             def note(candidates: Sequence[Any], results: Sequence[Any]) -> None:
@@ -76,11 +85,14 @@ class Trials:
             scheduler = _ffi_api.TaskSchedulerRoundRobin(_quiet)
             runner = _Watched(self._workers[1], lambda futures: self._watch(store, scheduler.tasks_[0], futures))
             parts = (self._workers[0], runner, [_Callback(note)], store.in_memory, search.model)
+            outside = _is_ours.set(True)
             try:
                 scheduler.tune([context], [1.0], self._count, self._count, BATCH, *parts)
             except (RuntimeError, TimeoutError):
                 if not self.out_of_time:
                     raise
+            finally:
+                _is_ours.reset(outside)
 
     def _watch(self, store: Records, task: Any, futures: Sequence[Any]) -> None:
         """Stores results as they come, so that a run that ends in the middle of a round keeps them."""
