@@ -1,6 +1,6 @@
 """The schedules of a chain, as recipes over sampled knobs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -139,7 +139,7 @@ def _flatten(sch: Schedule, handle: SBlockRV) -> None:
     axes = list(block.iter_vars)
     nest = next(each for each in nests(entry(sch.mod)) if each.block.same_as(block))
     terms = nest.reduced
-    in_order = len(axes) == 2 + len(terms) and all(a.var.same_as(i) for a, i in zip(axes, store.indices, strict=False))
+    in_order = len(axes) == 2 + bool(terms) and all(a.var.same_as(i) for a, i in zip(axes, store.indices, strict=False))
     loops = sch.get_loops(handle)
     values = nest.realize.iter_values
     if (
@@ -149,18 +149,19 @@ def _flatten(sch: Schedule, handle: SBlockRV) -> None:
         and all(sch.get(loop).loop_var.same_as(value) for loop, value in zip(loops, values, strict=True))
     ):
         return
-    if any(int(axis.dom.extent) == 1 for axis in terms):
+    if terms and all(int(axis.dom.extent) == 1 for axis in terms):
         raise PatternError("it has batch axes, and a product that sums a single term")
     dtype = dtype_of(axes[0].var)
 
-    def row_of(indices: list[Expr]) -> Expr:
-        row = tirx.const(0, dtype)
-        for extent, index in zip(batch, indices, strict=False):
-            row = row * extent + index
-        return row
+    def flat(indices: list[Expr], extents: Sequence[int] = batch) -> Expr:
+        position = tirx.const(0, dtype)
+        for extent, index in zip(extents, indices, strict=False):
+            position = position * extent + index
+        return position
 
-    new_axes = [row_of(list(store.indices)), store.indices[-1], *(axis.var for axis in terms)]
+    term = [flat([axis.var for axis in terms], [int(axis.dom.extent) for axis in terms])] if terms else []
+    new_axes = [flat(list(store.indices)), store.indices[-1], *term]
     sch.transform_block_layout(handle, tirx.IndexMap([axis.var for axis in axes], new_axes, None))
     if len(batch) != 1 and not contains(entry(sch.mod).params, store.buffer):
-        flatten = tirx.IndexMap.from_func(lambda *at: [row_of(list(at)), at[-1]], len(batch) + 1, index_dtype=dtype)
+        flatten = tirx.IndexMap.from_func(lambda *at: [flat(list(at)), at[-1]], len(batch) + 1, index_dtype=dtype)
         sch.transform_layout(handle, ("write", 0), flatten)

@@ -47,7 +47,7 @@ class ChainSpace:
         for part, size in zip(self._parts, self.size, strict=True):
             knobs = _gemm_knobs(size) | shared | {"release": (1, 2) if part == "up." else (0, 1, 2)}
             sketches["global"] |= {part + name: options for name, options in knobs.items()}
-        for level in ("register", "shared", "dsm") if len(self.size) == 2 else ():
+        for level in ("register", "shared", "dsm") if chain.can_fuse else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = _fused_knobs(self.size[0], self.size[1], level) | shared | {"release": (0, 1, 2)}
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}

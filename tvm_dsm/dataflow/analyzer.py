@@ -28,6 +28,8 @@ def analyze(chain: Chain) -> Plan:
     if shared:
         if level == "global":
             raise ScheduleError("A hidden layer in global memory parts two kernels, so they cannot share a loop.")
+        if not chain.can_fuse:
+            raise ScheduleError("The second convolution reads other pixels of the first, so they cannot share a loop.")
         return _fused(chain, shared, level)
     if any(mark(nest.block, marks.BRANCHES, 1) > 1 for nest in chain.graph.nests):
         raise ScheduleError("dsm_all_exchange feeds a fused second product. Use compute_at to fuse it first.")

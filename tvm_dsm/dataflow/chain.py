@@ -1,4 +1,4 @@
-"""Recognises a GEMM, or a chain of two, in any function, scheduled or not."""
+"""Recognises a GEMM or a convolution, or a chain of two, in any function, scheduled or not."""
 
 import itertools
 import math
@@ -12,7 +12,8 @@ from tvm import tirx
 from ..errors import PatternError
 from ..schedule.nest import Buffer, Expr, Nest, contains, find, uses
 from .expressions import HALVES, cast, dtype_of, evaluate, flat_index, function_name, substitute, unflatten
-from .graph import Graph, axes_at, linear_form, shape_of
+from .graph import MAX_ELEMENTS, Graph, axes_at, linear_form, shape_of
+from .patches import Patches, only_moves, read_patches
 from .sizes import TMA_ALIGNMENT, ChainSize, GemmSize, Matrix, Stack, Weights, Window, round_up, seam
 
 SEAM_UNIT = 16  # the narrowest tile that weights of either layout allow
@@ -22,8 +23,8 @@ SEAM_UNIT = 16  # the narrowest tile that weights of either layout allow
 class Stage:
     """result[row, col] = epilogue(x @ weights[0]', x @ weights[1]')"""
 
-    x: Matrix | None
-    """None when the input is the result of the stage before."""
+    x: Matrix | Patches | None
+    """None when the input is the result of the stage before, row by row."""
     weights: tuple[Weights, ...]
     rows: int
     operand_dtype: str
@@ -53,8 +54,8 @@ class Stage:
 
     @property
     def size(self) -> GemmSize:
-        repacked = list(self.weights) if self.weights_need_repacking else []
-        repacked += [self.x] if self.x and not self.x.row_major else []
+        repacked: list[Weights | Patches] = list(self.weights) if self.weights_need_repacking else []
+        repacked += [self.x] if isinstance(self.x, Patches) or (self.x and not self.x.row_major) else []
         return GemmSize(
             self.rows,
             self.cols,
@@ -64,6 +65,7 @@ class Stage:
             repacked_bytes=sum(2 * matrix.rows * matrix.cols for matrix in repacked),
             out_bytes=tvm.DataType(self.dtype).bits // 8,
             seam=seam(self.weights[0]),
+            image_bytes=2 * math.prod(shape_of(self.x.source)) if isinstance(self.x, Patches) else 0,
         )
 
 
@@ -77,10 +79,17 @@ class Chain:
     def size(self) -> ChainSize:
         return tuple(stage.size for stage in self.stages)
 
+    @property
+    def can_fuse(self) -> bool:
+        """Whether a row of the second product needs only the same row of the first."""
+        return len(self.stages) == 2 and self.stages[1].x is None
+
     def result_block(self, index: int) -> Nest | None:
         """The elementwise block that holds a stage's result, unless there is none to hold it."""
         if index == len(self.stages) - 1:
             holders = [self.graph.writers[self.graph.params[self.output]]]
+        elif isinstance(patches := self.stages[index + 1].x, Patches):
+            holders = [self.graph.writers[patches.source]]
         else:
             reader, products = self.stages[index + 1].products[0], self.stages[index].products
             holders = [n for n in self.graph.nests if reader.reads_from(n) and self._follows(n, products)]
@@ -99,9 +108,7 @@ def read_chain(func: tirx.PrimFunc) -> Chain:
     shape = shape_of(out)
     if not shape:
         raise PatternError("its output is a scalar")
-    reader = _Reader(graph, math.prod(shape[:-1]))
-    element = tirx.BufferLoad(out, [*unflatten(reader.row, shape[:-1]), reader.col])
-    stages = reader.stages(graph.expand(element), shape[-1])
+    stages = _stages_of(graph, out)
     if len(stages) > 2:
         raise PatternError(f"it chains {len(stages)} products, and at most two are fused")
     if len(stages) == 2 and len(stages[1].weights) > 1:
@@ -114,6 +121,12 @@ def read_chain(func: tirx.PrimFunc) -> Chain:
         if stages[0].weights_need_repacking or stages[0].size.seam % SEAM_UNIT:
             raise PatternError(f"its concatenated weights are not alike, or not multiples of {SEAM_UNIT} wide")
     return Chain(graph, stages, _position(graph.params, out))
+
+
+def _stages_of(graph: Graph, result: Buffer) -> tuple[Stage, ...]:
+    *batch, cols = shape_of(result)
+    reader = _Reader(graph, math.prod(batch))
+    return reader.stages(graph.expand(tirx.BufferLoad(result, [*unflatten(reader.row, batch), reader.col])), cols)
 
 
 class _Reader:
@@ -144,7 +157,10 @@ class _Reader:
         sums = tuple(found.values())
         self._check_elementwise(epilogue, sums)
         inputs, weights, dtypes = zip(*(self._product(*key, cols) for key in found), strict=True)
-        if not tvm_ffi.structural_equal(inputs[0], inputs[-1]) or weights[0].cols != weights[-1].cols:
+        if (
+            not tvm_ffi.structural_equal(*map(self.graph.expand, (inputs[0], inputs[-1])))
+            or weights[0].cols != weights[-1].cols
+        ):
             raise PatternError("its two products have different inputs")
         before, x = self._input(inputs[0], weights[0].cols)
         products = tuple(dict.fromkeys(product for product, _, _ in found))
@@ -166,27 +182,28 @@ class _Reader:
         raise PatternError(f"the result of {product.name} is not used row by row")
 
     def _product(self, nest: Nest, first: int, step: int, cols: int) -> tuple[Expr, Weights, str]:
-        """The input of a product as an expression of `row` and `term`, its weights, and their type."""
+        """The input of a product as an unexpanded expression of `row` and `term`, its weights, and their type."""
         store = nest.block.body
         if not len(store.buffer.shape):
             raise PatternError(f"block {nest.name} is not a matrix product")
         at = [*unflatten(self.row, shape_of(store.buffer)[:-1]), self.col * step + first]
-        factors = _factors(nest)
-        axes = [*axes_at(nest, at), (nest.reduced[0].var, self.term)]
-        a, b = (_unwidened(self.graph.expand(substitute(factor, axes))) for factor in factors)
+        terms = [int(axis.dom.extent) for axis in nest.reduced]
+        axes = [*axes_at(nest, at), *zip((axis.var for axis in nest.reduced), _digits(self.term, terms), strict=True)]
+        factors = [substitute(factor, axes) for factor in _factors(nest)]
+        a, b = (_unwidened(self.graph.expand(factor)) for factor in factors)
         if uses(a, self.col) or (uses(b, self.row) and not uses(a, self.row)):
-            a, b = b, a
+            a, b, factors = b, a, factors[::-1]
         if dtype_of(a) != dtype_of(b) or dtype_of(a) not in HALVES:
             raise PatternError(
                 f"block {nest.name} multiplies {dtype_of(a)} by {dtype_of(b)}, and the tensor-core plans need "
                 "both to be float16, or both bfloat16"
             )
-        depth = int(nest.reduced[0].dom.extent)
+        depth = math.prod(terms)
         found = self._concatenated(b, range(cols), depth)
         parts = tuple(part for part in found if part)
         if len(parts) < len(found) or (cols > 1 and uses(a, self.col)):
             raise PatternError(f"block {nest.name} does not multiply every row by one stored matrix")
-        return substitute(a, [(self.col, 0)]), Stack(parts) if parts[1:] else parts[0], dtype_of(a)
+        return substitute(factors[0], [(self.col, 0)]), Stack(parts) if parts[1:] else parts[0], dtype_of(a)
 
     def _concatenated(self, weights: Expr, cols: range, depth: int) -> list[Matrix | None]:
         """The matrices that give these columns of the result, in order."""
@@ -203,13 +220,30 @@ class _Reader:
         runs = itertools.pairwise(cuts)
         return [part for a, b in runs for part in self._concatenated(branches[not holds[a]], cols[a:b], depth)]
 
-    def _input(self, x: Expr, depth: int) -> tuple[tuple[Stage, ...], Matrix | None]:
-        if any(load.source in self.graph.writers for load in find(x, tvm.ir.TensorLoad)):
-            return self.stages(substitute(x, [(self.term, self.col)]), depth), None
-        matrix = self._matrix(x, self.row, self.rows, depth)
-        if matrix is None:
+    def _input(self, factor: Expr, depth: int) -> tuple[tuple[Stage, ...], Matrix | Patches | None]:
+        x = _unwidened(self.graph.expand(factor))
+        is_chained = any(load.source in self.graph.writers for load in find(x, tvm.ir.TensorLoad))
+        try:
+            if is_chained:
+                return self.stages(substitute(x, [(self.term, self.col)]), depth), None
+            if matrix := self._matrix(x, self.row, self.rows, depth):
+                return (), matrix
             raise PatternError("the input of its first product is computed, not a stored matrix")
-        return (), matrix
+        except PatternError:
+            patches = self._patches(factor, dtype_of(x), depth)
+            if not patches or (patches.source in self.graph.writers) != is_chained:
+                raise
+        if self.rows * round_up(depth, 64) > MAX_ELEMENTS:
+            raise PatternError("the patches of its convolution have 2**31 elements or more")
+        return _stages_of(self.graph, patches.source) if is_chained else (), patches
+
+    def _patches(self, factor: Expr, dtype: str, depth: int) -> Patches | None:
+        def computes(nest: Nest) -> bool:
+            return not only_moves(nest) and dtype_of(nest.block.body.buffer) == dtype
+
+        element = _unwidened(self.graph.expand(factor, keep=computes))
+        patches = read_patches(element, self.row, self.term, self.rows, depth)
+        return patches if patches and len(patches.source.shape) else None
 
     def _matrix(self, load: Expr, index: Expr, extent: int, depth: int) -> Matrix | None:
         if not isinstance(load, tvm.ir.TensorLoad) or load.source in self.graph.writers:
@@ -237,7 +271,7 @@ def _factors(nest: Nest) -> tuple[Expr, Expr]:
         and init.buffer.same_as(store.buffer)
         and tvm_ffi.structural_equal(init.indices, store.indices)
     )
-    if starts_at_zero and len(nest.reduced) == 1 and isinstance(store.value, tirx.Add):
+    if starts_at_zero and nest.reduced and isinstance(store.value, tirx.Add):
         own = tirx.BufferLoad(store.buffer, store.indices)
         for total, term in ((store.value.a, store.value.b), (store.value.b, store.value.a)):
             term = _unwidened(term)
@@ -248,6 +282,13 @@ def _factors(nest: Nest) -> tuple[Expr, Expr]:
                     raise PatternError(f"block {nest.name} accumulates in {dtype_of(store.buffer)}")
                 return term.a, term.b
     raise PatternError(f"block {nest.name} is not a matrix product")
+
+
+def _digits(term: Expr, extents: list[int]) -> list[Expr]:
+    """A term's place along each summed axis."""
+    if len(extents) == 1:
+        return [term]
+    return [digit if extent > 1 else 0 for digit, extent in zip(unflatten(term, extents), extents, strict=True)]
 
 
 def _unwidened(expr: Expr) -> Expr:

@@ -8,6 +8,7 @@ from tvm import tirx
 from .chain import Chain
 from .expressions import HALVES, dtype_of, evaluate
 from .graph import shape_of
+from .patches import Patches
 from .sizes import Matrix
 
 _ROWS_AT_ONCE = 1024
@@ -17,8 +18,11 @@ def chain_reference(chain: Chain, arrays: Sequence[np.ndarray]) -> np.ndarray:
     """`arrays` has one for each parameter. The hidden layer is rounded as the program says; the output is not."""
     result = np.empty(0)
     for stage in chain.stages:
-        x = _view(stage.x, arrays).astype(np.float64) if stage.x else result
         values = dict(zip(chain.graph.params, arrays, strict=True))
+        if isinstance(stage.x, Patches):
+            x = stage.x.of(values.get(stage.x.source, result).astype(np.float64))
+        else:
+            x = _view(stage.x, arrays).astype(np.float64) if stage.x else result
         for var, weights in zip(stage.sums, stage.weights, strict=True):
             values[var] = np.hstack([_product(x, _view(part, arrays)) for part in weights.parts])
         values |= {stage.row: np.arange(stage.rows)[:, None], stage.col: np.arange(stage.cols)}

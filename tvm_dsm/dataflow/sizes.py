@@ -112,6 +112,8 @@ class GemmSize:
     out_bytes: int = 2
     seam: int = 0
     """A tile's columns divide this, so that none spans two matrices of a stack."""
+    image_bytes: int = 0
+    """The array that the input's patches are taken from, if it has them."""
 
     @property
     def weight_bytes(self) -> int:

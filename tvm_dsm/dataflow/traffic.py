@@ -28,7 +28,7 @@ class Traffic:
 def least_bytes(size: ChainSize) -> int:
     """Each operand read once, and the output written once."""
     first, last = size[0], size[-1]
-    ends = 2 * first.rows * first.depth + last.out_bytes * last.rows * last.cols
+    ends = min(2 * first.rows * first.depth, first.image_bytes or 2**63) + last.out_bytes * last.rows * last.cols
     return ends + sum(stage.weight_bytes for stage in size)
 
 

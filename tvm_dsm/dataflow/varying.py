@@ -14,7 +14,8 @@ from ..schedule.nest import Expr, contains, find
 from .chain import Chain, Stage, read_chain
 from .expressions import cast, dtype_of, flat_index, substitute
 from .graph import MAX_ELEMENTS, linear_form
-from .sizes import Window, ceil_div
+from .patches import Patches
+from .sizes import Matrix, Window, ceil_div
 
 RANGES = (16, 64, 128, 512, 2048)
 """The most rows of each: from decoding, which only streams weights, to sizes that fill the tensor cores."""
@@ -44,6 +45,8 @@ def read_varying(func: tirx.PrimFunc) -> Varying:
         raise PatternError("it has a variable extent, and also takes or computes with such a number")
     probes = [dict(zip(symbols, values, strict=False)) for values in _PROBES]
     chains = [read_chain(_fixed(func, values)) for values in probes]
+    if any(isinstance(stage.x, Patches) for stage in chains[0].stages):
+        raise PatternError("it has a variable extent, and gathers a product's input as a convolution does")
     per_unit, rest = divmod(chains[0].stages[0].rows, math.prod(probes[0].values()))
     outline = _outline(chains[0])
     if rest or chains[1].stages[0].rows != per_unit * math.prod(probes[1].values()) or _outline(chains[1]) != outline:
@@ -60,10 +63,11 @@ def read_varying(func: tirx.PrimFunc) -> Varying:
 
 def within(chain: Chain, window: Window) -> Chain:
     """The chain on these rows of arrays that may have any number."""
-    stages = (
-        replace(stage, x=stage.x and replace(stage.x, window=window), epilogue=_unbounded(stage), window=window)
-        for stage in chain.stages
-    )
+
+    def windowed(x: object) -> Matrix | None:
+        return replace(x, window=window) if isinstance(x, Matrix) else None
+
+    stages = (replace(stage, x=windowed(stage.x), epilogue=_unbounded(stage), window=window) for stage in chain.stages)
     return replace(chain, stages=tuple(stages))
 
 

@@ -9,11 +9,12 @@ from ..dataflow.chain import Chain
 from ..dataflow.expressions import cast
 from ..dataflow.footprint import footprints
 from ..dataflow.graph import MAX_ELEMENTS
+from ..dataflow.patches import Patches
 from ..dataflow.plan import FusedPlan, Plan
 from ..dataflow.sizes import Matrix, Window
 from ..dataflow.varying import within
 from ..runtime.signature import Shape
-from .copies import padded_matrix, repack
+from .copies import gather, padded_matrix, repack
 from .emit import all_of, tiles_of
 from .fused import fused_kernel
 from .gemm import gemm_kernel
@@ -50,7 +51,10 @@ def lower_ranges(shapes: Sequence[Shape], ranges: Sequence[tuple[Chain, Plan]]) 
 def _launch_all(host: Host, chain: Chain, plan: Plan) -> None:
     first, last = chain.stages[0], chain.stages[-1]
     assert first.x is not None
-    x = first.x if first.x.row_major else repack(host, first.x)
+    if isinstance(first.x, Patches):
+        x = gather(host, first.x, None)
+    else:
+        x = first.x if first.x.row_major else repack(host, first.x)
     weights = [
         tuple(repack(host, w.parts[0]) for w in stage.weights) if stage.weights_need_repacking else stage.weights
         for stage in chain.stages
@@ -66,6 +70,8 @@ def _launch_all(host: Host, chain: Chain, plan: Plan) -> None:
     # All outputs first: one may add a launch, and the two kernels should follow each other closely.
     outputs = [Output(host, *each) for each in zip(chain.stages, [*hidden, y], plan.kernels, strict=True)]
     for i, left in enumerate([x, *hidden]):
+        if i and isinstance(last.x, Patches):
+            left = gather(host, last.x, left)
         each = plan.kernels[i], sizes[i]
         gemm_kernel(host, chain.stages[i], (left, weights[i]), outputs[i], *each, Tour(left, *each))
         outputs[i].finish()

@@ -76,7 +76,7 @@ class Product:
             tables.append(host.arrays[host.scratch("blocks", cells, "int32")])
         tour = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
         output = Output(host, stage, Matrix(chain.output, stage.rows, stage.cols, stage.cols), self.gemm)
-        assert stage.x is not None
+        assert isinstance(stage.x, Matrix)
         gemm_kernel(host, stage, (stage.x, weights), output, self.gemm, self.footprint(), tour)
         # A kernel that started early would hold SMs while it waits, which the movers may need.
         return host.program(starts_early=False)
