@@ -70,3 +70,46 @@ def assert_close(got, want, tolerance=1e-5):
     got, want = torch.as_tensor(got).detach().cpu().double(), want.detach().cpu().double()
     assert got.shape == want.shape
     assert torch.dist(got, want) <= tolerance * want.norm()
+
+
+class Bottleneck(torch.nn.Module):
+    """As in ResNet-50. With a stride, its shortcut is a convolution too."""
+
+    def __init__(self, channels, width, stride=1):
+        super().__init__()
+
+        def normed(*sizes, **options):
+            norm = torch.nn.BatchNorm2d(sizes[1])
+            for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                vector.data.uniform_(0.5, 1.5)
+            return torch.nn.Sequential(torch.nn.Conv2d(*sizes, bias=False, **options), norm)
+
+        layers = [normed(channels, width, 1), normed(width, width, 3, stride=stride, padding=1)]
+        self.path = torch.nn.Sequential(
+            layers[0], torch.nn.ReLU(), layers[1], torch.nn.ReLU(), normed(width, 4 * width, 1)
+        )
+        self.shortcut = normed(channels, 4 * width, 1, stride=stride) if stride > 1 else torch.nn.Identity()
+
+    def forward(self, x):
+        return (self.path(x) + self.shortcut(x)).relu()
+
+
+class Odd(torch.nn.Module):
+    """Filters that are not square, one with groups, and other work on an image's last axis."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Conv2d(8, 10, (3, 2), stride=(1, 2), padding=(2, 1), dilation=(2, 1))
+        self.along_rows, self.grouped = torch.nn.Linear(6, 6), torch.nn.Conv2d(10, 10, 3, padding=1, groups=2)
+        self.last, self.columns = torch.nn.Conv2d(10, 6, 1), torch.nn.Parameter(torch.rand(6))
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        return self.last(self.grouped(self.along_rows(hidden) + hidden)) * self.columns
+
+
+def image_model(kind):
+    """With an input."""
+    torch.manual_seed(0)
+    module = Odd() if kind == "odd" else torch.nn.Sequential(Bottleneck(8, 8, 2), Bottleneck(32, 8))
+    return module.eval(), torch.randn(2, 8, 6, 10)

@@ -1,6 +1,7 @@
 """A layer as a TensorIR function of matrices, which is the same however the model spelled it."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import tvm
@@ -8,6 +9,7 @@ from tvm import te, tirx
 
 from ..dataflow.expressions import cast, dtype_of, numpy_dtype
 from ..schedule.nest import Expr
+from .filters import Filter
 from .matching import Layer, Tail
 from .nodes import ELEMENTWISE, Node
 
@@ -17,8 +19,8 @@ Element = Callable[[Expr, Expr], Expr]
 def function_of(layer: Layer) -> tirx.PrimFunc:
     """It takes `layer.inputs`, each with its leading axes flattened, and then the output."""
     x = layer.tails[0].x
-    rows = tvm.ir.Var("rows", "int64") if x.rows is None else _extent(x.rows)
-    params = [te.placeholder((rows, _extent(x.cols)), x.dtype, "X")]
+    rows = tvm.ir.Var("rows", "int64") if x.rows is None else _extent(layer.results[0].rows or x.rows)
+    params = [te.placeholder((_extent(x.rows) if x.rows else rows, _extent(x.cols)), x.dtype, "X")]
     operands = []
     for tail in layer.tails:
         operands.append(tensors := dict[Node, te.Tensor]())
@@ -32,7 +34,9 @@ def function_of(layer: Layer) -> tirx.PrimFunc:
     result = params[0]
     for number, (tail, tensors) in enumerate(zip(layer.tails, operands, strict=True)):
         sums: dict[Node, Element] = {
-            linear: _product(result, _weights(linear, tensors), linear.cols, f"product{number}{i}")
+            linear: _product(
+                result, _weights(linear, tensors), (rows, linear.cols), linear.filter, f"product{number}{i}"
+            )
             for i, linear in enumerate(tail.linears)
         }
         name = "Y" if tail is layer.tails[-1] else "hidden"
@@ -53,11 +57,14 @@ def _weights(linear: Node, tensors: dict[Node, te.Tensor]) -> Element:
     return lambda col, term: matrix[term, col] if linear.detail else matrix[col, term]
 
 
-def _product(x: te.Tensor, weights: Element, cols: int, name: str) -> te.Tensor:
-    k, wide = te.reduce_axis((_extent(0), x.shape[1]), "k"), _wide(str(x.dtype))
-    return te.compute(
-        (x.shape[0], _extent(cols)), lambda i, j: te.sum(x(i, k).astype(wide) * weights(j, k.var).astype(wide), k), name
-    )
+def _product(x: te.Tensor, weights: Element, shape: tuple[Expr, int], window: Filter | None, name: str) -> te.Tensor:
+    left, depth = (window.patches(x), x.shape[1] * math.prod(window.size)) if window else (x, x.shape[1])
+    k, wide = te.reduce_axis((_extent(0), depth), "k"), _wide(str(x.dtype))
+
+    def element(i: Expr, j: Expr) -> Expr:
+        return te.sum(left(i, k.var).astype(wide) * weights(j, k.var).astype(wide), k)
+
+    return te.compute((shape[0], _extent(shape[1])), element, name)
 
 
 def _element(tail: Tail, sums: dict[Node, Element], tensors: dict[Node, te.Tensor]) -> Element:
@@ -98,7 +105,7 @@ def _side_by_side(x: te.Tensor, layer: Layer, operands: Sequence[dict[Node, te.T
     def weights(col: Expr, term: Expr) -> Expr:
         return joined(col, [functools.partial(matrix, term=term) for matrix in matrices])  # type: ignore[call-arg]
 
-    product = _product(x, weights, cols, "product")
+    product = _product(x, weights, (x.shape[0], cols), None, "product")
 
     def element(i: Expr, j: Expr) -> Expr:
         sums: Element = lambda row, col: product(i, j)  # noqa: E731

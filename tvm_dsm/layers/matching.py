@@ -70,6 +70,8 @@ class Layer:
         else:
             kind = "gated " * first.is_gated + ("chain" if len(self.tails) == 2 else "linear layer")
             widths = [str(tail.result.cols) for tail in self.tails]
+        if window := first.linears[0].filter:
+            kind += " from a {}x{} convolution".format(*window.size)
         return f"{kind}, {first.x.rows or 'any'} rows of {' -> '.join([str(first.x.cols), *widths])}, {first.x.dtype}"
 
 
@@ -78,24 +80,33 @@ def find_layers(nodes: Sequence[Node], *, residuals: bool = True) -> list[Layer]
     siblings: dict[Hashable, list[Node]] = {}
     for node in nodes:
         if node.op == "linear" and node.users:
-            siblings.setdefault(_value_of(node.args[0]), []).append(node)
+            siblings.setdefault(_input_of(node), []).append(node)
     taken: set[Node] = set()
     tail_of = functools.partial(_tail, taken=taken, residuals=residuals)
     layers = []
     for linear in sorted((node for group in siblings.values() for node in group), key=lambda node: node.position):
         if linear in taken:
             continue
-        pairs = ((linear, other) for other in siblings[_value_of(linear.args[0])] if other is not linear)
+        pairs = ((linear, other) for other in siblings[_input_of(linear)] if other is not linear)
         gated = (tail_of(pair, 2) for pair in pairs if pair[1] not in taken)
         if not (first := next(filter(None, gated), None) or tail_of((linear,), 2)):
             continue
         taken.update(first.members)
         (user, *others), second = first.result.users or [first.result], None
-        if not others and user.op == "linear" and user.args[0] is first.result is not user.args[1]:
+        if not others and _takes_rows(user) and user.args[0] is first.result is not user.args[1]:
             second = tail_of((user,), 1)
             taken.update(second.members if second else ())
         layers.append(Layer((first, second) if second else (first,)))
     return _stacked(layers)
+
+
+def _input_of(linear: Node) -> Hashable:
+    return _value_of(linear.args[0]), linear.filter
+
+
+def _takes_rows(node: Node) -> bool:
+    """Whether it is a product that needs one row of its input at a time, and so can be fused with that."""
+    return node.op == "linear" and (node.filter is None or node.filter.is_pointwise)
 
 
 def _value_of(node: Node) -> Hashable:
@@ -185,4 +196,9 @@ def _is_plain(tail: Tail) -> bool:
     linear = tail.linears[0]
     aligned = linear.cols % SEAM_UNIT == 0 and tail.x.cols % TMA_ALIGNMENT == 0 and tail.x.dtype in HALVES
     simple = all(node.op in ("linear", "view", "cast", "+") for node in tail.members)
-    return aligned and simple and not tail.is_gated and all(each.rows == 1 for each in tail.operands[1:])
+    return (
+        aligned
+        and simple
+        and not (tail.is_gated or linear.filter)
+        and all(each.rows == 1 for each in tail.operands[1:])
+    )

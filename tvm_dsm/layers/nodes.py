@@ -7,9 +7,10 @@ from typing import Any
 
 from tvm import tirx
 
-from ..dataflow.expressions import dtype_of
+from ..dataflow.expressions import HALVES, dtype_of
 from ..schedule.nest import Expr
 from ..sparse.terms import IN_TIR
+from .filters import Filter
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -48,7 +49,7 @@ ELEMENTWISE: dict[str, Callable[..., Expr]] = {
 class Node:
     """`op` is a key of ELEMENTWISE, or one of these:
 
-    - "linear" of an input and a matrix. `detail` says whether that is [in, out].
+    - "linear" of an input and a matrix. `detail` says whether that is [in, out]. A convolution has a `filter`.
     - "view": the same elements in the same order, with the same last extent.
     - "slice": a run of the last axis, which starts at `detail`.
     - "cast", "number" (its value is `detail`), and "other".
@@ -64,6 +65,9 @@ class Node:
     detail: Any = None
     position: int = 0
     users: list["Node"] = field(default_factory=list, repr=False)
+    image: tuple[int, ...] | None = None
+    """The NCHW shape of `origin`, if the node stands for that value with its channels last."""
+    filter: Filter | None = None
 
     @property
     def cols(self) -> Any:
@@ -81,13 +85,51 @@ class Node:
 
 
 class Nodes(list[Node]):
-    """In the order of execution."""
+    """In the order of execution. A convolution's result is an image, and so is what elementwise work makes of one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._twins: dict[Node, Node] = {}
 
     def add(
         self, op: str, args: Sequence[Node], shape: Sequence[Hashable], dtype: str, origin: Any, detail: Any = None
     ) -> Node:
         """An operation that is not of the form that its name promises becomes "other"."""
-        node = Node(op, tuple(args), tuple(shape), dtype, origin, detail, len(self))
+        keeps_image = op in (*ELEMENTWISE, "cast") and _is_fixed(shape, 4) and any(arg.image for arg in args)
+        if op != "other":
+            args = [self._seen_as(keeps_image, arg) for arg in args]
+        node = Node(op, tuple(args), tuple(shape), dtype, origin, detail)
+        return self._appended(_channels_last(node, node.shape) if keeps_image else node)
+
+    def convolution(
+        self, x: Node, weights: Node, shape: Sequence[Any], dtype: str, origin: Any, *steps: Any, nchw: bool = True
+    ) -> Node:
+        """`steps` are the stride, the dilation and the padding. Without `nchw`, all is NHWC and OHWI already."""
+        if x.dtype not in HALVES or not all(_is_fixed(each, 4) for each in (x.shape, weights.shape, shape)):
+            return self.add("other", (x, weights), shape, dtype, origin)
+        x, weights = self._seen_as(nchw, x), self._seen_as(nchw, weights)
+        rows, *terms = list[Any](weights.shape)
+        matrix = Node("other", (weights,), (rows, math.prod(terms)), weights.dtype, weights.origin, image=weights.image)
+        node = Node("linear", (x, self._appended(matrix)), tuple(shape), dtype, origin, False)
+        node = _channels_last(node, node.shape) if nchw else node
+        pairs: Any = [weights.shape[1:3], *(tuple(map(int, each))[:2] for each in steps), x.shape[1:3], node.shape[1:3]]
+        node.filter = Filter(*pairs)
+        return self._appended(node)
+
+    def per_channel(self, uses: Sequence[Node], channels: Any, dtype: str, origin: Any) -> Node:
+        """A vector, as an operand of an image."""
+        return self._appended(_channels_last(Node("other", tuple(uses), (), dtype, origin), (1, channels, 1, 1)))
+
+    def _seen_as(self, is_image: bool, node: Node) -> Node:
+        if node.op == "number" or bool(node.image) == is_image:
+            return node
+        if node not in self._twins:
+            twin = Node("other", (node,), node.image or (), node.dtype, node.origin)
+            self._twins[node] = self._appended(_channels_last(twin, node.shape) if is_image else twin)
+        return self._twins[node]
+
+    def _appended(self, node: Node) -> Node:
+        node.position = len(self)
         if not _is_usable(node):
             node.op = "other"
         for arg in dict.fromkeys(node.args):
@@ -97,6 +139,16 @@ class Nodes(list[Node]):
 
     def number(self, value: float, dtype: str) -> Node:
         return self.add("number", (), (), dtype, None, float(value))
+
+
+def _is_fixed(shape: Sequence[Hashable], rank: int) -> bool:
+    return len(shape) == rank and all(isinstance(extent, int) for extent in shape)
+
+
+def _channels_last(node: Node, shape: Sequence[Any]) -> Node:
+    batch, channels, *sides = node.image = (1,) * (4 - len(shape)) + tuple(shape)
+    node.shape = (batch, *sides, channels)
+    return node
 
 
 def _is_usable(node: Node) -> bool:

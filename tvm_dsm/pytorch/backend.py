@@ -69,7 +69,7 @@ def _obstacle(layer: Layer) -> str | None:
     if any(node.origin.meta["val"].device != device for node in layer.inputs):
         return "its operands are on several devices"
     if not all(is_dense(linear.args[1].origin) for linear in layer.linears):
-        return "its weights are strided, and would have to be copied"
+        return "its weights are strided, or a convolution's not channels_last, and would have to be copied"
     return None
 
 

@@ -46,9 +46,18 @@ def _in_pytorch(layer: Layer, arrays: Sequence[Any]) -> None:
     """The least that Inductor would launch: each product, and one pass for the activation of a chain."""
     x, known = arrays[0], dict[Node, Any](zip(layer.inputs[1:], arrays[1:], strict=True))
     for tail in layer.tails:
-        sums = [x @ (known[each.args[1]] if each.detail else known[each.args[1]].T) for each in tail.linears]
+        sums = [product_in_pytorch(each, x, known[each.args[1]]) for each in tail.linears]
         if tail.result not in layer.results:
             x = sums[0][:, : tail.result.cols] * sums[-1][:, -tail.result.cols :]
+
+
+def product_in_pytorch(linear: Node, x: Any, weights: Any) -> Any:
+    if not (window := linear.filter):
+        return x @ (weights if linear.detail else weights.T)
+    x, weights = x.reshape(-1, *window.image, x.shape[1]), weights.view(-1, *window.size, x.shape[1])
+    images = (each.permute(0, 3, 1, 2) for each in (x, weights))
+    y = torch.nn.functional.conv2d(*images, None, window.stride, window.padding, window.dilation)
+    return y.permute(0, 2, 3, 1).reshape(-1, linear.cols)
 
 
 def replayed_us(calls: Sequence[Callable[[], Any]]) -> float:

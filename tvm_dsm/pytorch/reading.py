@@ -41,6 +41,9 @@ class _Reader:
         if _parts(node) and all(op_name(user) == "getitem" for user in node.users):
             return
         shape, dtype = _described(node)
+        if dtype and op_name(node) == "convolution" and not node.kwargs and tuple(node.args[6::2]) == (False, 1):
+            self._known[node] = self._convolution(node, shape, dtype)
+            return
         op, args, detail = (dtype and self._understood(node, dtype)) or ("other", node.all_input_nodes, None)
         known = [self._known[arg] if isinstance(arg, fx.Node) else arg for arg in args]
         self._known[node] = self.nodes.add(op, known, shape, dtype, node, detail)
@@ -73,6 +76,16 @@ class _Reader:
         operands = [arg if isinstance(arg, fx.Node) else self.nodes.number(arg, "float32") for arg in args]
         return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else _OPS[name], operands, None
 
+    def _convolution(self, node: fx.Node, shape: tuple[Hashable, ...], dtype: str) -> Node:
+        x, weights, bias = list[Any](map(self._known.get, node.args[:3]))
+        stride, padding, dilation = (list(each) * 2 for each in node.args[3:6])  # one number may stand for both
+        product = self.nodes.convolution(x, weights, shape, dtype, None if bias else node, stride, dilation, padding)
+        if bias and product.image:
+            bias = self.nodes.per_channel([bias], bias.cols, bias.dtype, bias.origin)
+        return (
+            self.nodes.add("+" if product.image else "other", [product, bias], shape, dtype, node) if bias else product
+        )
+
     def _factors(self, x: fx.Node, weights: fx.Node) -> tuple[list[Node], bool]:
         """The matrix is taken as it is stored, and never copied."""
         is_turned = op_name(weights) == "t" or (op_name(weights) == "permute" and weights.args[1][0] in (1, -1))
@@ -81,7 +94,9 @@ class _Reader:
 
 
 def is_dense(node: fx.Node) -> bool:
-    return bool(node.meta["val"].is_contiguous())
+    """For a convolution's weights, with the channels last."""
+    value = node.meta["val"]
+    return bool((value.permute(0, 2, 3, 1) if value.ndim == 4 else value).is_contiguous())
 
 
 def _described(node: fx.Node) -> tuple[tuple[Hashable, ...], str]:

@@ -39,7 +39,7 @@ def replace_layers(module: fx.GraphModule, serve: Serve) -> None:
 
 
 def _replace(graph: fx.Graph, layer: Layer, operator: Any) -> None:
-    """Each result's node stays, as a reshape of the operator's output, so other layers can still refer to it."""
+    """Each result's node stays, as a view of the operator's output, so other layers can still refer to it."""
     with graph.inserting_before(layer.results[0].origin):
         whole = _call(graph, operator, *(_as_matrix(graph, node) for node in layer.inputs))
     for result, start in zip(layer.results, layer.starts, strict=True):
@@ -47,14 +47,20 @@ def _replace(graph: fx.Graph, layer: Layer, operator: Any) -> None:
         with graph.inserting_before(node):
             part = _call(graph, aten.slice.Tensor, whole, 1, start, start + result.cols) if layer.is_stacked else whole
             shape = _shape(graph, result)
-        node.target, node.args, node.kwargs = aten.reshape.default, (part, shape), {}
+            node.target, node.args, node.kwargs = aten.reshape.default, (part, shape), {}
+            if result.image:
+                node.target, node.args = aten.permute.default, (_call(graph, node.target, *node.args), [0, 3, 1, 2])
         node.meta["val"] = _value(node)
         node.meta.pop("eager_input_vals", None)
 
 
 def _as_matrix(graph: fx.Graph, node: Node) -> fx.Node:
     matrix = node.origin
-    if len(node.shape) != 2:
+    if node.image:
+        matrix = _call(
+            graph, aten.permute.default, _call(graph, aten.reshape.default, matrix, node.image), [0, 2, 3, 1]
+        )
+    if node.image or len(node.shape) != 2:
         matrix = _call(graph, aten.reshape.default, matrix, [-1, node.cols])
     return matrix
 

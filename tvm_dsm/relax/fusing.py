@@ -1,6 +1,8 @@
 """The pass that makes each linear layer, or chain of two, one TensorIR function."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -26,7 +28,14 @@ def fuse_chains(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
-    emitted = functools.cache(functools.partial(_emit, builder))
+    layers = find_layers(read_block(block))
+    images = {layer.results[0]: layer for layer in layers if layer.results[0].image}
+
+    def matrix(node: Node, rows: Any = None) -> relax.Expr:
+        """An image goes from one layer to the next with its channels last."""
+        return emitted(images[node]) if node in images else as_matrix(builder, node, rows)
+
+    emitted = functools.cache(functools.partial(_emit, builder, matrix))
 
     def value(layer: Layer, result: Node, start: int) -> relax.Expr:
         part = relax.op.strided_slice(emitted(layer), [1], [start], [start + result.cols])
@@ -34,16 +43,16 @@ def _plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacemen
 
     return {
         result.origin: functools.partial(value, layer, result, start)
-        for layer in find_layers(read_block(block))
+        for layer in layers
         for result, start in zip(layer.results, layer.starts, strict=True)
     }
 
 
-def _emit(builder: relax.BlockBuilder, layer: Layer) -> relax.Var:
+def _emit(builder: relax.BlockBuilder, matrix: Callable[..., relax.Expr], layer: Layer) -> relax.Var:
     func = function_of(layer).without_attr("global_symbol").with_attr({LAYER: str(layer), "op_pattern": _OPAQUE})
-    x = as_matrix(builder, layer.inputs[0])
-    rows = x.ty.shape.values[0]
-    args = [x, *(as_matrix(builder, node, rows) for node in layer.inputs[1:])]
+    x = matrix(layer.inputs[0])
+    rows = layer.results[0].rows or x.ty.shape.values[0]
+    args = [x, *(matrix(node, rows) for node in layer.inputs[1:])]
     out = relax.TensorType((rows, sum(result.cols for result in layer.results)), layer.results[0].dtype)
     name = "chain" if len(layer.tails) > len(layer.results) else "linear"
     return builder.emit(relax.call_tir(builder.add_func(func, name), args, out))

@@ -41,7 +41,7 @@ def UseSparseWeights(target: str | dict[str, Any] | Target, **options: Any) -> t
 
 def sparse_where_faster(mod: tvm.IRModule, target: Target, settings: Settings) -> tvm.IRModule:
     def plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
-        found = ((node, _as_sparse(node)) for node in read_block(block) if node.op == "linear")
+        found = ((node, _as_sparse(node)) for node in read_block(block) if node.op == "linear" and not node.filter)
         return {
             node.origin: functools.partial(_emit, builder, node, product)
             for node, product in found

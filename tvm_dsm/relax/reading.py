@@ -62,10 +62,15 @@ class _Reader:
         op, args, detail = "other", None, None
         if isinstance(binding, relax.VarBinding):
             self._values[var] = value
+            if node := self._convolution(var, value) or self._normalised(var, value):
+                self._known[var] = node
+                return
             op, args, detail = self._understood(value, dtype)
         if args is None:
             args = [self.node(each) for each in relax.analysis.free_vars(value)]
-            if self._last_axis_parts(value):  # its parts use the tensor, unless the tuple itself is used
+            if self._last_axis_parts(value) or _is_frozen_norm(
+                value
+            ):  # its parts use the tensor, unless the tuple itself is used
                 self._known[var] = Node("parts", tuple(args), shape, dtype)
                 return
         args = [part for arg in args for part in (arg.args if arg.op == "parts" else [arg])]
@@ -90,6 +95,35 @@ class _Reader:
             return "number", [], float(np.array(args[0].detail).astype(numpy_dtype(dtype)))
         return _OPS[name], args, None
 
+    def _convolution(self, var: relax.Var, value: relax.Expr) -> Node | None:
+        if op_name(value) != "nn.conv2d" or int((attrs := value.attrs).groups) != 1:
+            return None
+        layouts = (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)
+        if layouts not in (("NCHW", "OIHW", "NCHW"), ("NHWC", "OHWI", "NHWC")):
+            return None
+        (x, weights), steps = map(self.node, value.args), (attrs.strides, attrs.dilation, attrs.padding)
+        return self.nodes.convolution(x, weights, *_described(var.ty), var, *steps, nchw=layouts[0] == "NCHW")
+
+    def _normalised(self, var: relax.Var, value: relax.Expr) -> Node | None:
+        """A batch norm of an image, folded into a scale and a shift."""
+        norm: Any = self._values.get(value.tuple_value) if isinstance(value, relax.TupleGetItem) else None
+        if not _is_frozen_norm(norm):
+            return None
+        (x, *vectors), (shape, dtype) = map(self.node, norm.args), _described(var.ty)
+        if value.index:
+            return self.nodes.add("other", vectors, shape, dtype, var)
+        if not x.image:
+            return None
+        gamma, beta, mean, variance = (relax.op.astype(each, "float32") for each in norm.args[1:])
+        factor = relax.op.divide(
+            gamma, relax.op.sqrt(relax.op.add(variance, relax.const(norm.attrs.epsilon, "float32")))
+        )
+        scale, shift = (
+            self.nodes.per_channel(vectors, x.cols, "float32", each)
+            for each in (factor, relax.op.subtract(beta, relax.op.multiply(mean, factor)))
+        )
+        return self.nodes.add("+", [self.nodes.add("*", [x, scale], shape, dtype, None), shift], shape, dtype, var)
+
     def _linear(self, x: relax.Expr, weights: relax.Expr) -> tuple[str, list[Node], bool]:
         made: Any = self._values.get(weights)
         if op_name(made) == "permute_dims" and len(self.node(weights).shape) == 2:
@@ -106,6 +140,12 @@ class _Reader:
             return None
         starts = np.cumsum(np.array([0, *widths])).tolist()
         return starts if starts[-1] == self.node(value.args[0]).cols else None
+
+
+def _is_frozen_norm(value: relax.Expr) -> bool:
+    if op_name(value) != "nn.batch_norm":
+        return False
+    return int(value.attrs.axis) == 1 and not value.attrs.training and value.attrs.center and value.attrs.scale
 
 
 def _described(ty: tvm.ir.Type) -> tuple[tuple[Hashable, ...], str]:

@@ -57,10 +57,15 @@ class _Rewriter:
 
 def as_matrix(builder: relax.BlockBuilder, node: Node, rows: Any = None) -> relax.Expr:
     """The node's value with its leading axes flattened. `rows` is how to spell their product."""
+    if node.image:
+        turned = relax.op.permute_dims(relax.op.reshape(node.origin, node.image), [0, 2, 3, 1])
+        return builder.emit(relax.op.reshape(turned, (node.rows, node.cols)))
     extents = list(node.origin.ty.shape.values)
     rows = node.rows or (math.prod(extents[1:-1], start=extents[0]) if rows is None else rows)
     return node.origin if len(extents) == 2 else builder.emit(relax.op.reshape(node.origin, (rows, node.cols)))
 
 
 def shaped_like(matrix: relax.Expr, node: Node) -> relax.Expr:
+    if node.image:
+        return relax.op.permute_dims(relax.op.reshape(matrix, node.shape), [0, 3, 1, 2])
     return relax.op.reshape(matrix, node.origin.ty.shape)

@@ -1,0 +1,87 @@
+"""NCHW convolutions through Relax and torch.compile."""
+
+import pytest
+from programs import HOPPER
+from tvm import relax
+
+import tvm_dsm
+
+torch = pytest.importorskip("torch")
+from models import assert_close, image_model  # noqa: E402
+from test_relax import function_of, imported, layers, on  # noqa: E402
+from test_torch import rewritten_on_cpu  # noqa: E402
+
+from tvm_dsm.layers.nodes import Nodes  # noqa: E402
+from tvm_dsm.pytorch.racing import product_in_pytorch  # noqa: E402
+
+TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
+FOUND = {
+    "bottlenecks": [
+        *["chain from a 3x3 convolution"] * 2,
+        *["linear layer from a 1x1 convolution"] * 3,
+    ],
+    "odd": ["linear layer", "linear layer from a 1x1 convolution", "linear layer from a 3x2 convolution"],
+}
+
+
+def kinds(names):
+    return sorted(name.partition(",")[0] for name in names)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("kind", FOUND)
+@torch.no_grad()
+def test_through_relax(kind, target):
+    module, x = image_model(kind)
+    mod = imported(module, x, half=True)
+    assert kinds(layers(mod)) == FOUND[kind]
+    assert_close(tvm_dsm.tune(mod, target, max_trials=0).build()(on(target, x)).cpu(), module(x), 3e-3)
+
+
+def test_each_layer_of_a_bottleneck_gets_a_plan_that_compiles():
+    result = tvm_dsm.tune(imported(*image_model("bottlenecks"), half=True), HOPPER, max_trials=0)
+    assert [task.fallback_reason for task in result.tasks] == [None] * 5
+    assert result.build().params[0].shape == (2, 8, 6, 10)
+
+
+def test_channels_last_in_relax_with_padding_on_one_side():
+    def body(builder, x, w):
+        return relax.op.nn.conv2d(x, w, padding=(0, 1, 2, 0), data_layout="NHWC", kernel_layout="OHWI")
+
+    mod = function_of(body, x=((1, 5, 6, 4), "float16"), w=((7, 3, 3, 4), "float16"))
+    x, w = torch.randn(1, 4, 5, 6).half(), torch.randn(7, 4, 3, 3).half()
+    wanted = torch.conv2d(torch.nn.functional.pad(x.double(), (1, 0, 0, 2)), w.double())
+    assert kinds(layers(mod)) == ["linear layer from a 3x3 convolution"]
+    got = tvm_dsm.tune(mod, "llvm").build()(x.permute(0, 2, 3, 1), w.permute(0, 2, 3, 1))
+    assert_close(got.permute(0, 3, 1, 2), wanted, 1e-3)
+
+
+@pytest.mark.parametrize("kind", FOUND)
+@torch.no_grad()
+def test_through_the_backends_rewriting(kind):
+    (module, x), served = image_model(kind), []
+    wanted = module(x)
+    assert_close(rewritten_on_cpu(module.half(), served)(x.half()), wanted, 3e-3)
+    assert kinds(served) == FOUND[kind]
+
+
+def test_pytorchs_side_of_a_race_is_the_same_convolution():
+    x, w, nodes = torch.randn(2, 4, 7, 9), torch.randn(5, 4, 3, 2), Nodes()
+    wanted = torch.conv2d(x, w, None, (2, 1), (1, 0))
+    operands = (nodes.add("other", (), each.shape, "float16", None) for each in (x, w))
+    linear = nodes.convolution(*operands, wanted.shape, "float16", None, (2, 1), (1, 1), (1, 0))
+    got = product_in_pytorch(linear, x.permute(0, 2, 3, 1).reshape(-1, 4), w.permute(0, 2, 3, 1).reshape(5, -1))
+    assert_close(got, wanted.permute(0, 2, 3, 1).reshape(-1, 5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", FOUND)
+@torch.no_grad()
+def test_through_torch_compile(kind):
+    module, x = image_model(kind)
+    wanted, module = module(x), module.half().cuda().to(memory_format=torch.channels_last)
+    tvm_dsm.torch.report(clear=True)
+    assert_close(
+        torch.compile(module, backend="tvm_dsm", options={"max_trials": 2})(x.half().cuda()).cpu(), wanted, 3e-3
+    )
+    assert all(each.time_us for each in tvm_dsm.torch.report())
