@@ -10,16 +10,28 @@ static int large_clusters, most_shared;
 int cudaGetDevice(int* device) { return *device = 0; }
 int cudaSetDevice(int device) { return 0; }
 CUresult cuInit(unsigned flags) { return 0; }
-CUresult cuGetErrorName(CUresult status, const char** name) { *name = "CUDA_ERROR_INVALID_VALUE"; return 0; }
-CUresult cuDeviceGet(CUdevice* device, int index) { *device = index; return 0; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { *context = (CUcontext)8; return 0; }
+CUresult cuGetErrorName(CUresult status, const char** name) {
+  *name = "CUDA_ERROR_INVALID_VALUE";
+  return 0;
+}
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  *device = index;
+  return 0;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  *context = (CUcontext)8;
+  return 0;
+}
 CUresult cuCtxPushCurrent(CUcontext context) { return 0; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return 0; }
 CUresult cuStreamSynchronize(CUstream stream) { return 0; }
 CUresult cuModuleUnload(CUmodule module) { return 0; }
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) { return 1; }
 CUresult cuGetErrorString(CUresult status, const char** text) { return cuGetErrorName(status, text); }
-CUresult cuMemAlloc(CUdeviceptr* start, size_t bytes) { *start = ++allocated << 36; return 0; }
+CUresult cuMemAlloc(CUdeviceptr* start, size_t bytes) {
+  *start = ++allocated << 36;
+  return 0;
+}
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
   unsigned long long sum = 0;

@@ -74,7 +74,9 @@ def test_on_a_cpu_any_number_of_rows_works():
     for rows in (1, 70):
         arrays = variant(rows, 1).inputs()
         variant(rows, 1).check(kernel(*arrays), arrays)
-    assert kernel(*variant(0, 1).inputs()).shape == (0, 72)
+    x, *rest = variant(0, 1).inputs()
+    aligned = np.ndarray(x.shape, x.dtype, kernel(*arrays), strides=(0, 0))
+    assert kernel(x, *rest).shape == kernel(aligned, *rest).shape == (0, 72)
 
 
 @pytest.mark.gpu

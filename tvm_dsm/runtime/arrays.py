@@ -79,6 +79,7 @@ class _NumPy(Library):
     def layout(self, array: Any) -> Layout:
         flags, dtype = array.flags, array.dtype
         direct = flags.c_contiguous and flags.writeable and dtype.kind in "biuf" and dtype.isnative
+        direct = direct and array.size > 0  # an empty one may have any strides, which TVM refuses
         address = array.__array_interface__["data"][0]
         return Layout(array.shape, dtype.name, "cpu", address, array.strides, dtype.itemsize, direct, flags.writeable)
 

@@ -20,22 +20,25 @@ static int fail(const char* kind, const char* format, ...) {
 }
 
 // The driver is opened at the first call, so that the library links and loads without it.
-#define EACH_DRIVER_FUNCTION(X)                                                                                  \
-  X(cuInit) X(cuGetErrorName) X(cuDeviceGet) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
-  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuMemAlloc) X(cuMemcpyHtoD)                \
-  X(cuStreamSynchronize) X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx)
+#define EACH_DRIVER_FUNCTION(X)                                                                       \
+  X(cuInit)                                                                                           \
+  X(cuGetErrorName) X(cuDeviceGet) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
+      X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuMemAlloc) X(cuMemcpyHtoD)  \
+          X(cuStreamSynchronize) X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx)
 #define TEXT(name) #name
 #define DECLARE(name) __typeof__(name)* name;
 #define FIND(name) found = found && (driver.name = dlsym(library, TEXT(name)));
-#define CHECKED(name, ...)                                                        \
-  do {                                                                            \
-    CUresult status = driver.name(__VA_ARGS__);                                   \
-    const char* reason = "an unknown error";                                      \
-    if (status) driver.cuGetErrorName(status, &reason);                           \
+#define CHECKED(name, ...)                                                                                     \
+  do {                                                                                                         \
+    CUresult status = driver.name(__VA_ARGS__);                                                                \
+    const char* reason = "an unknown error";                                                                   \
+    if (status) driver.cuGetErrorName(status, &reason);                                                        \
     if (status) return fail("RuntimeError", #name " reports %s. The kernel is for " ARCHITECTURE ".", reason); \
   } while (0)
 
-static struct { EACH_DRIVER_FUNCTION(DECLARE) } driver;
+static struct {
+  EACH_DRIVER_FUNCTION(DECLARE)
+} driver;
 
 typedef struct {
   pthread_mutex_t turn;
@@ -126,7 +129,11 @@ static int encode_tensor_map(const TVMFFIAny* args) {
 // The kernel's parameters, and then its launch's sizes.
 static int launch(const Kernel* kernel, const TVMFFIAny* args) {
   int count = strlen(kernel->params), index = kernel - kernels;
-  union { int32_t narrow; float single; int64_t wide; } values[count + 1];
+  union {
+    int32_t narrow;
+    float single;
+    int64_t wide;
+  } values[count + 1];
   void* params[count + 1];
   for (int i = 0; i < count; i++) {
     params[i] = kernel->params[i] == 'm' ? args[i].v_ptr : &values[i];
@@ -157,8 +164,9 @@ static int launch(const Kernel* kernel, const TVMFFIAny* args) {
     attributes[used++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                              .value.programmaticStreamSerializationAllowed = 1};
   }
-  CUlaunchConfig config = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[9],
-                           TVMFFIEnvGetStream(kDLCUDA, current), attributes, used};
+  CUlaunchConfig config = {sizes[0],   sizes[1], sizes[2], sizes[3],
+                           sizes[4],   sizes[5], sizes[9], TVMFFIEnvGetStream(kDLCUDA, current),
+                           attributes, used};
   CHECKED(cuLaunchKernelEx, &config, function, params, NULL);
   return 0;
 }

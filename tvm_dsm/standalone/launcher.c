@@ -91,7 +91,8 @@ static int bind(Call* call, const TVMFFIAny* args) {
     const DLTensor* array = array_of(&args[i]);
     call->args[CONSTANTS + i] = args[i];
     if (param->rank < 0) continue;
-    if (!matches(param, array, call->extents)) return fail("ValueError", "%s must be %s.", param->name, param->expected);
+    if (!matches(param, array, call->extents))
+      return fail("ValueError", "%s must be %s.", param->name, param->expected);
     if (call->device < 0) call->device = array->device.device_id;
     if (!is_plain(array, call->device)) {
       return fail("ValueError", "%s must be contiguous, aligned to %d bytes, and on one GPU with the other arrays.",
@@ -107,9 +108,11 @@ static int bind(Call* call, const TVMFFIAny* args) {
   for (int i = 0; i < SCRATCH; i++) {
     const Param* param = &params[PARAMS + i];
     int64_t* shape = call->scratch_shapes[i];
-    for (int j = 0; j < param->rank; j++) shape[j] = param->shape[j] < 0 ? call->extents[-param->shape[j]] : param->shape[j];
+    for (int j = 0; j < param->rank; j++)
+      shape[j] = param->shape[j] < 0 ? call->extents[-param->shape[j]] : param->shape[j];
     pass(call, CONSTANTS + PARAMS + i, call->workspace_bytes, param->rank, shape, param->dtype);
-    call->workspace_bytes += (bytes_of(&call->arrays[CONSTANTS + PARAMS + i]) / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+    call->workspace_bytes +=
+        (bytes_of(&call->arrays[CONSTANTS + PARAMS + i]) / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
   }
   return 0;
 }
@@ -120,7 +123,8 @@ static int use_workspace(Call* call, const DLTensor* workspace) {
                 (long long)call->workspace_bytes);
   }
   for (int i = 0; i < PARAMS; i++) {
-    if (overlap(workspace, &call->arrays[CONSTANTS + i])) return fail("ValueError", "The workspace overlaps %s.", params[i].name);
+    if (overlap(workspace, &call->arrays[CONSTANTS + i]))
+      return fail("ValueError", "The workspace overlaps %s.", params[i].name);
   }
   for (int i = CONSTANTS + PARAMS; i < ARGUMENTS; i++) {
     call->arrays[i].data = (void*)(start_of(&call->arrays[i]) + start_of(workspace));
