@@ -13,3 +13,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_DSM_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """Dynamo remembers earlier models: it would make their shapes dynamic, and at last stop compiling."""
+    import torch
+
+    from tvm_dsm.torch import report
+
+    torch.compiler.reset()
+    report(clear=True)

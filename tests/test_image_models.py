@@ -15,6 +15,7 @@ from tvm_dsm.layers.nodes import Nodes  # noqa: E402
 from tvm_dsm.pytorch.racing import product_in_pytorch  # noqa: E402
 
 TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 FOUND = {
     "bottlenecks": [
         *["chain from a 3x3 convolution"] * 2,
@@ -65,6 +66,28 @@ def test_through_the_backends_rewriting(kind):
     assert kinds(served) == FOUND[kind]
 
 
+class Strided(torch.nn.Module):
+    """With dynamic shapes, the width after its stride is an expression that Dynamo only guards to be 5."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(5, 5), torch.nn.Linear(10, 5)
+
+    def forward(self, x, y):
+        halved = x[:, ::2].relu()
+        return self.first(halved), self.second(y) * halved.sum(0)
+
+
+@torch.no_grad()
+def test_a_width_that_is_an_expression_stays_with_pytorch():
+    module, served, x, y = Strided(), [], torch.randn(3, 9), torch.randn(4, 10)
+    for got, wanted in zip(
+        rewritten_on_cpu(module, served, whole=False, dynamic=True)(x, y), module(x, y), strict=True
+    ):
+        assert_close(got, wanted)
+    assert served == ["linear layer, any rows of 10 -> 5, float32"]
+
+
 def test_pytorchs_side_of_a_race_is_the_same_convolution():
     x, w, nodes = torch.randn(2, 4, 7, 9), torch.randn(5, 4, 3, 2), Nodes()
     wanted = torch.conv2d(x, w, None, (2, 1), (1, 0))
@@ -80,7 +103,6 @@ def test_pytorchs_side_of_a_race_is_the_same_convolution():
 def test_through_torch_compile(kind):
     module, x = image_model(kind)
     wanted, module = module(x), module.half().cuda().to(memory_format=torch.channels_last)
-    tvm_dsm.torch.report(clear=True)
     assert_close(
         torch.compile(module, backend="tvm_dsm", options={"max_trials": 2})(x.half().cuda()).cpu(), wanted, 3e-3
     )

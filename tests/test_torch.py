@@ -24,15 +24,10 @@ from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
 from tvm_dsm.torch import custom_op, report  # noqa: E402
 
 TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    report(clear=True)
-
-
-def rewritten_on_cpu(module, served, **options):
+def rewritten_on_cpu(module, served, whole=True, **options):
     """The backend's own rewriting, with CPU kernels for the layers and no code generation for the rest."""
 
     def serve(func, layers):
@@ -41,7 +36,7 @@ def rewritten_on_cpu(module, served, **options):
 
     def inner(graph, examples, **_):
         replace_layers(graph, serve)
-        assert not any("mm" in str(node.target).replace("bmm", "") for node in graph.graph.nodes)
+        assert whole != any("mm" in str(node.target).replace("bmm", "") for node in graph.graph.nodes)
         torch._inductor.fx_passes.post_grad.view_to_reshape(graph)
         return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
 

@@ -159,7 +159,7 @@ def _can_join(node: Node, inner: list[Node], residuals: bool) -> bool:
     def fits(arg: Node) -> bool:
         if arg in inner:
             return leading(arg) == leading(node) and arg.cols == node.cols
-        is_stored = arg.origin is not None or arg.op == "number"
+        is_stored = (arg.origin is not None or arg.op == "number") and isinstance(arg.cols, int)
         return is_stored and (arg.rows == 1 or (residuals and leading(arg) == leading(node)))
 
     return node.op in ELEMENTWISE and all(map(fits, node.args))

@@ -163,5 +163,5 @@ def _is_usable(node: Node) -> bool:
     if node.op == "linear":
         x, weights = node.args
         is_matrix = len(weights.shape) == 2 and all(isinstance(n, int) and n > 0 for n in weights.shape)
-        return is_matrix and x.dtype == weights.dtype and len(x.shape) == len(node.shape)
+        return is_matrix and isinstance(x.cols, int) and x.dtype == weights.dtype and len(x.shape) == len(node.shape)
     return node.op != "view" or (node.cols == node.args[0].cols and node.dtype == node.args[0].dtype)
