@@ -16,7 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 
 import tvm_dsm
 from tvm_dsm.errors import TuningError
-from tvm_dsm.folders import cache_folder
+from tvm_dsm.folders import cache_folder, trim
 from tvm_dsm.measure.bench import Bench
 from tvm_dsm.measure.difference import GpuDifference
 from tvm_dsm.measure.problem import AnyFunction, Expected
@@ -125,3 +125,12 @@ def test_one_built_candidate_serves_every_matrix(tmp_path):
         mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(size), x=(size,))
         assert tvm_dsm.tune(mod, "llvm", space={"format": "csr", "threads": 1, "sort": 0}).measured
     assert len(os.listdir(cache_folder() / "candidates")) == 1
+
+
+def test_a_full_cache_keeps_its_newer_half(tmp_path, monkeypatch):
+    monkeypatch.setattr("tvm_dsm.folders.MAX_CACHED", 3)
+    for age, name in enumerate("abcd"):
+        (tmp_path / name).mkdir() if age % 2 else (tmp_path / name).touch()
+        os.utime(tmp_path / name, (0, 100 - age))
+        trim(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["a", "b"]

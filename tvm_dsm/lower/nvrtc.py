@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BuildError
-from ..folders import cache_folder
+from ..folders import cache_folder, trim
 
 _PRELUDE = """
 struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
@@ -41,6 +41,8 @@ def compile_cubin(source: str, architecture: str) -> bytes:
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
             partial.write(cubin)
         os.replace(partial.name, path)
+        if key.startswith("0"):  # one in 16, since listing a full folder is slow
+            trim(path.parent)
     except OSError:
         pass  # a read-only or full cache costs only time
     return cubin

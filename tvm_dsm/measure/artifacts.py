@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,22 +11,19 @@ from pathlib import Path
 import tvm
 from tvm.target import Target
 
-from ..folders import cache_folder
+from ..folders import cache_folder, trim
 from ..lower import binary
 from ..lower.host import Program
 
-MAX_ARTIFACTS = 20_000
 _GENERATORS = ("dataflow", "lower", "measure", "overlap", "remote", "runtime", "sparse")
 
 
 def artifact_folder(fallback: Path) -> Path:
-    """Past the limit, the older half goes. `fallback` serves when the cache cannot be written."""
+    """`fallback` serves when the cache cannot be written."""
     folder = cache_folder().absolute() / "candidates"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if len(names := os.listdir(folder)) > MAX_ARTIFACTS:
-            for path in sorted((folder / name for name in names), key=os.path.getmtime)[: len(names) // 2]:
-                shutil.rmtree(path, ignore_errors=True)
+        trim(folder)
     except OSError:
         return fallback
     return folder if os.access(folder, os.W_OK) else fallback
