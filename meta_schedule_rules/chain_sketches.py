@@ -58,12 +58,14 @@ def tile_gemm(sch: Schedule, blocks: Blocks, knobs: Knobs) -> None:
     """A kernel of its own. A cluster shares operand tiles along rows and columns, and splits the sum."""
     m, n = sch.get_loops(blocks.result)
     m_grid, m_cluster, m_tile = sch.split(m, [None, knobs["cluster_rows"], knobs["rows"]])
-    n_grid, n_cluster, n_tile = sch.split(n, [None, knobs["cluster_cols"], knobs["cols"]])
-    sch.reorder(m_grid, n_grid, m_cluster, n_cluster, m_tile, n_tile)
+    turns = [knobs["turns"]] if "turns" in knobs else []
+    n_grid, n_cluster, *n_turn, n_tile = sch.split(n, [None, knobs["cluster_cols"], *turns, knobs["cols"]])
+    outer = [m_grid, n_grid, m_cluster, n_cluster, *n_turn]
+    sch.reorder(*outer, m_tile, n_tile)
     sch.bind(m_grid, "blockIdx.x")
     sch.bind(n_grid, "blockIdx.y")
     sums = [
-        _tile_product(sch, product, n_cluster, [knobs["splits"], knobs["reducers"]], knobs["cols"], knobs)
+        _tile_product(sch, product, outer[-1], [knobs["splits"], knobs["reducers"]], knobs["cols"], knobs)
         for product in blocks.products
     ]
     for loop in (m_cluster, n_cluster):

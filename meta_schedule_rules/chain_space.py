@@ -28,6 +28,7 @@ from .pins import as_options, narrowed, upto
 
 _SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
 _PREFETCH = (0, 2, 4, 8, 16, 32)
+_TURNS = tuple(range(1, 33))
 _STARTS, _FUSED_DRAWS = 60, 250
 _PER_CUT = 4
 _PAIRS_OF_BEST = 4
@@ -43,18 +44,21 @@ class ChainSpace:
         self.chain, self.size = chain, chain.size
         self._parts = ("up.", "down.") if len(self.size) == 2 else ("",)
         shared = {"atomic": (0,) if deterministic else (0, 1), "shared_kb": _SHARED_KB, "prefetch": _PREFETCH}
+        pins = dict(pins or {})
         sketches: dict[str, dict[str, tuple[int, ...]]] = {"global": {}}
         for part, size in zip(self._parts, self.size, strict=True):
             knobs = _gemm_knobs(size) | shared | {"release": (1, 2) if part == "up." else (0, 1, 2)}
+            # With no trials nothing checks a plan, so one that has never run on a GPU is offered only on request.
+            if any(each + "turns" in pins for each in ("", *self._parts)):
+                knobs["turns"] = _TURNS if {"turns", part + "turns"} & set(pins) else (1,)
             sketches["global"] |= {part + name: options for name, options in knobs.items()}
         for level in ("register", "shared", "dsm") if chain.can_fuse else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = _fused_knobs(self.size[0], self.size[1], level) | shared | {"release": (0, 1, 2)}
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
-        pins = dict(pins or {})
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(H100.max_cluster + 1)
         self._clusters = [size for size in range(1, H100.max_cluster + 1) if size in allowed]
-        self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "placement", also=["cluster"])
+        self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "placement", also=["cluster", "turns"])
 
     def plan(self, choice: Choice) -> Plan:
         plan = self._unchecked(choice)
@@ -92,6 +96,8 @@ class ChainSpace:
             if isinstance(kernel, FusedPlan):
                 counts += [kernel.hidden, kernel.shufflers, kernel.exchangers, kernel.col_steps, kernel.strip]
                 flags += [kernel.placement == "register"]
+            else:
+                counts += [kernel.turns]
             found[part] = np.array([*map(math.log2, counts), *flags], float)
         return found
 
@@ -206,7 +212,8 @@ def _common(v: Mapping[str, int]) -> dict[str, Any]:
 
 
 def _gemm_plan(v: Mapping[str, int]) -> GemmPlan:
-    return GemmPlan(**_common(v), cluster_cols=v["cluster_cols"], multicast_input=v["cluster_cols"] > 1)
+    across = v["cluster_cols"]
+    return GemmPlan(**_common(v), cluster_cols=across, multicast_input=across > 1, turns=v.get("turns", 1))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -23,6 +23,9 @@ def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iter
         covering = {_covering(knobs["cols"], width) for width in widths}
         for cols in sorted(covering | {_covering(knobs["cols"], 128 // size.branches)} if room == 0 else covering):
             yield from _budgets(knobs, v | {"cols": cols})
+            if "turns" in knobs:
+                turns = _covering(knobs["turns"], ceil_div(size.cols, max(1, room) * v["cluster_cols"] * cols))
+                yield from _budgets(knobs, v | {"cols": cols, "turns": turns}) if turns != v["turns"] else ()
 
 
 def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Collection[int]) -> Iterator[Values]:

@@ -12,7 +12,7 @@ from tvm_dsm.schedule.nest import private_copy
 from tvm_dsm.search.space import Choice, apply
 
 
-def sample(seed, largest=700):
+def sample(seed, largest=700, **pins):
     """A program, a plan, and the schedule of that plan."""
     rng = random.Random(seed)
 
@@ -32,13 +32,13 @@ def sample(seed, largest=700):
         residual=rng.random() < 0.3,
         out_dtype="float32" if rng.random() < 0.1 else None,
     )
-    return program, *random_plan(program.mod, rng)
+    return program, *random_plan(program.mod, rng, **pins)
 
 
-def random_plan(mod, seed):
+def random_plan(mod, seed, **pins):
     """A legal plan and its schedule. `seed` may be a generator."""
     rng = seed if isinstance(seed, random.Random) else random.Random(seed)
-    space = ChainSpace(read_chain(mod["main"]), deterministic=False)
+    space = ChainSpace(read_chain(mod["main"]), pins, deterministic=False)
     while True:
         sketch = rng.choice([*space.sketches, "global"])
         for _ in range(200):

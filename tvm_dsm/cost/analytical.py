@@ -197,7 +197,7 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
         boxes=ring.steps * _boxes(size, plan.cols, plan.depth, 1 / plan.cluster_cols),
         exchanges=plan.reducers > 1,
         exchange_bytes=4 * plan.rows * cols * (plan.reducers - 1) // plan.reducers,
-        store_bytes=_store_bytes(size, plan),
+        store_bytes=plan.turns * _store_bytes(size, plan),
         partial_bytes=4 * size.branches * size.rows * size.cols * plan.splits,
     )
 

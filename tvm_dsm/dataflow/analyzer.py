@@ -73,7 +73,7 @@ class _Axis:
 def _gemm(chain: Chain, index: int) -> GemmPlan:
     rows, cols, depth = _axes(chain, index)
     rows.allow(_GRID, _CLUSTER)
-    cols.allow(_GRID, _CLUSTER)
+    cols.allow(_GRID, _CLUSTER, _SERIAL)
     depth.allow(_SERIAL, marks.REDUCE_SCATTER, marks.INTER_CLUSTER)
     return GemmPlan(
         rows.tile,
@@ -87,6 +87,7 @@ def _gemm(chain: Chain, index: int) -> GemmPlan:
         multicast_weights=rows.flag(marks.MULTICAST),
         multicast_input=cols.flag(marks.MULTICAST),
         pipeline=_pipeline(chain.stages[index]),
+        turns=cols.count(_SERIAL),
     )
 
 

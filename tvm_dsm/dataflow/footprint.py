@@ -63,11 +63,13 @@ def footprints(size: ChainSize, plan: Plan) -> tuple[Footprint, ...]:
 @functools.lru_cache(maxsize=1 << 14)
 def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
     _check_tile(plan, plan.cols, size.col_unit, size.branches)
-    if size.seam % plan.cols:
-        raise ScheduleError(f"A tile of {plan.cols} columns would span two weights. Split by a divisor of {size.seam}.")
-    steps = ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
+    if size.seam % (cols := plan.turns * plan.cols):
+        raise ScheduleError(f"A CTA's {cols} columns would span two weights. Split by a divisor of {size.seam}.")
+    if plan.turns > 1 and plan.reducers * plan.splits > 1:
+        raise ScheduleError("CTAs that split a sum make one tile each. Bind the serial column loop to blockIdx.")
+    steps = plan.turns * ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
     stage = tile_bytes(plan.rows, plan.depth) + tile_bytes(size.branches * plan.cols, plan.depth)
-    return _fit(plan, size, plan.cols, [(steps, stage)], 0, size.branches * plan.cols // 2)
+    return _fit(plan, size, cols, [(steps, stage)], 0, size.branches * plan.cols // 2)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -38,13 +38,16 @@ class GemmPlan:
     multicast_weights: bool = False
     multicast_input: bool = False
     pipeline: Pipeline = Pipeline()
+    turns: int = 1
+    """Neighbouring tiles that a CTA makes. It loads each during the epilogue of the one before."""
 
     @property
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_cols * self.reducers
 
     def __str__(self) -> str:
-        return ", ".join([f"{self.rows}x{self.cols}x{self.depth} tiles", *_sharing(self)])
+        turns = [f"{self.turns} turns"] * (self.turns > 1)
+        return ", ".join([f"{self.rows}x{self.cols}x{self.depth} tiles", *turns, *_sharing(self)])
 
 
 @dataclass(frozen=True)

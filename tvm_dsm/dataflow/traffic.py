@@ -63,7 +63,7 @@ def unfused_traffic(size: ChainSize) -> Traffic:
 
 def gemm_traffic(size: GemmSize, plan: GemmPlan, footprint: Footprint) -> Traffic:
     """The kernel's traffic on the chip."""
-    inputs = 2 * size.rows * size.depth * footprint.col_clusters * plan.cluster_cols
+    inputs = 2 * size.rows * size.depth * footprint.col_clusters * plan.cluster_cols * plan.turns
     weights = size.weight_bytes * footprint.row_clusters * plan.cluster_rows
     loads = inputs // (plan.cluster_cols if plan.multicast_input else 1)
     loads += weights // (plan.cluster_rows if plan.multicast_weights else 1)

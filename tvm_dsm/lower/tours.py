@@ -32,20 +32,20 @@ class Stop:
 
 
 class Tour:
-    """One tile for each CTA. A subclass gives each several, and may tie them to signals."""
+    """Each CTA takes neighbouring tiles along the columns. A subclass has its own order, and may wait for signals."""
 
-    turns = 1
     waits = False
     """Whether `before_loads` does anything."""
 
     def __init__(self, x: Matrix, plan: GemmPlan | FusedPlan, size: Footprint) -> None:
-        self.plan = plan
+        self.plan, self.turns = plan, plan.turns if isinstance(plan, GemmPlan) else 1
         # Rows go fastest, so that the CTAs which read the same weights run at the same time.
         rows = tiles_of(x.live_rows, plan.rows * plan.cluster_rows)
         self.grid = {"col": size.col_clusters, "split": plan.splits, "row": rows}
 
     def stop(self, cta: Cta, turn: Expr) -> Stop:
-        return Stop(tile_index(cta, "row") * self.plan.rows, tile_index(cta, "col") * self.plan.cols)
+        across = tile_index(cta, "col") * self.turns + turn
+        return Stop(tile_index(cta, "row") * self.plan.rows, across * self.plan.cols)
 
     def before_loads(self, cta: Cta, turn: Expr) -> None:
         """Runs in the producer's one thread."""

@@ -8,7 +8,7 @@ from ..dataflow.chain import read_chain
 from ..dataflow.expressions import cast
 from ..dataflow.footprint import Footprint, gemm_footprint
 from ..dataflow.plan import GemmPlan
-from ..dataflow.sizes import Matrix, Window, ceil_div, round_up
+from ..dataflow.sizes import Matrix, Window, ceil_div
 from ..lower.cta import Cta
 from ..lower.emit import all_of
 from ..lower.gemm import gemm_kernel
@@ -60,8 +60,7 @@ class Product:
         return ceil_div(self.tiles, self.clusters)
 
     def footprint(self) -> Footprint:
-        size = self.order.operation.size
-        return gemm_footprint(replace(size, depth=round_up(size.depth, self.gemm.depth) * self.turns), self.gemm)
+        return gemm_footprint(self.order.operation.size, replace(self.gemm, turns=self.turns))
 
     def lower(self) -> Program:
         operation = self.order.operation
