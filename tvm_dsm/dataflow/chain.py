@@ -156,15 +156,15 @@ class _Reader:
                 raise PatternError(f"only some columns of {product.name} are used")
         sums = tuple(found.values())
         self._check_elementwise(epilogue, sums)
-        inputs, weights, dtypes = zip(*(self._product(*key, cols) for key in found), strict=True)
-        if (
-            not tvm_ffi.structural_equal(*map(self.graph.expand, (inputs[0], inputs[-1])))
-            or weights[0].cols != weights[-1].cols
-        ):
+        factors, inputs, weights = zip(*(self._product(*key, cols) for key in found), strict=True)
+        if not tvm_ffi.structural_equal(inputs[0], inputs[-1]) or weights[0].cols != weights[-1].cols:
             raise PatternError("its two products have different inputs")
-        before, x = self._input(inputs[0], weights[0].cols)
+        before, x = self._input(factors[0], inputs[0], weights[0].cols)
         products = tuple(dict.fromkeys(product for product, _, _ in found))
-        return (*before, Stage(x, weights, self.rows, dtypes[0], epilogue, sums, self.row, self.col, products))
+        return (
+            *before,
+            Stage(x, weights, self.rows, dtype_of(inputs[0]), epilogue, sums, self.row, self.col, products),
+        )
 
     def _check_elementwise(self, epilogue: Expr, sums: tuple[Expr, ...]) -> None:
         values = {var: np.ones(1) for var in (*sums, *self.graph.params)}
@@ -181,8 +181,8 @@ class _Reader:
                 return first, step
         raise PatternError(f"the result of {product.name} is not used row by row")
 
-    def _product(self, nest: Nest, first: int, step: int, cols: int) -> tuple[Expr, Weights, str]:
-        """The input of a product as an unexpanded expression of `row` and `term`, its weights, and their type."""
+    def _product(self, nest: Nest, first: int, step: int, cols: int) -> tuple[Expr, Expr, Weights]:
+        """The input of a product as an expression of `row` and `term`, as written and expanded, and its weights."""
         store = nest.block.body
         if not len(store.buffer.shape):
             raise PatternError(f"block {nest.name} is not a matrix product")
@@ -203,7 +203,8 @@ class _Reader:
         parts = tuple(part for part in found if part)
         if len(parts) < len(found) or (cols > 1 and uses(a, self.col)):
             raise PatternError(f"block {nest.name} does not multiply every row by one stored matrix")
-        return substitute(factors[0], [(self.col, 0)]), Stack(parts) if parts[1:] else parts[0], dtype_of(a)
+        factor, x = (substitute(each, [(self.col, 0)]) for each in (factors[0], a))
+        return factor, x, Stack(parts) if parts[1:] else parts[0]
 
     def _concatenated(self, weights: Expr, cols: range, depth: int) -> list[Matrix | None]:
         """The matrices that give these columns of the result, in order."""
@@ -220,8 +221,7 @@ class _Reader:
         runs = itertools.pairwise(cuts)
         return [part for a, b in runs for part in self._concatenated(branches[not holds[a]], cols[a:b], depth)]
 
-    def _input(self, factor: Expr, depth: int) -> tuple[tuple[Stage, ...], Matrix | Patches | None]:
-        x = _unwidened(self.graph.expand(factor))
+    def _input(self, factor: Expr, x: Expr, depth: int) -> tuple[tuple[Stage, ...], Matrix | Patches | None]:
         is_chained = any(load.source in self.graph.writers for load in find(x, tvm.ir.TensorLoad))
         try:
             if is_chained:
