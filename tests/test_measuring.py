@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import programs
+import psutil
 import pytest
 import scipy.sparse
 import tvm
@@ -17,6 +18,7 @@ from tvm.s_tir import meta_schedule as ms
 import tvm_dsm
 from tvm_dsm.errors import TuningError
 from tvm_dsm.folders import cache_folder, trim
+from tvm_dsm.measure import forker
 from tvm_dsm.measure.bench import Bench
 from tvm_dsm.measure.difference import GpuDifference
 from tvm_dsm.measure.problem import AnyFunction, Expected
@@ -125,6 +127,18 @@ def test_one_built_candidate_serves_every_matrix(tmp_path):
         mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(size), x=(size,))
         assert tvm_dsm.tune(mod, "llvm", space={"format": "csr", "threads": 1, "sort": 0}).measured
     assert len(os.listdir(cache_folder() / "candidates")) == 1
+
+
+def test_an_error_in_a_run_leaves_no_process_behind():
+    forker.stop()
+    of_other_tests = set(psutil.Process().children(recursive=True))
+    with pytest.raises(KeyboardInterrupt), tvm_dsm.measuring(programs.chain(8, 8, 8).mod, "llvm") as (builder, _):
+        assert builder.workers.submit(divmod, 7, 2, timeout=60).result() == (3, 1)
+        started = set(psutil.Process().children(recursive=True)) - of_other_tests
+        raise KeyboardInterrupt
+    alive = psutil.wait_procs(started, timeout=3)[1]
+    assert started
+    assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_a_full_cache_keeps_its_newer_half(tmp_path, monkeypatch):
