@@ -25,7 +25,8 @@ def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iter
             yield from _budgets(knobs, v | {"cols": cols})
             if "turns" in knobs:
                 turns = _covering(knobs["turns"], ceil_div(size.cols, max(1, room) * v["cluster_cols"] * cols))
-                yield from _budgets(knobs, v | {"cols": cols, "turns": turns}) if turns != v["turns"] else ()
+                if turns != v["turns"]:
+                    yield from _budgets(knobs, v | {"cols": cols, "turns": turns})
 
 
 def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Collection[int]) -> Iterator[Values]:

@@ -96,6 +96,7 @@ class FusedPlan:
     multicast_weights: bool = False
     multicast_input: bool = False
     pipeline: Pipeline = Pipeline()
+    turns = 1
 
     @property
     def cluster_cols(self) -> int:

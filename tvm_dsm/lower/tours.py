@@ -38,7 +38,7 @@ class Tour:
     """Whether `before_loads` does anything."""
 
     def __init__(self, x: Matrix, plan: GemmPlan | FusedPlan, size: Footprint) -> None:
-        self.plan, self.turns = plan, plan.turns if isinstance(plan, GemmPlan) else 1
+        self.plan, self.turns = plan, plan.turns
         # Rows go fastest, so that the CTAs which read the same weights run at the same time.
         rows = tiles_of(x.live_rows, plan.rows * plan.cluster_rows)
         self.grid = {"col": size.col_clusters, "split": plan.splits, "row": rows}

@@ -68,9 +68,8 @@ class _Reader:
             op, args, detail = self._understood(value, dtype)
         if args is None:
             args = [self.node(each) for each in relax.analysis.free_vars(value)]
-            if self._last_axis_parts(value) or _is_frozen_norm(
-                value
-            ):  # its parts use the tensor, unless the tuple itself is used
+            # Its parts use the tensor, unless the tuple itself is used.
+            if self._last_axis_parts(value) or _is_frozen_norm(value):
                 self._known[var] = Node("parts", tuple(args), shape, dtype)
                 return
         args = [part for arg in args for part in (arg.args if arg.op == "parts" else [arg])]
