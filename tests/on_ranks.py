@@ -20,7 +20,7 @@ from tvm_dsm.errors import ArgumentError, OptionError, RankError
 WAYS = [
     {"engine": engine, "pull": pull, "interleaved": interleaved}
     for engine, pull, interleaved in itertools.product(("sm", "copy"), (0, 1), (0, 1))
-]
+] + [{"taper": 1, "pull": pull, "tile": 16} for pull in (0, 1)]
 
 
 def values(ranks, seed, *shape, scale=1.0):
@@ -34,11 +34,11 @@ def assert_close(got, want):
 
 
 def every_way_of_a_block(ranks):
-    """Shards of 72 rows are no multiple of any tile."""
-    tokens, width, hidden = 72 * ranks.count, 40, 88
+    """Shards of 120 rows are no multiple of any tile."""
+    tokens, width, hidden = 120 * ranks.count, 40, 88
     for i, way in enumerate(WAYS if ranks.count > 2 else WAYS[::2]):
         gated, tile = i % 3 == 0, {"tile": 32}
-        op = overlap.ffn(ranks, tokens, width, hidden, activation="silu", gated=gated, max_trials=0, space=way | tile)
+        op = overlap.ffn(ranks, tokens, width, hidden, activation="silu", gated=gated, max_trials=0, space=tile | way)
         ranks.agree("the plan", (op.up.plan, op.down.plan))
         for seed in range(3):
             x, first = values(ranks, seed, tokens, width), values(ranks, 7, 2, ranks.count, hidden, width, scale=0.15)

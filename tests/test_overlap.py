@@ -88,6 +88,13 @@ def test_a_sender_and_a_receiver_agree_on_each_place_and_every_tile_has_one(seed
         assert all(order.place(*order.split(place)) == place for place in range(order.remote))
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_the_runs_cover_each_remote_tile_once_and_stay_within_a_shard(seed):
+    order = random_order(seed)
+    assert [first + i for first, length in order.runs for i in range(length)] == list(range(order.remote))
+    assert all(order.split(first)[0] == order.split(first + length - 1)[0] for first, length in order.runs)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_the_gpu_kernels_compile_with_system_scope_and_asynchronous_wgmma(seed):
     steps = steps_of(random_order(seed))

@@ -74,7 +74,7 @@ class Call:
             self._run("move")
             return
         stages = [functools.partial(self._run, "ready")] * ("ready" in self._steps)
-        self._workspace.staged([*stages, self._copy, functools.partial(self._run, "moved")], self._order.remote)
+        self._workspace.staged([*stages, self._copy, functools.partial(self._run, "moved")], self._order.runs)
 
     def multiply(self, x: torch.Tensor, weights: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         order, gathers = self._order, self._operation.gathers
@@ -87,10 +87,10 @@ class Call:
             owner = order.sender(self._rank, place) if gathers else order.receiver(self._rank, place)
             first, count = order.shards.rows(order.tile(owner, place))
             if place < order.remote:
-                self._run("arrived", place)
+                self._run("arrived", place, 1)
             self._product(x[first : first + count], *weights, y[first : first + count])
             if place < order.remote:
-                self._run("computed", place)
+                self._run("computed", place, 1)
 
     def _mix(self, routing: torch.Tensor, weights: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         choices, width = self._matrices["routing"][:, : routing.numel()], self._operation.out_width
@@ -106,10 +106,10 @@ class Call:
                 self._product(x[rows], *(each[first : first + width] for each in weights), self._results[rows])
         torch.index_select(self._results, 0, tables.rows, out=out.view(-1, width))
 
-    def _copy(self, place: int) -> None:
-        transfer = Transfer(self._order, self._rank, place)
-        (source, rows), (target, _) = map(self._order.shards.rows, transfer.tiles)
-        names = transfer.names
+    def _copy(self, place: int, length: int) -> None:
+        transfer, shards = Transfer(self._order, self._rank, place), self._order.shards
+        (source, _), (target, _) = map(shards.rows, transfer.tiles)
+        names, rows = transfer.names, sum(shards.rows(transfer.tiles[0] + length - 1)) - source
         rank_copy_data(
             self._workspace, (names[0], source, transfer.sender), (names[1], target, transfer.receiver), rows
         )

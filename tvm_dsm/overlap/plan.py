@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 
 from .. import workloads
+from ..dataflow.expressions import cast
 from ..dataflow.plan import GemmPlan
 from ..dataflow.sizes import GemmSize, ceil_div, round_up
 from ..schedule.nest import Expr
@@ -85,6 +86,8 @@ class Plan:
     """The CTAs that move tiles, and as many again that sort a mixture's tokens."""
     gemm: GemmPlan | None
     gemm_ctas: int
+    taper: int = 0
+    """With one, a copy takes a run of tiles, whose length doubles after each so many runs from the exposed end."""
 
     @property
     def block(self) -> int:
@@ -99,7 +102,8 @@ class Plan:
     def __str__(self) -> str:
         engine = "the copy engine" if self.by_copy_engine else f"{self.movers} SMs" if self.gemm else "a kernel"
         order = "the peers in turn" if self.interleaved else "shard by shard"
-        moves = f"tiles of {self.tile} rows, {'pulled' if self.pull else 'pushed'} by {engine}, {order}"
+        tiles = f"{'tapered runs of ' * bool(self.taper)}tiles of {self.tile} rows"
+        moves = f"{tiles}, {'pulled' if self.pull else 'pushed'} by {engine}, {order}"
         return f"{moves}; the product on {self.gemm_ctas} SMs: {self.gemm}" if self.gemm else moves
 
 
@@ -128,6 +132,23 @@ class Order:
     @property
     def count(self) -> int:
         return self.remote + self.per_shard
+
+    def run_length(self, band: Any) -> Any:
+        """Of the run that holds the product's n-th tile. A run starts at a multiple of its length, within a shard.
+
+        Nothing hides a gather's last copy or a scatter's first, so the runs are shortest there.
+        """
+        distance, length = self.count - 1 - band if self.operation.gathers else band, 1
+        for power in range((self.per_shard & -self.per_shard).bit_length() - 1 if self.plan.taper else 0):
+            is_far = distance >= self.plan.taper << power + 1
+            length = length + (cast("int32", is_far) if isinstance(is_far, tvm.ir.Expr) else is_far) * (1 << power)
+        return length
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int]]:
+        """The first place and the length of each copy."""
+        lengths = (self.run_length(place + self.per_shard * self.operation.gathers) for place in range(self.remote))
+        return [(place, length) for place, length in enumerate(lengths) if place % length == 0]
 
     def split(self, place: Any) -> tuple[Any, Any]:
         """How many ranks on the tile's receiver is from its sender, less one, and which tile of the shard it is."""

@@ -38,7 +38,7 @@ class Product:
 
     @property
     def blocks_per_band(self) -> int:
-        """A band is the rows of one signal. Within it rows go fastest, so that its weights are read once."""
+        """A band is the rows of one signal."""
         return 1 if self.order.operation.experts else self.order.plan.tile // self.order.plan.block
 
     @property
@@ -90,7 +90,7 @@ class _InBands(Tour):
         return Link(self.order.operation.layout, self.tables[0], Team(), cta)
 
     def band(self, cta: Cta, turn: Expr) -> Expr:
-        return self._tile(cta, turn) // self.product.per_band
+        return self._block_and_col(cta, turn)[0] // self.product.blocks_per_band
 
     def is_real(self, cta: Cta, turn: Expr) -> Expr | bool:
         """In the last turn some clusters repeat the last tile, and store nothing."""
@@ -101,16 +101,22 @@ class _InBands(Tour):
         raise NotImplementedError
 
     def stop(self, cta: Cta, turn: Expr) -> Stop:
-        within, blocks = self._tile(cta, turn) % self.product.per_band, self.product.blocks_per_band
-        row = (within % blocks * self.plan.cluster_rows + cta.in_cluster["row"]) * self.plan.rows
+        block, col = self._block_and_col(cta, turn)
+        row = (block % self.product.blocks_per_band * self.plan.cluster_rows + cta.in_cluster["row"]) * self.plan.rows
         (first, count), is_real = self.rows(cta, self.band(cta, turn)), self.is_real(cta, turn)
         window = Window(
             first, count if is_real is True else tirx.Select(is_real, cast("int32", count), cast("int32", 0))
         )
-        return Stop(row, within // blocks * self.plan.cols, window)
+        return Stop(row, col * self.plan.cols, window)
 
-    def _tile(self, cta: Cta, turn: Expr) -> Expr:
-        return tirx.min(turn * self.product.clusters + cta.in_grid["cluster"], self.product.tiles - 1)
+    def _block_and_col(self, cta: Cta, turn: Expr) -> tuple[Expr, Expr]:
+        """Within a run of bands the rows go fastest, so that its weights are read once."""
+        product = self.product
+        tile = tirx.min(turn * product.clusters + cta.in_grid["cluster"], product.tiles - 1)
+        length = cta.let("run_length", self.order.run_length(tile // product.per_band))
+        first = cta.let("first_band", tirx.truncdiv(tile // product.per_band, length) * length)
+        within, blocks = tile - first * product.per_band, length * product.blocks_per_band
+        return first * product.blocks_per_band + tirx.truncmod(within, blocks), tirx.truncdiv(within, blocks)
 
 
 class _Gather(_InBands):

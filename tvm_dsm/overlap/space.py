@@ -20,6 +20,7 @@ from .plan import SMALLEST_TILE, Operation, Order, Plan
 from .products import Product
 
 _TILES = tuple(SMALLEST_TILE << n for n in range(10))
+_TAPERS = (0, 1, 2, 4, 8)
 _MOST_COPIES = 256
 _SIGNALLING_SMS = 4  # left free for the small kernels around the copy engine's copies
 _STARTS = 400
@@ -49,7 +50,7 @@ class OverlapSpace:
                 "gemm.depth": upto((32, 64, 128), operation.width),
                 "gemm.cluster_rows": (1, 2),
             }
-        sketches = {"sm": movers | knobs, "copy": (movers if operation.experts else {}) | knobs}
+        sketches = {"sm": movers | knobs, "copy": (movers if operation.experts else {"move.taper": _TAPERS}) | knobs}
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "engine")
 
     def plan(self, choice: Choice) -> Plan:
@@ -59,11 +60,14 @@ class OverlapSpace:
         if operation.on_gpu:
             tiles, sharers = (v["rows"], v["cols"], v["depth"]), v["cluster_rows"]
             gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipeline(prefetch=0))
-        plan = Plan(v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas)
+        plan = Plan(v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas, v.get("taper", 0))
         order = Order(operation, plan)
         if plan.interleaved and (operation.ranks < 3 or order.per_shard == 1) and self._has_another_order(choice):
             raise ScheduleError("It is the same as shard by shard.")
-        if ctas < 2 or (plan.tile % plan.block and not operation.experts) or (copies and order.remote > _MOST_COPIES):
+        if plan.taper and plan.interleaved:
+            raise ScheduleError("A run of tiles is from one shard.")
+        is_too_fine = copies and (order.remote > 8 * _MOST_COPIES or len(order.runs) > _MOST_COPIES)
+        if ctas < 2 or (plan.tile % plan.block and not operation.experts) or is_too_fine:
             raise ScheduleError("The product has no SMs, its tiles span two signals, or there are too many copies.")
         if gemm:
             Product(order).footprint()
@@ -74,7 +78,7 @@ class OverlapSpace:
         order, size = Order(operation, plan), operation.size
         nbytes = (operation.tokens - operation.shard) * operation.moved_width * numpy_dtype(operation.dtype).itemsize
         rate = self._rate if plan.by_copy_engine else min(self._rate, plan.movers * _BYTES_PER_US_OF_A_MOVER)
-        moving = nbytes / rate + order.remote * (_TILE_US[choice.sketch] if plan.gemm else _CPU_TILE_US)
+        moving = nbytes / rate + len(order.runs) * (_TILE_US[choice.sketch] if plan.gemm else _CPU_TILE_US)
         turn = computing = size.rows * size.weight_bytes / _CPU_FLOPS_PER_US
         if gemm := plan.gemm:
             product, cols = Product(order), gemm.cols * size.branches
@@ -82,9 +86,10 @@ class OverlapSpace:
             loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
             stalls = 3 / gemm.depth + 0.5 / product.footprint().rings[0].stages ** 2
             turn = (flops**4 + loads**4) ** 0.25 * (1 + stalls) + _EPILOGUE_US
-            streamed = size.weight_bytes * (order.count if size.weight_bytes > H100.l2_bytes / 2 else 1)
+            passes = min(product.turns, len(order.runs) * operation.ranks / max(1, operation.ranks - 1))
+            streamed = size.weight_bytes * (passes if size.weight_bytes > H100.l2_bytes / 2 else 1)
             computing = ((product.turns * turn) ** 4 + (streamed / H100.dram_bytes_per_us) ** 4) ** 0.25
-        exposed = max(turn if plan.gemm else 0, computing / order.count)
+        exposed = max(turn if plan.gemm else 0, _exposed_us(order, moving, computing))
         time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
         return Estimate(time_us, {"moving": moving, "computing": computing})
 
@@ -95,6 +100,7 @@ class OverlapSpace:
         parts: dict[str, list[float]] = {}
         for name, value in choice.values:
             part, _, knob = name.partition(".")
+            value = value or 16 if knob == "taper" else value
             scaled = 2 * value if knob in ("interleaved", "pull") else math.log2(value) * (4 if knob == "cols" else 1.5)
             parts.setdefault(f"move by {choice.sketch}" if part == "move" else part, []).append(scaled)
         return {part: np.array(values) for part, values in parts.items()}
@@ -131,3 +137,12 @@ class OverlapSpace:
 
     def _has_another_order(self, choice: Choice) -> bool:
         return len(self.sketches[choice.sketch]["move.interleaved"]) > 1
+
+
+def _exposed_us(order: Order, moving: float, computing: float) -> float:
+    """The most by which the product of a run, and of those between it and the exposed end, outlasts their copies."""
+    lengths = [length for _, length in order.runs][:: -1 if order.operation.gathers else 1]
+    ends = zip(itertools.accumulate(lengths), lengths, strict=True)
+    return max(
+        (computing * end / order.count - moving * (end - length) / order.remote for end, length in ends), default=0
+    )

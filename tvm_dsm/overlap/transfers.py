@@ -81,14 +81,20 @@ class Mover:
 
 @dataclass(frozen=True)
 class Signal:
-    """One signal of the tile at a place that the host gives."""
+    """One signal for each tile of a run that the host gives."""
 
     order: Order
     which: Literal["ready", "moved", "arrived", "computed"]
 
     def lower(self) -> Program:
-        launch = Launch(self.order.operation.layout, [place := tvm.ir.Var("place", "int32")])
-        link, transfer = launch.link, Transfer(self.order, launch.link.rank, place)
+        first, length = (tvm.ir.Var(name, "int32") for name in ("first", "length"))
+        launch = Launch(self.order.operation.layout, [first, length])
+        with launch.each("tile", length) as tile:
+            self._signal(launch.link.by(Team()), first + tile)
+        return launch.program()
+
+    def _signal(self, link: Link, place: Expr) -> None:
+        transfer = Transfer(self.order, link.rank, place)
         if self.which == "ready":
             transfer.wait_until_ready(link)
         elif self.which == "moved":
@@ -97,7 +103,6 @@ class Signal:
             consumer_tile_wait(link, self.order.arrived(link.rank), place)
         else:
             announce_computed(link, self.order, place)
-        return launch.program()
 
 
 def announce_computed(link: Link, order: Order, place: Expr) -> None:

@@ -119,21 +119,21 @@ class Workspace:
                 task()
             main.wait_stream(lane)
 
-    def staged(self, stages: Sequence[Callable[[int], None]], count: int) -> None:
+    def staged(self, stages: Sequence[Callable[..., None]], items: Sequence[tuple[int, ...]]) -> None:
         """Each stage for each item. On a GPU a stage has its own stream, so that copies follow back to back."""
         if not self.ranks.on_gpu:
-            for item in range(count):
+            for item in items:
                 for stage in stages:
-                    stage(item)
+                    stage(*item)
             return
         lanes = [torch.cuda.current_stream(), *(self._lane(-i) for i in range(1, len(stages)))]
-        for item in range(count):
+        for item in items:
             for i, (lane, stage) in enumerate(zip(lanes, stages, strict=True)):
                 if i:
                     lane.wait_stream(lanes[i - 1])
                 with torch.cuda.stream(lane):
-                    stage(item)
-        if count and len(lanes) > 1:
+                    stage(*item)
+        if items and len(lanes) > 1:
             lanes[0].wait_stream(lanes[-1])
 
     def _lane(self, number: int) -> Any:
