@@ -1,4 +1,4 @@
-"""What the package adds to importing TVM, to a repeated tune, and to a call, on this CPU."""
+"""What the package adds to importing TVM, to a repeated tune, and to a call, on this CPU and any H100."""
 
 import statistics
 import subprocess
@@ -12,6 +12,7 @@ import torch
 import tvm
 
 import tvm_dsm
+from tvm_dsm.runtime.driver import can_run
 
 IMPORT = "import time, tvm; start = time.perf_counter(); import tvm_dsm; print(time.perf_counter() - start)"
 
@@ -46,6 +47,19 @@ def main():
             arrays = [view(tvm.runtime.tensor(np.ones(param.shape, param.dtype))) for param in kernel.params]
             ours, bare = (seconds(lambda f=f, x=arrays: f(*x), 20_000) for f in (kernel, kernel._bound(tvm.cpu())))
             print(f"call, {name}, {library} arrays: {1e6 * ours:.1f} us, against {1e6 * bare:.1f} for TVM's function")
+    if can_run("sm_90a"):
+        for placement in ("register", "global"):
+            gpu_call(placement)
+
+
+def gpu_call(placement):
+    """The host's time. The kernel is so short that the GPU keeps up."""
+    mod = tvm_dsm.workloads.ffn(16, 64, 64)
+    kernel = tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=0, space={"placement": placement}).build()
+    arrays = [torch.ones(param.shape, dtype=torch.half, device="cuda") for param in kernel.params]
+    function, scratch = kernel._bound(tvm.cuda()), kernel._scratch(tvm.cuda(), 0)
+    ours, bare = seconds(lambda: kernel(*arrays), 2000), seconds(lambda: function(*arrays, *scratch), 2000)
+    print(f"GPU call, H in {placement}: {1e6 * ours:.1f} us, against {1e6 * bare:.1f} for TVM's function")
 
 
 if __name__ == "__main__":

@@ -58,9 +58,8 @@ def tile_gemm(sch: Schedule, blocks: Blocks, knobs: Knobs) -> None:
     """A kernel of its own. A cluster shares operand tiles along rows and columns, and splits the sum."""
     m, n = sch.get_loops(blocks.result)
     m_grid, m_cluster, m_tile = sch.split(m, [None, knobs["cluster_rows"], knobs["rows"]])
-    turns = [knobs["turns"]] if "turns" in knobs else []
-    n_grid, n_cluster, *n_turn, n_tile = sch.split(n, [None, knobs["cluster_cols"], *turns, knobs["cols"]])
-    outer = [m_grid, n_grid, m_cluster, n_cluster, *n_turn]
+    n_grid, n_cluster, n_turn, n_tile = sch.split(n, [None, knobs["cluster_cols"], knobs["turns"], knobs["cols"]])
+    outer = [m_grid, n_grid, m_cluster, n_cluster, n_turn]
     sch.reorder(*outer, m_tile, n_tile)
     sch.bind(m_grid, "blockIdx.x")
     sch.bind(n_grid, "blockIdx.y")
@@ -68,11 +67,12 @@ def tile_gemm(sch: Schedule, blocks: Blocks, knobs: Knobs) -> None:
         _tile_product(sch, product, outer[-1], [knobs["splits"], knobs["reducers"]], knobs["cols"], knobs)
         for product in blocks.products
     ]
-    for loop in (m_cluster, n_cluster):
+    for loop, is_shared in ((m_cluster, True), (n_cluster, knobs.get("multicast", True))):
         cluster_bind(sch, loop)
-        multicast(sch, loop)
+        multicast(sch, loop, enabled=is_shared)
     for product, (between, within) in zip(blocks.products, sums, strict=True):
         _share_sum(sch, product, between, within, knobs)
+        _annotate(sch, product, knobs, marks.STAGING, marks.SWAPPED)
 
 
 def fuse_in_cluster(sch: Schedule, up: Blocks, down: Blocks, knobs: Knobs, level: str, branch_ctas: int) -> None:
@@ -129,7 +129,11 @@ def _share_sum(sch: Schedule, product: SBlockRV, between: LoopRV, within: LoopRV
     inter_cluster_reduce(sch, product, between, atomic=knobs["atomic"])
     cluster_bind(sch, within)
     dsm_reduce_scatter(sch, product, within)
-    for key in (marks.SHARED_KB, marks.PREFETCH, marks.RELEASE):
+    _annotate(sch, product, knobs, marks.SHARED_KB, marks.PREFETCH, marks.RELEASE)
+
+
+def _annotate(sch: Schedule, product: SBlockRV, knobs: Knobs, *keys: str) -> None:
+    for key in keys:
         sch.annotate(product, key, knobs[key.removeprefix(marks.PREFIX)])
 
 

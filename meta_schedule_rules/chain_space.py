@@ -1,4 +1,4 @@
-"""The knobs of a chain, and the plan that each choice of them means."""
+"""The space of a chain's plans."""
 
 import functools
 import itertools
@@ -13,29 +13,37 @@ from tvm.s_tir import Schedule
 
 from tvm_dsm.cost.analytical import estimate, predict_kernel_us
 from tvm_dsm.dataflow.chain import Chain
-from tvm_dsm.dataflow.footprint import MMA_MAX_COLS, TILE_ROWS, footprints
-from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Plan, Release
-from tvm_dsm.dataflow.sizes import GemmSize, ceil_div
+from tvm_dsm.dataflow.footprint import footprints
+from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Plan, Release
 from tvm_dsm.errors import OptionError, ScheduleError
 from tvm_dsm.hardware import H100
-from tvm_dsm.schedule import place
+from tvm_dsm.schedule import marks, place
 from tvm_dsm.schedule.nest import Expr
 from tvm_dsm.search.space import Choice, Estimate, Knobs, Surroundings
 
+from .chain_knobs import (
+    fused_knobs,
+    fused_plan,
+    gemm_knobs,
+    gemm_plan,
+    known_gemm_plan,
+    of_part,
+    persistent_knobs,
+    persistent_parts,
+    persistent_plan,
+    pipeline_knobs,
+)
 from .chain_sketches import fuse_in_cluster, normalise, tile_gemm
-from .chain_starts import fused_starts, gemm_starts
-from .pins import as_options, narrowed, upto
+from .chain_starts import fused_starts, gemm_starts, persistent_starts
+from .pins import as_options, narrowed
 
-_SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
-_PREFETCH = (0, 2, 4, 8, 16, 32)
-_TURNS = tuple(range(1, 33))
 _STARTS, _FUSED_DRAWS = 60, 250
 _PER_CUT = 4
 _PAIRS_OF_BEST = 4
 
 
 class ChainSpace:
-    """The sketch "global" has a kernel for each stage. The others fuse both, and name the hidden layer's level."""
+    """The sketch "global" has a kernel for each stage, and "persistent" one for both. The others name H's level."""
 
     version = "chain1"
     uncertainty = 0.05
@@ -43,22 +51,21 @@ class ChainSpace:
     def __init__(self, chain: Chain, pins: Mapping[str, Any] | None = None, deterministic: bool = True) -> None:
         self.chain, self.size = chain, chain.size
         self._parts = ("up.", "down.") if len(self.size) == 2 else ("",)
-        shared = {"atomic": (0,) if deterministic else (0, 1), "shared_kb": _SHARED_KB, "prefetch": _PREFETCH}
-        pins = dict(pins or {})
+        pins, shared = dict(pins or {}), pipeline_knobs(deterministic)
         sketches: dict[str, dict[str, tuple[int, ...]]] = {"global": {}}
         for part, size in zip(self._parts, self.size, strict=True):
-            knobs = _gemm_knobs(size) | shared | {"release": (1, 2) if part == "up." else (0, 1, 2)}
-            # With no trials nothing checks a plan, so one that has never run on a GPU is offered only on request.
-            if any(each + "turns" in pins for each in ("", *self._parts)):
-                knobs["turns"] = _TURNS if {"turns", part + "turns"} & set(pins) else (1,)
+            knobs = gemm_knobs(size, [pin.removeprefix(part) for pin in pins]) | shared
+            knobs |= {"release": (1, 2)} if part == "up." else {}
             sketches["global"] |= {part + name: options for name, options in knobs.items()}
         for level in ("register", "shared", "dsm") if chain.can_fuse else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
-                sketches[name] = _fused_knobs(self.size[0], self.size[1], level) | shared | {"release": (0, 1, 2)}
+                sketches[name] = fused_knobs(self.size[0], self.size[1], level) | shared
+        if chain.can_fuse and not any(size.repacked_bytes for size in self.size):
+            sketches["persistent"] = persistent_knobs(self.size[0], self.size[1], pins)
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(H100.max_cluster + 1)
         self._clusters = [size for size in range(1, H100.max_cluster + 1) if size in allowed]
-        self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "placement", also=["cluster", "turns"])
+        self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "placement", also=["cluster"])
 
     def plan(self, choice: Choice) -> Plan:
         plan = self._unchecked(choice)
@@ -73,14 +80,17 @@ class ChainSpace:
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         stages = normalise(sch, self.chain)
-        if sketch != "global":
+        if sketch not in ("global", "persistent"):
             level, _, apart = sketch.partition("+")
             fuse_in_cluster(sch, stages[0], stages[1], knobs, level, 2 if apart else 1)
             return
-        for part, blocks in zip(self._parts, stages, strict=True):
-            tile_gemm(sch, blocks, _of_part(knobs, part))
+        parts = [of_part(knobs, part) for part in self._parts] if sketch == "global" else persistent_parts(knobs)
+        for blocks, own in zip(stages, parts, strict=True):
+            tile_gemm(sch, blocks, own)
         if len(stages) == 2:
             place(sch, stages[0].result, "global")
+        if sketch == "persistent":
+            sch.annotate(stages[0].result, marks.PERSISTENT, 1)
 
     def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
         plan = self._unchecked(choice)
@@ -97,8 +107,11 @@ class ChainSpace:
                 counts += [kernel.hidden, kernel.shufflers, kernel.exchangers, kernel.col_steps, kernel.strip]
                 flags += [kernel.placement == "register"]
             else:
-                counts += [kernel.turns]
-            found[part] = np.array([*map(math.log2, counts), *flags], float)
+                counts += [kernel.turns, 1 + kernel.staging]
+                flags += [kernel.swapped]
+            found[f"{choice.sketch} {part}" if choice.sketch == "persistent" else part] = np.array(
+                [*map(math.log2, counts), *flags], float
+            )
         return found
 
     def starts(self) -> Sequence[Choice]:
@@ -110,6 +123,9 @@ class ChainSpace:
         for sketch in self.sketches:
             if sketch == "global":
                 choices = self._global_starts()
+            elif sketch == "persistent":
+                found_values = persistent_starts(self.size, self.sketches[sketch], self._clusters)
+                choices = (Choice.of(sketch, values) for values in found_values)
             else:
                 fused = list(fused_starts(self.size, self.sketches[sketch], 2 if "+" in sketch else 1, self._clusters))
                 random.Random(0).shuffle(fused)
@@ -120,7 +136,7 @@ class ChainSpace:
                     timed[choice] = self.estimate(choice).time_us
                 except ScheduleError:
                     continue
-                if sketch != "global" and len(timed) == _FUSED_DRAWS:
+                if sketch not in ("global", "persistent") and len(timed) == _FUSED_DRAWS:
                     break
             found += sorted(timed, key=timed.__getitem__)[: 4 * _STARTS if sketch == "global" else _STARTS]
         if not found:
@@ -131,9 +147,11 @@ class ChainSpace:
         if choice.sketch == "global":
             each = len(self.sketches["global"]) // len(self._parts)
             starts = range(0, each * len(self._parts), each)
-            plan: Plan = GlobalPlan(tuple(_known_gemm_plan(choice.values[i : i + each]) for i in starts))
+            plan: Plan = GlobalPlan(tuple(known_gemm_plan(choice.values[i : i + each]) for i in starts))
+        elif choice.sketch == "persistent":
+            plan = persistent_plan(dict(choice.values))
         else:
-            plan = _fused_plan(self.size[0], choice.sketch, dict(choice.values))
+            plan = fused_plan(self.size[0], choice.sketch, dict(choice.values))
         if any(kernel.cluster not in self._clusters for kernel in plan.kernels):
             raise ScheduleError(f"The space allows clusters of {list(self._clusters)} CTAs.")
         return plan
@@ -143,9 +161,9 @@ class ChainSpace:
         ranked = []
         for i, (part, size) in enumerate(zip(self._parts, self.size, strict=True)):
             timed = []
-            for values in gemm_starts(size, _of_part(self.sketches["global"], part), self._clusters):
+            for values in gemm_starts(size, of_part(self.sketches["global"], part), self._clusters):
                 try:
-                    timed.append((predict_kernel_us(size, _gemm_plan(values), i > 0), values))
+                    timed.append((predict_kernel_us(size, gemm_plan(values), i > 0), values))
                 except ScheduleError:
                     continue
             timed.sort(key=lambda pair: pair[0])
@@ -161,74 +179,7 @@ def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict
     counts: Counter[tuple[int, ...]] = Counter()
     kept = []
     for time_us, v in timed:
-        counts[cut := (v["rows"], v["reducers"], v["splits"], v["shared_kb"])] += 1
+        counts[cut := (v["rows"], v["reducers"], v["splits"], v["shared_kb"], v["swapped"], v["turns"] > 1)] += 1
         if counts[cut] <= _PER_CUT:
             kept.append((time_us, v))
     return kept[:_STARTS]
-
-
-def _gemm_knobs(size: GemmSize) -> dict[str, tuple[int, ...]]:
-    cols = range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit)
-    return {
-        "rows": upto(TILE_ROWS, size.rows),
-        "cols": upto([n for n in cols if size.seam % n == 0], size.cols),
-        "depth": upto((32, 64, 128), size.depth) if size.depth > 16 else (16,),
-        "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
-        "cluster_cols": upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
-        "reducers": upto((1, 2, 3, 4, 5, 6, 8, 12, 16), ceil_div(size.depth, 32)),
-        "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32)),
-    }
-
-
-def _fused_knobs(up: GemmSize, down: GemmSize, level: str) -> dict[str, tuple[int, ...]]:
-    first, slices = _gemm_knobs(up), ceil_div(up.cols, 16)
-    cols = [n for n in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256) if n % down.col_unit == 0]
-    return {
-        "rows": first["rows"],
-        "hidden": upto((16, 32, 48, 64, 96, 128, 192, 256), up.cols),
-        "cols": upto(cols, down.cols),
-        "depth": first["depth"],
-        "cluster_rows": first["cluster_rows"][:2],
-        "reducers": upto((1, 2, 3, 4, 6, 8, 12, 16), slices),
-        "shufflers": upto((1, 2, 3, 4, 6, 8, 12, 16), min(slices, down.cols))[1:] if level == "dsm" else (1,),
-        "exchangers": upto((1, 2, 4), min(ceil_div(up.depth, 32), down.cols)),
-        "splits": upto((1, 2, 4, 8), slices),
-        "strip": (1,) if level == "register" else upto((1, 2, 3, 4), slices),
-        "col_steps": upto((1, 2, 3, 4), ceil_div(down.cols, 16)),
-        "multicast": (0, 1),
-    }
-
-
-def _of_part(knobs: Mapping[str, Any], part: str) -> dict[str, Any]:
-    return {name.removeprefix(part): value for name, value in knobs.items() if name.startswith(part)}
-
-
-def _common(v: Mapping[str, int]) -> dict[str, Any]:
-    return {name: v[name] for name in ("rows", "cols", "depth", "cluster_rows", "reducers", "splits")} | {
-        "atomic": bool(v["atomic"]) and v["splits"] > 1,
-        "multicast_weights": v["cluster_rows"] > 1,
-        "pipeline": Pipeline(v["shared_kb"], v["prefetch"], Release(v["release"])),
-    }
-
-
-def _gemm_plan(v: Mapping[str, int]) -> GemmPlan:
-    across = v["cluster_cols"]
-    return GemmPlan(**_common(v), cluster_cols=across, multicast_input=across > 1, turns=v.get("turns", 1))
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _known_gemm_plan(values: tuple[tuple[str, int], ...]) -> GemmPlan:
-    return _gemm_plan({name.rpartition(".")[2]: value for name, value in values})
-
-
-def _fused_plan(up: GemmSize, sketch: str, v: Mapping[str, int]) -> FusedPlan:
-    level, _, apart = sketch.partition("+")
-    own: dict[str, Any] = {name: v[name] for name in ("hidden", "shufflers", "exchangers", "strip", "col_steps")}
-    return FusedPlan(
-        **_common(v),
-        **own,
-        placement=level,
-        branch_ctas=2 if apart else 1,
-        rounds=ceil_div(up.cols, v["splits"] * v["reducers"] * v["shufflers"] * v["strip"] * v["hidden"]),
-        multicast_input=bool(v["multicast"]) and v["reducers"] * v["shufflers"] > 1,
-    )

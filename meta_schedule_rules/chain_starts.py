@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator
 
+from tvm_dsm.dataflow.footprint import PANEL_COLS
 from tvm_dsm.dataflow.sizes import ChainSize, GemmSize, ceil_div
 from tvm_dsm.hardware import H100
 from tvm_dsm.search.space import Knobs
@@ -13,7 +14,7 @@ Values = dict[str, int]
 
 
 def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iterator[Values]:
-    for v in _grid(knobs, "rows cluster_rows cluster_cols reducers splits"):
+    for v in _grid(knobs, "rows cluster_rows cluster_cols reducers splits swapped"):
         cluster = v["cluster_rows"] * v["cluster_cols"] * v["reducers"]
         if cluster not in clusters:
             continue
@@ -23,10 +24,30 @@ def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iter
         covering = {_covering(knobs["cols"], width) for width in widths}
         for cols in sorted(covering | {_covering(knobs["cols"], 128 // size.branches)} if room == 0 else covering):
             yield from _budgets(knobs, v | {"cols": cols})
-            if "turns" in knobs:
-                turns = _covering(knobs["turns"], ceil_div(size.cols, max(1, room) * v["cluster_cols"] * cols))
-                if turns != v["turns"]:
-                    yield from _budgets(knobs, v | {"cols": cols, "turns": turns})
+        if v["reducers"] * v["splits"] == 1 and len(knobs["turns"]) + len(knobs["staging"]) > 2:
+            yield from _in_turns(knobs, v, ceil_div(size.cols, max(1, room) * v["cluster_cols"]))
+
+
+def _in_turns(knobs: Knobs, v: Values, width: int) -> Iterator[Values]:
+    """Ways for a CTA to make `width` columns, with and without TMA stores."""
+    fewest = ceil_div(width, knobs["cols"][-1])
+    for turns in sorted({_covering(knobs["turns"], count) for count in (fewest, fewest + 1, 2 * fewest)}):
+        cols = _covering(knobs["cols"], ceil_div(width, turns))
+        for staging in sorted({knobs["staging"][0], _covering(knobs["staging"], min(2, cols // PANEL_COLS))}):
+            yield from _budgets(knobs, v | {"cols": cols, "turns": turns, "staging": staging})
+
+
+def persistent_starts(size: ChainSize, knobs: Knobs, clusters: Collection[int]) -> Iterator[Values]:
+    up, down = size
+    for v in _grid(knobs, "rows cluster_rows reducers multicast up.swapped"):
+        if (cluster := v["cluster_rows"] * v["reducers"]) not in clusters:
+            continue
+        room = max(1, H100.clusters_at_once[cluster - 1] // ceil_div(up.rows, v["rows"] * v["cluster_rows"]))
+        width = ceil_div(up.cols, room * v["reducers"])
+        turns = _covering(knobs["up.turns"], ceil_div(width, knobs["up.cols"][-1]))
+        own = {"up.turns": turns, "up.cols": _covering(knobs["up.cols"], ceil_div(width, turns))}
+        own["down.cols"] = _covering(knobs["down.cols"], ceil_div(down.cols, room))
+        yield from _budgets(knobs, v | own | {"down.swapped": _covering(knobs["down.swapped"], v["up.swapped"])})
 
 
 def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Collection[int]) -> Iterator[Values]:
@@ -46,7 +67,10 @@ def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Coll
 
 def _grid(knobs: Knobs, varied: str) -> Iterator[Values]:
     """Every combination of the named knobs, with usual values for the others."""
-    usual = {name: min(options, key=lambda v: abs(v - _USUAL.get(name, 0))) for name, options in knobs.items()}
+    usual = {
+        name: min(options, key=lambda v: abs(v - _USUAL.get(name.rpartition(".")[2], 0)))
+        for name, options in knobs.items()
+    }
     names = varied.split()
     for values in itertools.product(*(knobs[name] for name in names)):
         yield usual | dict(zip(names, values, strict=True))

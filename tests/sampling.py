@@ -40,7 +40,7 @@ def random_plan(mod, seed, **pins):
     rng = seed if isinstance(seed, random.Random) else random.Random(seed)
     space = ChainSpace(read_chain(mod["main"]), pins, deterministic=False)
     while True:
-        sketch = rng.choice([*space.sketches, "global"])
+        sketch = rng.choice([*space.sketches, *space.sketches.keys() & {"global"}])
         for _ in range(200):
             # Small values are likelier to be legal, and make rings wrap and loops repeat.
             knobs = space.sketches[sketch].items()

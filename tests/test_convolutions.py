@@ -1,8 +1,6 @@
 """Convolutions as products of patches: recognised, scheduled, compiled and run."""
 
-import ctypes
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -14,16 +12,9 @@ from tvm import te, topi
 import tvm_dsm
 from tvm_dsm.dataflow.analyzer import analyze
 from tvm_dsm.dataflow.chain import read_chain
-from tvm_dsm.dataflow.expressions import dtype_of
-from tvm_dsm.dataflow.graph import shape_of
 from tvm_dsm.dataflow.patches import Patches
 from tvm_dsm.dataflow.reference import chain_reference
-from tvm_dsm.dataflow.sizes import Matrix, ceil_div
 from tvm_dsm.errors import OptionError
-from tvm_dsm.lower.binary import generate
-from tvm_dsm.lower.copies import gather, padded_matrix
-from tvm_dsm.lower.host import Host
-from tvm_dsm.target import parse_target
 
 POINTWISE, SQUARE = (32, 1, 1, 0), (32, 3, 1, 1)
 
@@ -33,59 +24,12 @@ def test_a_random_plan_is_read_back_as_the_same_program(seed):
     program = sample(seed)
     plan, sch = random_plan(program.mod, seed)
     scheduled, arrays = read_chain(sch.mod["main"]), program.inputs()
-    assert analyze(scheduled) == plan
+    assert (analyze(scheduled), scheduled.size) == (plan, read_chain(program.mod["main"]).size)
     for chain in (read_chain(program.mod["main"]), scheduled):
         program.check(chain_reference(chain, [*arrays, None]), arrays)
     if seed < 10:
         check_on_cpu(program, sch)
         assert "wgmma.mma_async" in tvm_dsm.build(sch, HOPPER).source
-
-
-# Enough of CUDA to run a kernel whose threads only copy, one thread after another.
-ON_THE_CPU = """
-#include <cstdint>
-using half = uint16_t; using nv_bfloat16 = half; using uint = unsigned;
-struct alignas(16) uint4 { uint x, y, z, w; };
-struct { int x; } blockIdx, threadIdx;
-#define __float2half_rn(zero) half(zero)
-#define __float2bfloat16_rn(zero) half(zero)
-#define __pack_half2(a, b) uint(a | b)
-#define __pack_nv_bfloat162(a, b) uint(a | b)
-#define make_uint4(...) uint4{__VA_ARGS__}
-#define __shfl_sync(...) 0
-void kernel(%s
-extern "C" void run(half* source, half* patches, int blocks) {
-  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-    for (threadIdx.x = 0; threadIdx.x < 256; threadIdx.x++) kernel(source, patches);
-}
-"""
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        lambda: conv_chain((2, 9, 7, 16), SQUARE, (8, 3, 2, 1)),
-        lambda: conv_chain((3, 8, 11, 3), (20, 7, 2, 3), SQUARE),
-        lambda: conv_chain((1, 10, 10, 24), (72, 1, 2, 1), (8, 3, 1, 0), dtype="bfloat16"),
-    ],
-)
-def test_the_cuda_that_gathers_patches_is_right_when_run_on_the_cpu(program, tmp_path):
-    chain = read_chain(random_plan(program().mod, 0)[1].mod["main"])
-    for n, patches in enumerate(stage.x for stage in chain.stages):
-        host, shape = Host(chain.graph), shape_of(patches.source)
-        image = np.random.default_rng(0).integers(1, 2**16, shape, np.uint16).reshape(-1, shape[-1])
-        like = Matrix(0, len(image), 0, 0)
-        before = padded_matrix(host, "hidden layer", like, shape[-1], dtype_of(patches.source)) if n else None
-        matrix = gather(host, patches, before)
-        body = generate(host.program(), parse_target(HOPPER)).source.rpartition("main_kernel(")[2]
-        (tmp_path / "k.cc").write_text(ON_THE_CPU % re.sub(r".*(griddepcontrol|touch_int).*", "", body))
-        subprocess.run(["c++", "-shared", "-fPIC", "k.cc", "-o", f"{n}.so"], cwd=tmp_path, check=True)
-        source = np.pad(image, [(0, 0), (0, before.row_stride - before.cols if before else 0)])
-        got = np.full((matrix.rows, matrix.row_stride), 7, np.uint16)
-        blocks = ceil_div(patches.rows * patches.cols, 2048)
-        ctypes.CDLL(tmp_path / f"{n}.so").run(source.ctypes, got.ctypes, blocks)
-        np.testing.assert_array_equal(got[:, : matrix.cols], patches.of(image))
-        assert (got[:, matrix.cols :] == 7).all()
 
 
 def test_only_a_filter_that_moves_between_pixels_needs_patches():
@@ -97,6 +41,15 @@ def test_only_a_filter_that_moves_between_pixels_needs_patches():
     assert gathered(SQUARE, POINTWISE) == [8, None]
     assert gathered(POINTWISE, SQUARE) == [None, 8]
     assert gathered((20, 1, 2, 0), SQUARE) == [8, 1]
+
+
+def test_patches_of_aligned_channels_take_no_launch_and_no_memory_of_their_own():
+    def launches(channels):
+        mod = conv_chain((2, 8, 8, channels), SQUARE, POINTWISE).mod
+        source = tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"placement": "register", "splits": 1}).build().source
+        return len(set(re.findall(r"main_kernel\w*", source)))
+
+    assert (launches(16), launches(3)) == (1, 3)  # three channels need copies of the patches and the weights
 
 
 def test_a_second_filter_over_several_pixels_is_never_fused():

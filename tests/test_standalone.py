@@ -46,6 +46,7 @@ def test_the_launcher_asks_of_the_driver_what_tvm_does(tmp_path):
     kernels = [tvm_dsm.build(sampling.sample(seed)[2], HOPPER) for seed in range(5)]
     kernels += [tvm_dsm.build(sparse_sampling.sample(seed, HOPPER).sch, HOPPER) for seed in range(5)]
     kernels += [picked(tvm_dsm.workloads.ffn(128, 256, 2048), space={"cluster": [16]})]
+    kernels += [picked(tvm_dsm.workloads.ffn(128, 256, 2048), space={"placement": "persistent"})]
     kernels += [picked(tvm_dsm.workloads.ffn("rows", 64, 128)), picked(programs.softmax(9, 70).mod)]
     headers = include_folders()
     build = ["cc", "-shared", "-fPIC", *(f"-I{each}" for each in headers), HERE / "fake_driver.c", "-o", "libcuda.so.1"]
@@ -123,7 +124,7 @@ assert not {"tvm", "tvm_dsm"} & set(sys.modules)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["dsm", "global", "SpMM"])
+@pytest.mark.parametrize("kind", ["dsm", "global", "persistent", "SpMM"])
 def test_it_is_right_on_the_gpu(kind, tmp_path):
     import torch
 

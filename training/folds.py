@@ -11,7 +11,7 @@ SEEDS, FOLDS = range(5), range(3)
 def fold_of(name):
     """None for a generated pattern, which is never held out."""
     if name.op == "chain":
-        return zlib.crc32(repr(tasks.chain_cases.parse(name.case)[2:]).encode()) % len(FOLDS)
+        return zlib.crc32(repr(tasks.chain_cases.parse(name.case)[2]).encode()) % len(FOLDS)
     family = patterns.family_of(name.case)
     return list(patterns.FAMILIES).index(family) % len(FOLDS) if family in patterns.FAMILIES else None
 

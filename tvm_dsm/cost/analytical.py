@@ -48,6 +48,10 @@ class Rates:
     fill: float = 6.72
     full_gpu: float = 0.0152
     softness: float = 2.87
+    gather_rate: float = 8e04
+    transpose: float = 0.1
+    staged_rate: float = 1.3e05
+    signals: float = 1.0
 
 
 _FITTED = Rates()
@@ -72,6 +76,7 @@ class _Work:
     exchange_bytes: int
     store_bytes: float
     partial_bytes: int
+    gathered_bytes: int
 
 
 def predict_us(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> float:
@@ -86,11 +91,14 @@ def estimate(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> tuple[float
     if isinstance(plan, FusedPlan):
         works = [_fused_work(size, plan)]
     else:
-        if plan.kernels[0].pipeline.release == Release.AT_START:
+        if plan.persistent or plan.kernels[0].pipeline.release == Release.AT_START:
             footprints(size, plan)
         works = [_gemm_work(stage, each, i > 0) for i, (stage, each) in enumerate(zip(size, plan.kernels, strict=True))]
     kernels = [_kernel_terms(work, works[i - 1], rates) for i, work in enumerate(works)]
-    total = sum(terms["us"] for terms in kernels)
+    total = 0.0
+    if plan.placement == "persistent":
+        kernels[1], total = _terms(works[1], 1.0, rates), rates.signals - rates.launch
+    total += sum(terms["us"] for terms in kernels)
     total += sum(rates.finish + 2 * stage.repacked_bytes / rates.dram for stage in size if stage.repacked_bytes)
     floor, counts = floor_us(size), dict[str, float]()
     for i, terms in enumerate(kernels):
@@ -130,16 +138,17 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
         early * narrow * work.l2_bytes / rates.l2,
         early * narrow * load * work.intake_bytes / rates.sm_intake,
         load * work.mma_cycles * rates.cycle + waves * steps * rates.step,
-        early * waves * work.boxes * rates.tma_box,
+        early * waves * work.boxes * rates.tma_box + load * work.gathered_bytes / rates.gather_rate,
         waves * max(_refills(ring) for ring in footprint.rings) * refill,
     )
     stream = sum(limit**rates.softness for limit in limits) ** (1 / rates.softness)
     tail = work.exchanges * (rates.exchange + rates.exchange_peer * plan.cluster)
-    tail += rates.handover * footprint.inbox_in_ring
+    tail += rates.handover * footprint.inbox_in_ring + rates.transpose * plan.swapped * plan.turns
     if isinstance(plan, FusedPlan):
         tail += plan.rounds * plan.col_steps * rates.second_product
         tail += plan.rounds * plan.strip * rates.held * (plan.placement != "register")
-    tail = waves * tail + load * (work.exchange_bytes / rates.exchange_rate + work.store_bytes / rates.store_rate)
+    store_rate = rates.staged_rate if plan.staging else rates.store_rate
+    tail = waves * tail + load * (work.exchange_bytes / rates.exchange_rate + work.store_bytes / store_rate)
     start = rates.launch + rates.cluster * (plan.cluster > 1) + rates.per_cta * footprint.ctas
     start += (waves - hidden) * rates.cold_start + rates.dram_latency * min(1.0, 4 * cold)
     start += rates.fill * footprint.rings[0].stage_bytes / rates.sm_intake
@@ -193,12 +202,13 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
         l2_bytes=gemm_traffic(size, plan, footprint).l2,
         intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + cols),
         preloaded=second * weight_share * ring.stages / ring.steps,
-        mma_cycles=_mma_cycles(plan.rows, cols, ring.steps * plan.depth),
+        mma_cycles=_mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), ring.steps * plan.depth),
         boxes=ring.steps * _boxes(size, plan.cols, plan.depth, 1 / plan.cluster_cols),
         exchanges=plan.reducers > 1,
         exchange_bytes=4 * plan.rows * cols * (plan.reducers - 1) // plan.reducers,
         store_bytes=plan.turns * _store_bytes(size, plan),
         partial_bytes=4 * size.branches * size.rows * size.cols * plan.splits,
+        gathered_bytes=size.gathered * 2 * ring.steps * plan.rows * plan.depth,
     )
 
 
@@ -231,6 +241,7 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
         exchange_bytes=exchanged + scattered,
         store_bytes=plan.col_steps * _store_bytes(down, plan) + tiles * plan.rows * cols,
         partial_bytes=4 * down.rows * down.cols * plan.splits,
+        gathered_bytes=up.gathered * 2 * first.steps * plan.rows * plan.depth,
     )
 
 

@@ -15,6 +15,7 @@ from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Plan, Release
 from .sizes import round_up
 
 _GRID, _CLUSTER, _SERIAL = "blockIdx", "cluster_bind", "a serial loop"
+_OWN_KERNEL = (marks.STAGING, marks.SWAPPED)
 
 
 def analyze(chain: Chain) -> Plan:
@@ -25,7 +26,10 @@ def analyze(chain: Chain) -> Plan:
     if any(len(chain.stages) == 1 or not last.reads_from(nest) for nest in holders):
         raise ScheduleError("place applies to the block that the second product of a chain reads.")
     level = mark(holders[0].block, marks.PLACE) if holders else None
+    persistent = any(mark(nest.block, marks.PERSISTENT) for nest in chain.graph.nests)
     if shared:
+        if persistent or any(mark(nest.block, key) for nest in chain.graph.nests for key in _OWN_KERNEL):
+            raise ScheduleError(f"{', '.join(_OWN_KERNEL)} and {marks.PERSISTENT} need products that share no loop.")
         if level == "global":
             raise ScheduleError("A hidden layer in global memory parts two kernels, so they cannot share a loop.")
         if not chain.can_fuse:
@@ -33,7 +37,9 @@ def analyze(chain: Chain) -> Plan:
         return _fused(chain, shared, level)
     if any(mark(nest.block, marks.BRANCHES, 1) > 1 for nest in chain.graph.nests):
         raise ScheduleError("dsm_all_exchange feeds a fused second product. Use compute_at to fuse it first.")
-    plan = GlobalPlan(tuple(_gemm(chain, i) for i in range(len(chain.stages))))
+    if persistent and not chain.can_fuse:
+        raise ScheduleError(f"{marks.PERSISTENT} needs two products, of which the second reads the first row by row.")
+    plan = GlobalPlan(tuple(_gemm(chain, i) for i in range(len(chain.stages))), persistent)
     footprints(chain.size, plan)
     return plan
 
@@ -75,6 +81,9 @@ def _gemm(chain: Chain, index: int) -> GemmPlan:
     rows.allow(_GRID, _CLUSTER)
     cols.allow(_GRID, _CLUSTER, _SERIAL)
     depth.allow(_SERIAL, marks.REDUCE_SCATTER, marks.INTER_CLUSTER)
+    staging, swapped = (mark(chain.stages[index].products[0].block, key, 0) for key in _OWN_KERNEL)
+    if not isinstance(staging, int) or swapped not in (0, 1):
+        raise ScheduleError(f"{marks.STAGING} is an integer, and {marks.SWAPPED} is 0 or 1.")
     return GemmPlan(
         rows.tile,
         cols.tile,
@@ -88,6 +97,8 @@ def _gemm(chain: Chain, index: int) -> GemmPlan:
         multicast_input=cols.flag(marks.MULTICAST),
         pipeline=_pipeline(chain.stages[index]),
         turns=cols.count(_SERIAL),
+        staging=staging,
+        swapped=bool(swapped),
     )
 
 

@@ -55,7 +55,9 @@ class Stage:
     @property
     def size(self) -> GemmSize:
         repacked: list[Weights | Patches] = list(self.weights) if self.weights_need_repacking else []
-        repacked += [self.x] if isinstance(self.x, Patches) or (self.x and not self.x.row_major) else []
+        gathered = isinstance(self.x, Patches) and self.x.run > 1
+        if self.x and not (gathered if isinstance(self.x, Patches) else self.x.row_major):
+            repacked.append(self.x)
         return GemmSize(
             self.rows,
             self.cols,
@@ -66,6 +68,7 @@ class Stage:
             out_bytes=tvm.DataType(self.dtype).bits // 8,
             seam=seam(self.weights[0]),
             image_bytes=2 * math.prod(shape_of(self.x.source)) if isinstance(self.x, Patches) else 0,
+            gathered=gathered,
         )
 
 
@@ -233,7 +236,7 @@ class _Reader:
             patches = self._patches(factor, dtype_of(x), depth)
             if not patches or (patches.source in self.graph.writers) != is_chained:
                 raise
-        if self.rows * round_up(depth, 64) > MAX_ELEMENTS:
+        if patches.run == 1 and self.rows * round_up(depth, 64) > MAX_ELEMENTS:
             raise PatternError("the patches of its convolution have 2**31 elements or more")
         return _stages_of(self.graph, patches.source) if is_chained else (), patches
 

@@ -1,17 +1,20 @@
 """Fits a plan to the device: its grid, ring depths, shared memory and registers. What overflows is pruned."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import ResourceError, ScheduleError
 from ..hardware import H100
 from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Plan, Release
-from .sizes import ChainSize, GemmSize, ceil_div, round_up
+from .sizes import TMA_ALIGNMENT, ChainSize, GemmSize, ceil_div, round_up
 
 TILE_ROWS = (16, 32, 64, 128)
 MMA_ROWS = 64  # a warpgroup always multiplies this many; with a shorter tile it ignores the rest
 MMA_MAX_COLS = 256
 MAX_STAGES = 24
+MOST_SWAPPED_ROWS = 32
+PANEL_COLS = 64  # of a TMA store
+GATHERING_WARPS = 4
 BARRIER_BYTES = 1024
 TILE_ALIGNMENT = 1024  # the period of the 128-byte swizzle
 _ADDRESS_REGISTERS = 30  # what a consumer needs beside its accumulators, read from ptxas
@@ -56,6 +59,8 @@ def footprints(size: ChainSize, plan: Plan) -> tuple[Footprint, ...]:
                 "The first of two kernels cannot release the second at its start, because the second loads its "
                 "weights at once. Use a dsm.release of 1 or 2."
             )
+        if plan.persistent:
+            return _persistent_footprints(size, plan)
         return tuple(gemm_footprint(*pair) for pair in zip(size, plan.kernels, strict=True))
     return (fused_footprint(size, plan),)
 
@@ -69,7 +74,34 @@ def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
         raise ScheduleError("CTAs that split a sum make one tile each. Bind the serial column loop to blockIdx.")
     steps = plan.turns * ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
     stage = tile_bytes(plan.rows, plan.depth) + tile_bytes(size.branches * plan.cols, plan.depth)
-    return _fit(plan, size, cols, [(steps, stage)], 0, size.branches * plan.cols // 2)
+    width = size.branches * plan.cols
+    held, live = plan.staging * tile_bytes(plan.rows, PANEL_COLS), width // 2
+    if plan.staging:
+        _check_staging(size, plan)
+    if plan.swapped:
+        if plan.rows > MOST_SWAPPED_ROWS or size.transposed:
+            raise ScheduleError(f"dsm.swapped needs tiles of up to {MOST_SWAPPED_ROWS} rows, and [out, in] weights.")
+        held += round_up(4 * plan.rows * width, TILE_ALIGNMENT)
+    return _fit(plan, size, cols, [(steps, stage)], held, live, size.gathered)
+
+
+def _persistent_footprints(size: ChainSize, plan: GlobalPlan) -> tuple[Footprint, ...]:
+    """The second stage takes over the first one's shared memory, and one more warp handles the signals."""
+    up, down = plan.kernels
+    if (up.rows, up.cluster) != (down.rows, down.cluster):
+        raise ScheduleError("In a persistent kernel, both products need the same rows in a tile and CTAs in a cluster.")
+    if up.reducers * up.splits * down.splits > 1 or up.staging or any(stage.repacked_bytes for stage in size):
+        raise ScheduleError(
+            "A persistent kernel has no inter_cluster_reduce and no repacked operand, and its first product has no "
+            "dsm_reduce_scatter and no dsm.staging. Use two kernels."
+        )
+    prints = list(map(gemm_footprint, size, plan.kernels))
+    if max(each.ctas for each in prints) > (most := H100.clusters_at_once[up.cluster - 1] * up.cluster):
+        raise ResourceError(f"All CTAs of a persistent kernel run at once, and {most} do. Give each more columns.")
+    warps, registers = prints[0].warps + 1, max(each.registers for each in prints)
+    _check_registers(warps, registers)
+    shared_bytes = max(each.shared_bytes for each in prints)
+    return tuple(replace(each, warps=warps, shared_bytes=shared_bytes, registers=registers) for each in prints)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -92,7 +124,7 @@ def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
     fragments = plan.hidden // 4 if plan.placement == "register" else 0
     second = plan.cols // 2
     live = second + first + fragments // 2 if plan.rounds > 1 else max(first + fragments // 2, second + fragments)
-    return _fit(plan, down, plan.cols * plan.col_steps, rings, held, live)
+    return _fit(plan, down, plan.cols * plan.col_steps, rings, held, live, up.gathered)
 
 
 def tile_bytes(rows: int, depth: int) -> int:
@@ -104,25 +136,30 @@ def share_bytes(plan: GemmPlan | FusedPlan, branches: int) -> int:
     return 4 * plan.rows * 8 * ceil_div(plan.cols // 8, plan.reducers) * branches
 
 
-def overread_bytes(rows: int) -> int:
+def overread_bytes(plan: GemmPlan | FusedPlan, branches: int) -> int:
     """Room after the last tile, into which wgmma reads the rows that a short tile lacks."""
-    return max(0, MMA_ROWS - rows) * 128
+    return -(branches * plan.cols if plan.swapped else plan.rows) % MMA_ROWS * 128
 
 
 def _fit(
-    plan: GemmPlan | FusedPlan, out: GemmSize, cols: int, rings: list[tuple[int, int]], held: int, live: int
+    plan: GemmPlan | FusedPlan,
+    out: GemmSize,
+    cols: int,
+    rings: list[tuple[int, int]],
+    held: int,
+    live: int,
+    gathers: bool,
 ) -> Footprint:
     if plan.cluster > H100.max_cluster:
         raise ResourceError(f"The cluster has {plan.cluster} CTAs, and at most {H100.max_cluster} fit. Shrink it.")
-    warps = 4 * ceil_div(plan.rows, MMA_ROWS) + len(rings)
-    registers = live + _ADDRESS_REGISTERS
-    limit = min(255, H100.registers_per_partition // ceil_div(warps, 4) // 32 // 8 * 8)
-    if registers > limit:
-        raise ResourceError(f"The tiles need {registers} registers a thread, and there are {limit}. Narrow them.")
+    if gathers and plan.multicast_input:
+        raise ScheduleError("multicast: each CTA gathers a convolution's patches itself, so it cannot share them.")
+    warps = 4 * ceil_div(plan.rows, MMA_ROWS) + len(rings) + gathers * GATHERING_WARPS
+    _check_registers(warps, registers := live + _ADDRESS_REGISTERS)
     share = share_bytes(plan, out.branches)
     inbox = round_up(plan.reducers * share, TILE_ALIGNMENT) if plan.reducers > 1 else 0
     staging = round_up(share, TILE_ALIGNMENT) if plan.atomic else 0
-    fixed = BARRIER_BYTES + overread_bytes(plan.rows) + held + staging
+    fixed = BARRIER_BYTES + overread_bytes(plan, out.branches) + held + staging
     room = _budget(plan.pipeline) - fixed
     sizes = _deal(rings, room - inbox, 0)
     shared, aliased = fixed + inbox + sum(ring.bytes for ring in sizes), False
@@ -167,6 +204,19 @@ def _budget(pipeline: Pipeline) -> int:
             f"dsm.shared_kb must be from 1 to {H100.shared_per_cta >> 10}, and dsm.prefetch not negative."
         )
     return pipeline.shared_kb << 10
+
+
+def _check_registers(warps: int, registers: int) -> None:
+    limit = min(255, H100.registers_per_partition // ceil_div(warps, 4) // 32 // 8 * 8)
+    if registers > limit:
+        raise ResourceError(f"The tiles need {registers} registers a thread, and there are {limit}. Narrow them.")
+
+
+def _check_staging(size: GemmSize, plan: GemmPlan) -> None:
+    if not 0 < plan.staging <= plan.cols // PANEL_COLS:
+        raise ScheduleError(f"dsm.staging counts panels of {PANEL_COLS} columns, and a tile has {plan.cols}.")
+    if plan.reducers * plan.splits > 1 or size.out_bytes != 2 or size.cols % TMA_ALIGNMENT:
+        raise ScheduleError(f"dsm.staging needs whole sums, and a 16-bit result with columns in {TMA_ALIGNMENT}s.")
 
 
 def _check_tile(plan: GemmPlan | FusedPlan, cols: int, unit: int, branches: int) -> None:

@@ -1,5 +1,6 @@
 """A product's input that is no matrix in memory, such as the patches of a convolution."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +32,7 @@ class Patches:
         values = np.where(evaluate(self.inside, at), np.take(source, evaluate(self.index, at), mode="clip"), 0)
         return np.broadcast_to(values, (self.rows, self.cols))
 
-    @property
+    @functools.cached_property
     def run(self) -> int:
         """Neighbouring columns that one aligned load gives."""
         if self.cols % VECTOR or shape_of(self.source)[-1] % VECTOR:

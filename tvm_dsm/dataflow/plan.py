@@ -40,14 +40,23 @@ class GemmPlan:
     pipeline: Pipeline = Pipeline()
     turns: int = 1
     """Neighbouring tiles that a CTA makes. It loads each during the epilogue of the one before."""
+    staging: int = 0
+    """Panels of 64 columns that can wait in shared memory for TMA to store them. With none, the threads store."""
+    swapped: bool = False
+    """Whether the weights fill wgmma's rows, and the input its columns."""
 
     @property
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_cols * self.reducers
 
     def __str__(self) -> str:
-        turns = [f"{self.turns} turns"] * (self.turns > 1)
-        return ", ".join([f"{self.rows}x{self.cols}x{self.depth} tiles", *turns, *_sharing(self)])
+        own = {
+            f"{self.rows}x{self.cols}x{self.depth} tiles": True,
+            "swapped operands": self.swapped,
+            f"{self.turns} turns": self.turns > 1,
+            "TMA stores": self.staging,
+        }
+        return ", ".join([*(text for text, applies in own.items() if applies), *_sharing(self)])
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,12 @@ class GlobalPlan:
     """A kernel for each stage. The hidden layer, if there is one, passes through global memory."""
 
     kernels: tuple[GemmPlan, ...]
-    placement = "global"
+    persistent: bool = False
+    """Whether the same CTAs run both stages, with tile signals in place of a second launch."""
+
+    @property
+    def placement(self) -> str:
+        return "persistent" if self.persistent else "global"
 
     @property
     def cluster(self) -> int:
@@ -64,7 +78,8 @@ class GlobalPlan:
     def __str__(self) -> str:
         if len(self.kernels) == 1:
             return f"one kernel: {self.kernels[0]}"
-        return f"two kernels, H in global memory. Up: {self.kernels[0]}. Down: {self.kernels[1]}"
+        kernels = "one persistent kernel" if self.persistent else "two kernels"
+        return f"{kernels}, H in global memory. Up: {self.kernels[0]}. Down: {self.kernels[1]}"
 
 
 @dataclass(frozen=True)
@@ -96,7 +111,7 @@ class FusedPlan:
     multicast_weights: bool = False
     multicast_input: bool = False
     pipeline: Pipeline = Pipeline()
-    turns = 1
+    turns, staging, swapped = 1, 0, False
 
     @property
     def cluster_cols(self) -> int:

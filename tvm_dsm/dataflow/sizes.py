@@ -114,6 +114,8 @@ class GemmSize:
     """A tile's columns divide this, so that none spans two matrices of a stack."""
     image_bytes: int = 0
     """The array that the input's patches are taken from, if it has them."""
+    gathered: bool = False
+    """Whether the kernel's own threads gather those patches into its ring."""
 
     @property
     def weight_bytes(self) -> int:

@@ -14,12 +14,14 @@ from ..dataflow.plan import FusedPlan, Plan
 from ..dataflow.sizes import Matrix, Window
 from ..dataflow.varying import within
 from ..runtime.signature import Shape
-from .copies import gather, padded_matrix, repack
+from .copies import padded_matrix, readable, repack
 from .emit import all_of, tiles_of
 from .fused import fused_kernel
-from .gemm import gemm_kernel
+from .gathers import Input
+from .gemm import Gemm, gemm_kernel
 from .host import Host, Program
 from .output import Output
+from .persistent import persistent_kernel
 from .tours import Tour
 
 _TOO_LARGE = "An array has 2**31 elements or more. Split the rows over several calls."
@@ -52,7 +54,7 @@ def _launch_all(host: Host, chain: Chain, plan: Plan) -> None:
     first, last = chain.stages[0], chain.stages[-1]
     assert first.x is not None
     if isinstance(first.x, Patches):
-        x = gather(host, first.x, None)
+        x = readable(host, first.x, None)
     else:
         x = first.x if first.x.row_major else repack(host, first.x)
     weights = [
@@ -69,9 +71,16 @@ def _launch_all(host: Host, chain: Chain, plan: Plan) -> None:
     hidden = [padded_matrix(host, "hidden layer", x, first.cols, first.dtype)] if first is not last else []
     # All outputs first: one may add a launch, and the two kernels should follow each other closely.
     outputs = [Output(host, *each) for each in zip(chain.stages, [*hidden, y], plan.kernels, strict=True)]
-    for i, left in enumerate([x, *hidden]):
-        if i and isinstance(last.x, Patches):
-            left = gather(host, last.x, left)
+
+    def product(i: int, left: Input) -> Gemm:
         each = plan.kernels[i], sizes[i]
-        gemm_kernel(host, chain.stages[i], (left, weights[i]), outputs[i], *each, Tour(left, *each))
-        outputs[i].finish()
+        return Gemm(host, chain.stages[i], (left, weights[i]), outputs[i], *each, Tour(left, *each))
+
+    if plan.persistent:
+        persistent_kernel(host, product(0, x), product(1, hidden[0]))
+        return
+    gemm_kernel(host, product(0, x))
+    outputs[0].finish()
+    for left in hidden:
+        gemm_kernel(host, product(1, readable(host, last.x, left) if isinstance(last.x, Patches) else left))
+        outputs[1].finish()

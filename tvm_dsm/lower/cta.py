@@ -1,5 +1,6 @@
 """One CTA's view of a launch: where it is, its shared memory, and its barriers."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -33,7 +34,14 @@ class Cta(Code):
         self.pool = new_buffer("pool", [0], "uint8", scope="shared.dyn")
         self.shared_bytes = 0
         self._arrivals: list[tuple[int, int, Expr]] = []
-        self._barrier_bytes = 0
+
+    def regrouped(self, grid: dict[str, Expr], cluster: dict[str, int]) -> "Cta":
+        """The same CTA with other axes, for one phase of its kernel. Each phase allocates from the same start."""
+        phase = copy.copy(self)
+        phase.cluster = cluster
+        phase.in_grid = self._coordinates("grid", self._block // self.cluster_size, grid)
+        phase.in_cluster = self._coordinates("cluster", self.rank, cluster)
+        return phase
 
     def _coordinates(self, prefix: str, index: Expr, axes: dict[str, Expr]) -> dict[str, Expr]:
         found: dict[str, Expr] = {}
@@ -56,10 +64,10 @@ class Cta(Code):
     def barriers(self, count: int, arrivals: int | Callable[[Expr], Expr] = 1) -> "Barriers":
         """`arrivals` is a number, or a function of the barrier's index."""
         self.shared_bytes = max(self.shared_bytes, BARRIER_BYTES)
-        self._arrivals.append((self._barrier_bytes, count, arrivals))
-        barriers = Barriers(self, self._barrier_bytes)
-        self._barrier_bytes += 8 * count
-        return barriers
+        offset = sum(8 * earlier for _, earlier, _ in self._arrivals)
+        assert offset + 8 * count <= BARRIER_BYTES
+        self._arrivals.append((offset, count, arrivals))
+        return Barriers(self, offset)
 
     def start(self) -> None:
         """Sets up the barriers. After this, every peer is running and may be written to."""

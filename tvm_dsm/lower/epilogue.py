@@ -54,16 +54,20 @@ class Epilogue:
         if self._stage.dtype in HALVES and out.row_major:
             words = cta.registers("words", 2 * sums.groups, "uint32")
             self.pack(words, sums, row, col)
-            first = 0
-            for run in (4, 2, 1):
-                with cta.loop("run", (sums.groups - first) // run, unroll=True) as i:
-                    self._store_run(out, words, first + i * run, run, (row, col), groups)
-                first += (sums.groups - first) // run * run
+            self.store_words(out, words, 0, (row, col), groups)
             return
         with cta.loop("i", 4 * sums.groups, unroll=True) as i:
             value, at_row, at_col = self._value(sums, row, col, i // 4, i % 4)
             with cta.when(all_of(i // 4 < groups, at_row < out.live_rows, at_col < out.cols)):
                 cta.store(array, out.start + at_row * out.row_stride + at_col, value)
+
+    def store_words(self, out: Matrix, words: Buffer, first: int, origin: tuple[Expr, Expr], groups: Expr) -> None:
+        """What `pack` left, from the group `first` up to `groups`."""
+        packed = int(words.shape[0]) // 2
+        for run in (4, 2, 1):
+            with self._cta.loop("run", (packed - first) // run, unroll=True) as i:
+                self._store_run(out, words, first + i * run, run, origin, groups)
+            first += (packed - first) // run * run
 
     def _value(self, sums: Sums, row: Expr, col: Expr, group: Expr, i: Expr) -> tuple[Expr, Expr, Expr]:
         stage = self._stage

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from ..dataflow.chain import Chain
-from ..dataflow.footprint import Footprint
+from ..dataflow.footprint import Footprint, overread_bytes
 from ..dataflow.plan import FusedPlan
-from ..dataflow.sizes import Matrix, Weights
+from ..dataflow.sizes import Weights
 from ..schedule.nest import Buffer, Expr
 from .cta import Cta
 from .emit import all_of, equal
 from .epilogue import Epilogue
 from .exchange import AllExchange, HeldTiles
+from .gathers import Gathered, Input
 from .host import Host
 from .launch import launch, sources, tile_index
 from .mma import Left, Sums, accumulate, left_in_registers, left_in_shared
@@ -24,7 +25,7 @@ from .tours import Tour
 def fused_kernel(
     host: Host,
     chain: Chain,
-    x: Matrix,
+    x: Input,
     weights: Sequence[Sequence[Weights]],
     output: Output,
     plan: FusedPlan,
@@ -36,7 +37,7 @@ def fused_kernel(
         Tile(plan.hidden, plan.depth, up.branches // plan.branch_ctas, up.transposed),
         Tile(plan.cols, plan.hidden, 1, down.transposed),
     )
-    maps = [sources(host, matrices, tile) for matrices, tile in zip([(x,), *weights], tiles, strict=True)]
+    maps = [sources(host, (x,), tiles[0]), *(sources(host, *each) for each in zip(weights, tiles[1:], strict=True))]
     cluster = {
         "sum": plan.reducers,
         "shuffle": plan.shufflers,
@@ -44,14 +45,15 @@ def fused_kernel(
         "depth": plan.exchangers,
         "row": plan.cluster_rows,
     }
-    with launch(host, Tour(x, plan, size).grid, plan, size, cluster) as cta:
+    with launch(host, Tour(x, plan, size).grid, size, cluster) as cta:
         walk = _Walk(cta, plan, size)
-        up_operands, down_operands = walk.operands(tiles, maps)
+        up_operands, down_operands = walk.operands(tiles, maps, x if isinstance(x, Gathered) else None)
         consumers = Consumers(cta, plan.rows)
         up_ring = Ring(cta, up_operands, size.rings[0], consumers.warps, plan.pipeline.prefetch)
         output.attach(consumers, size, up_ring, plan.col_steps)
         down_ring = Ring(cta, down_operands, size.rings[1], consumers.warps, plan.pipeline.prefetch)
         hidden = _Hidden(host, chain, consumers, walk, up_ring)
+        cta.allocate(overread_bytes(plan, 1), 16)
         with specialise(consumers, [up_ring, down_ring], plan.pipeline.release):
             sums = Sums.new(cta, "sums", plan.cols // 8)
             with cta.when(plan.rounds > 1):
@@ -88,7 +90,9 @@ class _Walk:
         plan, first_of_round = self.plan, self._first_slice + tile // self.plan.strip * self.slices
         return (first_of_round + self._cta.in_cluster["shuffle"] * plan.strip + tile % plan.strip) * plan.hidden
 
-    def operands(self, tiles: Sequence[Tile], maps: Sequence[list[Source]]) -> tuple[list[Operand], list[Operand]]:
+    def operands(
+        self, tiles: Sequence[Tile], maps: Sequence[list[Source]], patches: Gathered | None
+    ) -> tuple[list[Operand], list[Operand]]:
         """Those of each ring, given X's, the first weights' and the second's tiles and tensor maps."""
         cta, plan, first_maps = self._cta, self.plan, maps[1]
         if plan.branch_ctas > 1:
@@ -97,7 +101,7 @@ class _Walk:
         sharers = cta.group(*["row"] * plan.multicast_weights)
         leads = all_of(equal(self.row, 0), equal(cta.in_grid["col"], 0))
         up = [
-            Operand(tiles[0], maps[0], lambda step: (self.row, self._up_term(step)), x_sharers),
+            Operand(tiles[0], maps[0], lambda step: (self.row, self._up_term(step)), x_sharers, patches=patches),
             Operand(tiles[1], first_maps, self._up_origin, sharers, leads),
         ]
         return up, [Operand(tiles[2], maps[2], self._down_origin, sharers, equal(self.row, 0))]

@@ -20,7 +20,9 @@ from ..target import HOPPER
 from .cta import Cta
 from .emit import Code, new_buffer
 
-DEPENDENT_LAUNCH = {"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]}
+STARTS_EARLY, COOPERATES = "tirx.use_programtic_dependent_launch", "tirx.use_cooperative_launch"
+_LAUNCH = "tirx.kernel_launch_params"
+DEPENDENT_LAUNCH = {_LAUNCH: [STARTS_EARLY]}
 
 _ALIGNMENT = 16  # bytes, for TMA and vector stores
 _SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}
@@ -40,6 +42,8 @@ class Host:
     def __init__(self, graph: Graph, shapes: Sequence[Shape] | None = None) -> None:
         """`shapes` replace those of the parameters, and may name extents that are known only at the call."""
         self.code = Code()
+        self.cooperates = False
+        """Whether the driver must run all CTAs of a launch at once. TVM applies it to each launch of a function."""
         self.originals = graph.params
         """The buffers that stand for the parameters in the function that is being lowered."""
         self._params = [
@@ -90,7 +94,8 @@ class Host:
         self.code.add(cta.finish(per_sm))
 
     def program(self, *, starts_early: bool = True) -> Program:
-        attrs = {"global_symbol": "main", **(DEPENDENT_LAUNCH if starts_early else {})}
+        flags = [STARTS_EARLY] * starts_early + [COOPERATES] * self.cooperates
+        attrs = {"global_symbol": "main", **({_LAUNCH: flags} if flags else {})}
         func = tirx.PrimFunc(self._buffers, self.code.body()).with_attr(attrs)
         return Program(func, PIPELINE, Signature(tuple(self._params), tuple(self._scratch), HOPPER, _ALIGNMENT))
 

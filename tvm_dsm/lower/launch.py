@@ -4,22 +4,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..dataflow.footprint import Footprint, overread_bytes
-from ..dataflow.plan import FusedPlan, GemmPlan
+from ..dataflow.footprint import Footprint
 from ..dataflow.sizes import Weights, first_rows
 from ..schedule.nest import Expr
 from .cta import Cta
 from .emit import all_of
+from .gathers import Gathered
 from .host import Host
 from .ring import Source
 from .tile import Tile
 
 
-def sources(host: Host, branches: Sequence[Weights], tile: Tile) -> list[Source]:
+def sources(host: Host, branches: Sequence[Weights | Gathered], tile: Tile) -> list[Source]:
     """Call it before the launch."""
     return [
         Source(host.tensor_map(matrix, tile.box, tile.transposed), i, first_row=first)
         for i, weights in enumerate(branches)
+        if not isinstance(weights, Gathered)
         for matrix, first in zip(weights.parts, first_rows(weights), strict=True)
     ]
 
@@ -34,12 +35,9 @@ def holding_row(stacked: list[Source], row: Expr) -> list[Source]:
 
 
 @contextmanager
-def launch(
-    host: Host, grid: dict[str, Expr], plan: GemmPlan | FusedPlan, size: Footprint, cluster: dict[str, int]
-) -> Iterator[Cta]:
+def launch(host: Host, grid: dict[str, Expr], size: Footprint, cluster: dict[str, int]) -> Iterator[Cta]:
     with host.launch(grid, cluster, 32 * size.warps, min(size.per_sm, 2)) as cta:
         yield cta
-        cta.allocate(overread_bytes(plan.rows), 16)
         assert cta.shared_bytes <= size.shared_bytes, "the parts took more than the analyzer counted"
 
 

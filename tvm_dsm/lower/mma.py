@@ -1,6 +1,7 @@
 """Accumulators in registers, and the wgmma loop that fills one from a ring."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..dataflow.expressions import cast
@@ -61,20 +62,28 @@ def left_in_registers(cta: Cta, words: Buffer) -> Left:
 def accumulate(cta: Cta, sums: Sums, left: Left, ring: Ring, first: Expr, steps: int, dtype: str) -> None:
     """Adds `steps` steps of the ring, from `first`. The weights are the ring's last operand."""
     tile = ring.operands[-1].tile
+    with streaming(cta, [sums], ring, first, steps) as k:
+        a, b = left(k), descriptor(cta, tile, ring.tile_address(len(ring.operands) - 1, first + k))
+        ring.wait(first + k)
+        multiply(cta, sums, a, b, tile, dtype)
+
+
+@contextmanager
+def streaming(cta: Cta, sums: Sequence[Sums], ring: Ring, first: Expr, steps: int) -> Iterator[Expr]:
+    """A loop whose body waits for a step of the ring, and starts one group of products with it."""
     # Overlapping two steps holds a stage for longer, which a shallow ring cannot afford.
     lag = int(ring.size.stages > _SHALLOW_RING)
-    pin(cta, sums)
+    for each in sums:
+        pin(cta, each)
     with cta.loop("k", steps) as k:
-        step = first + k
-        a, b = left(k), descriptor(cta, tile, ring.tile_address(len(ring.operands) - 1, step))
-        ring.wait(step)
-        multiply(cta, sums, a, b, tile, dtype)
+        yield k
         if ring.refills:
             cta.ptx("wgmma.wait_group.sync.aligned", lag)
             with cta.when(not lag or k > 0):
-                ring.release(step - lag)
+                ring.release(first + k - lag)
     cta.ptx("wgmma.wait_group.sync.aligned", 0)
-    pin(cta, sums)
+    for each in sums:
+        pin(cta, each)
     if lag:
         ring.release(first + steps - 1)
 
@@ -83,14 +92,23 @@ def multiply(
     cta: Cta, sums: Sums, left: Callable[[int], list[Expr]], right: Callable[[int], Expr], tile: Tile, dtype: str
 ) -> None:
     """Starts the products with all the terms of the right operand's tile, as one group."""
+    with one_group(cta):
+        for term in range(0, tile.depth, 16):
+            wgmma(cta, sums, left(term), right(term), tile.transposed, dtype)
+
+
+@contextmanager
+def one_group(cta: Cta) -> Iterator[None]:
+    cta.ptx("wgmma.fence.sync.aligned")
+    yield
+    cta.ptx("wgmma.commit_group.sync.aligned")
+
+
+def wgmma(cta: Cta, sums: Sums, left: list[Expr], right: Expr, transposed: bool, dtype: str) -> None:
     kind, accumulator = PTX_TYPES[dtype], [sums.registers[i] for i in range(sums.count)]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.count}k16.f32.{kind}.{kind}"
-    cta.ptx("wgmma.fence.sync.aligned")
-    for term in range(0, tile.depth, 16):
-        operands = left(term)
-        transposes = [0] * (len(operands) == 1) + [int(tile.transposed)]
-        cta.ptx(instruction, *accumulator, *operands, right(term), cast("bool", 1), 1, 1, *transposes)
-    cta.ptx("wgmma.commit_group.sync.aligned")
+    transposes = [0] * (len(left) == 1) + [int(transposed)]
+    cta.ptx(instruction, *accumulator, *left, right, cast("bool", 1), 1, 1, *transposes)
 
 
 def pin(cta: Cta, sums: Sums) -> None:

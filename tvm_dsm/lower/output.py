@@ -18,6 +18,7 @@ from .host import Host
 from .mma import Sums
 from .ring import Ring
 from .roles import Consumers
+from .staging import PANEL, Staging
 
 _ADD_IN_GLOBAL = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
 _GROUPS_PER_FINISHING_CTA = 2
@@ -90,7 +91,9 @@ class Output:
         self._host, self._stage, self._out, self._plan = host, stage, out, plan
         self._partials = PartialSums(host, stage, plan) if plan.splits > 1 else None
         self._scatter: ReduceScatter | None = None
-        self._staging: Expr = None
+        self._to_add: Expr = None
+        self._staging: Staging | None = None
+        self._map = host.tensor_map(out, PANEL.box, False) if plan.staging else None
 
     def attach(self, consumers: Consumers, footprint: Footprint, first_ring: Ring, uses: int = 1) -> None:
         """Takes its shared memory, for `uses` tiles."""
@@ -99,7 +102,9 @@ class Output:
             ring = first_ring.memory if footprint.inbox_in_ring else None
             self._scatter = ReduceScatter(consumers, consumers.cta.group("sum"), plan.cols // 8, branches, uses, ring)
         if plan.atomic:
-            self._staging = consumers.cta.allocate(share_bytes(plan, branches), 16)
+            self._to_add = consumers.cta.allocate(share_bytes(plan, branches), 16)
+        if plan.staging:
+            self._staging = Staging(consumers, self._map, plan.staging)
 
     def warm(self, sums: Sums, row: Expr, col: Expr) -> None:
         """Call it while the first operands are on their way, for a tile that `write` will take."""
@@ -115,11 +120,25 @@ class Output:
                 sums = self._scatter(sums, use)
                 col, groups = col + 8 * self._scatter.first_group, groups - self._scatter.first_group
             if self._partials:
-                self._partials.add(self._consumers, sums, (row, col), groups, self._staging)
+                self._partials.add(self._consumers, sums, (row, col), groups, self._to_add)
+            elif self._staging:
+                self._stage_out(self._staging, sums, (row, col), use)
             else:
                 Epilogue(self._host, self._consumers, self._stage).store(out, sums, row, col, groups)
+
+    def drain(self) -> None:
+        """Call it after the last tile."""
+        if self._staging:
+            self._staging.drain()
 
     def finish(self) -> None:
         """Call it after the kernel's launch."""
         if self._partials:
             self._partials.finish(self._out)
+
+    def _stage_out(self, staging: Staging, sums: Sums, origin: tuple[Expr, Expr], use: Expr) -> None:
+        epilogue, panels = Epilogue(self._host, self._consumers, self._stage), 8 * sums.groups // PANEL.depth
+        words = self._consumers.cta.registers("words", 2 * sums.groups, "uint32")
+        epilogue.pack(words, sums, *origin)
+        staging.store(words, panels, origin, use)
+        epilogue.store_words(self._out, words, panels * PANEL.depth // 8, origin, sums.groups)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..dataflow.footprint import RingSize
+from ..dataflow.footprint import GATHERING_WARPS, RingSize
 from ..schedule.nest import Expr
 from .cta import Cta, Group
 from .emit import all_of, equal, u32
+from .gathers import Gathered
 from .tile import Tile
 
 _LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -41,6 +42,8 @@ class Operand:
     """Whether no running launch can be writing it, so that it may be loaded at once."""
     gate: Callable[[Expr], None] | None = None
     """Holds the producer back until a step's tile may be loaded."""
+    patches: Gathered | None = None
+    """With these it has no sources, and the gathering warps fill its tile."""
 
     def boxes(self, source: Source, step: Expr) -> list[tuple[int, tuple[Expr, Expr]]]:
         row, term = self.origin(step)
@@ -65,12 +68,16 @@ class Ring:
             peers = (tirx.Select(self._loads(group, stage), group.size - 1, 0) for group in self._shared)
             return consumer_warps * sum(peers, 1)
 
-        self._full = cta.barriers(size.stages)
+        self._full = cta.barriers(size.stages, 1 + 32 * GATHERING_WARPS * self.gathers)
         self._empty = cta.barriers(size.stages, readers) if self.refills else self._full
 
     @property
     def refills(self) -> bool:
         return self.size.steps > self.size.stages
+
+    @property
+    def gathers(self) -> bool:
+        return self.operands[0].patches is not None
 
     def tile_address(self, operand: int, step: Expr) -> Expr:
         before = sum(other.tile.bytes for other in self.operands[:operand])
@@ -87,9 +94,15 @@ class Ring:
             self._load(stage, settled=True)
         for operand in self.operands:
             first = stages if operand.settled else 0
-            last = min(self.size.steps, first + self._prefetch)
-            with cta.when(operand.prefetches), cta.loop("step", last, start=first) as step:
-                self._fetch_into_l2(operand, step)
+            self.fetch_into_l2(operand, first, first + self._prefetch)
+
+    def fetch_into_l2(self, operand: Operand, first: int, last: int) -> None:
+        cta = self._cta
+        with cta.when(operand.prefetches), cta.loop("step", min(last, self.size.steps), start=first) as step:
+            for source in operand.sources:
+                with cta.when(source.condition):
+                    for _, at in operand.boxes(source, step):
+                        cta.ptx(_PREFETCH, T.address_of(source.tensor_map), *at)
 
     def produce(self) -> None:
         cta, stages = self._cta, self.size.stages
@@ -100,8 +113,21 @@ class Ring:
             self._expect(step)
             self._load(step)
 
+    def gather(self, thread: Expr) -> None:
+        """The work of the gathering warps, in which this is the n-th thread."""
+        cta, stages, operand = self._cta, self.size.stages, self.operands[0]
+        assert operand.patches
+        with cta.loop("step", self.size.steps) as step:
+            with cta.when(self.refills and step >= stages):
+                self._empty.wait(step % stages, step // stages - 1)
+            operand.patches.copy_tile(cta, thread, operand.tile, self.tile_address(0, step), operand.origin(step))
+            cta.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self._full.address(step % stages))
+        cta.ptx("cp.async.wait_all")
+
     def wait(self, step: Expr) -> None:
         self._full.wait(step % self.size.stages, step // self.size.stages)
+        if self.gathers:
+            self._cta.ptx("fence.proxy.async.shared::cta")
 
     def release(self, step: Expr) -> None:
         """A consumer warp has read this step. Only a stage that will be refilled is signalled, so a
@@ -120,7 +146,8 @@ class Ring:
         return group.includes_me_as(stage % group.size)
 
     def _expect(self, step: Expr) -> None:
-        self._full.expect(step % self.size.stages, sum(operand.tile.loaded_bytes for operand in self.operands))
+        nbytes = sum(operand.tile.loaded_bytes for operand in self.operands if not operand.patches)
+        self._full.expect(step % self.size.stages, nbytes)
 
     def _load(self, step: Expr, settled: bool | None = None) -> None:
         stage = step % self.size.stages
@@ -136,9 +163,3 @@ class Ring:
                     for offset, at in operand.boxes(source, step):
                         where = (u32(tile + offset), T.address_of(source.tensor_map), *at)
                         self._cta.ptx(_LOAD + suffix, *where, self._full.address(stage), *mask)
-
-    def _fetch_into_l2(self, operand: Operand, step: Expr) -> None:
-        for source in operand.sources:
-            with self._cta.when(source.condition):
-                for _, at in operand.boxes(source, step):
-                    self._cta.ptx(_PREFETCH, T.address_of(source.tensor_map), *at)

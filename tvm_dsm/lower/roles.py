@@ -1,6 +1,6 @@
 """Warp specialisation: warpgroups that multiply, and a warp that feeds each ring."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..dataflow.footprint import MMA_ROWS
@@ -42,22 +42,37 @@ class Consumers:
 
 
 @contextmanager
-def specialise(consumers: Consumers, rings: Sequence[Ring], release: Release) -> Iterator[None]:
-    """Starts the CTA and runs the producers. The body is the consumers' work."""
+def specialise(
+    consumers: Consumers, rings: Sequence[Ring], release: Release, helpers: Callable[[], None] | None = None
+) -> Iterator[None]:
+    """Starts the CTA, and runs the other warps: a producer for each ring, or `helpers`. The body is the consumers'."""
     cta = consumers.cta
     if release == Release.AT_START:
         cta.release_next_launch()
     cta.start()
     with cta.when(cta.warp >= consumers.warps):
-        for index, ring in enumerate(rings):
+        if helpers:
+            helpers()
+        for index, ring in enumerate(() if helpers else rings):
             with cta.one_thread_of(consumers.warps + index):
                 ring.prime()
+                with producing(cta, release, is_last=ring is rings[-1]):
+                    ring.produce()
+        if rings[0].gathers:
+            with cta.when(cta.warp >= (first := consumers.warps + len(rings))):
                 cta.wait_for_previous_launch()
-                if release == Release.AFTER_WAIT:
-                    cta.release_next_launch()
-                ring.produce()
-                if release == Release.AFTER_LOADS and ring is rings[-1]:
-                    cta.release_next_launch()
+                rings[0].gather(cta.thread - 32 * first)
     with cta.otherwise():
         cta.wait_for_previous_launch()
         yield
+
+
+@contextmanager
+def producing(cta: Cta, release: Release, is_last: bool = True) -> Iterator[None]:
+    """Around the loads that must wait for the launch before."""
+    cta.wait_for_previous_launch()
+    if release == Release.AFTER_WAIT:
+        cta.release_next_launch()
+    yield
+    if release == Release.AFTER_LOADS and is_last:
+        cta.release_next_launch()

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from ..dataflow.footprint import Footprint
 from ..dataflow.plan import FusedPlan, GemmPlan
-from ..dataflow.sizes import Matrix, Window
+from ..dataflow.sizes import Window
 from ..schedule.nest import Expr
 from .cta import Cta
 from .emit import tiles_of
+from .gathers import Input
 from .launch import tile_index
 from .roles import Consumers
 
@@ -37,7 +38,7 @@ class Tour:
     waits = False
     """Whether `before_loads` does anything."""
 
-    def __init__(self, x: Matrix, plan: GemmPlan | FusedPlan, size: Footprint) -> None:
+    def __init__(self, x: Input, plan: GemmPlan | FusedPlan, size: Footprint) -> None:
         self.plan, self.turns = plan, plan.turns
         # Rows go fastest, so that the CTAs which read the same weights run at the same time.
         rows = tiles_of(x.live_rows, plan.rows * plan.cluster_rows)

@@ -11,7 +11,7 @@ from ..dataflow.plan import GemmPlan
 from ..dataflow.sizes import Matrix, Window, ceil_div
 from ..lower.cta import Cta
 from ..lower.emit import all_of
-from ..lower.gemm import gemm_kernel
+from ..lower.gemm import Gemm, gemm_kernel
 from ..lower.host import Host, Program
 from ..lower.output import Output
 from ..lower.roles import Consumers
@@ -76,7 +76,7 @@ class Product:
         tour = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
         output = Output(host, stage, Matrix(chain.output, stage.rows, stage.cols, stage.cols), self.gemm)
         assert isinstance(stage.x, Matrix)
-        gemm_kernel(host, stage, (stage.x, weights), output, self.gemm, self.footprint(), tour)
+        gemm_kernel(host, Gemm(host, stage, (stage.x, weights), output, self.gemm, self.footprint(), tour))
         # A kernel that started early would hold SMs while it waits, which the movers may need.
         return host.program(starts_early=False)
 

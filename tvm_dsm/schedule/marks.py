@@ -20,5 +20,8 @@ BRANCHES = "dsm.branches"
 SHARED_KB = "dsm.shared_kb"
 PREFETCH = "dsm.prefetch"
 RELEASE = "dsm.release"
+STAGING = "dsm.staging"
+SWAPPED = "dsm.swapped"
+PERSISTENT = "dsm.persistent"
 
 LEVELS = ("register", "shared", "dsm", "global")

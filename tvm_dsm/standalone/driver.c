@@ -20,11 +20,21 @@ static int fail(const char* kind, const char* format, ...) {
 }
 
 // The driver is opened at the first call, so that the library links and loads without it.
-#define EACH_DRIVER_FUNCTION(X)                                                                       \
-  X(cuInit)                                                                                           \
-  X(cuGetErrorName) X(cuDeviceGet) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
-      X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuMemAlloc) X(cuMemcpyHtoD)  \
-          X(cuStreamSynchronize) X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx)
+#define EACH_DRIVER_FUNCTION(X) \
+  X(cuInit)                     \
+  X(cuGetErrorName)             \
+  X(cuDeviceGet)                \
+  X(cuDevicePrimaryCtxRetain)   \
+  X(cuCtxPushCurrent)           \
+  X(cuCtxPopCurrent)            \
+  X(cuModuleLoadData)           \
+  X(cuModuleGetFunction)        \
+  X(cuFuncSetAttribute)         \
+  X(cuMemAlloc)                 \
+  X(cuMemcpyHtoD)               \
+  X(cuStreamSynchronize)        \
+  X(cuTensorMapEncodeTiled)     \
+  X(cuLaunchKernelEx)
 #define TEXT(name) #name
 #define DECLARE(name) __typeof__(name)* name;
 #define FIND(name) found = found && (driver.name = dlsym(library, TEXT(name)));
@@ -155,7 +165,7 @@ static int launch(const Kernel* kernel, const TVMFFIAny* args) {
     }
     gpu->shared_bytes[index] = sizes[9] + 1;
   }
-  CUlaunchAttribute attributes[2];
+  CUlaunchAttribute attributes[3];
   if (cluster > 1) {
     attributes[used++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                              .value.clusterDim = {sizes[6], sizes[7], sizes[8]}};
@@ -163,6 +173,9 @@ static int launch(const Kernel* kernel, const TVMFFIAny* args) {
   if (kernel->starts_early) {
     attributes[used++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                              .value.programmaticStreamSerializationAllowed = 1};
+  }
+  if (kernel->cooperates) {
+    attributes[used++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
   }
   CUlaunchConfig config = {sizes[0],   sizes[1], sizes[2], sizes[3],
                            sizes[4],   sizes[5], sizes[9], TVMFFIEnvGetStream(kDLCUDA, current),

@@ -8,7 +8,7 @@ typedef struct {
   const char* name;
   const char* params;  // a letter each: i for 32-bit integers, f for floats, m for tensor maps, w for 64 bits
   const char* sizes;   // a digit each: where a size goes in the launch
-  int starts_early;
+  int starts_early, cooperates;
 } Kernel;
 
 typedef struct {

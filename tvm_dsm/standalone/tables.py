@@ -11,13 +11,14 @@ import numpy as np
 import tvm_ffi
 
 from ..errors import BuildError
+from ..lower.host import COOPERATES, STARTS_EARLY
 from ..runtime.signature import Param, Signature
 
 FORMAT = 1
 
 _AXES = [f"{kind}Idx.{axis}" for kind in ("block", "thread", "clusterCta") for axis in "xyz"]
 _SIZES = [*_AXES, "tirx.use_dyn_shared_memory"]
-_STARTS_EARLY = "tirx.use_programtic_dependent_launch"
+_FLAGS = (STARTS_EARLY, COOPERATES)
 _FLOAT, _TENSOR_MAP = 2, 1  # DLPack's code of a type, and TVM's tag of a parameter
 
 
@@ -28,7 +29,7 @@ class Launch:
     name: str
     params: str
     sizes: str
-    starts_early: bool
+    flags: tuple[bool, ...]
 
 
 def launches_in(device_module: bytes) -> list[Launch]:
@@ -49,11 +50,11 @@ def launches_in(device_module: bytes) -> list[Launch]:
     for _ in each():
         name, _ = text(), text()
         types, sizes, tags = [read("BBH") for _ in each()], [text() for _ in each()], [read("i") for _ in each()]
-        if unknown := set(sizes) - {*_SIZES, _STARTS_EARLY}:
+        if unknown := set(sizes) - {*_SIZES, *_FLAGS}:
             raise BuildError(f"A standalone export cannot launch with {min(unknown)}. Use a plain one.")
         letters = [_letter(code, bits, tags[i : i + 1] == [(_TENSOR_MAP,)]) for i, (code, bits, _) in enumerate(types)]
-        places = [str(_SIZES.index(size)) for size in sizes if size != _STARTS_EARLY]
-        launches.append(Launch(name, "".join(letters), "".join(places), _STARTS_EARLY in sizes))
+        places = [str(_SIZES.index(size)) for size in sizes if size not in _FLAGS]
+        launches.append(Launch(name, "".join(letters), "".join(places), tuple(flag in sizes for flag in _FLAGS)))
     return sorted(launches, key=lambda launch: launch.name)
 
 
@@ -75,7 +76,7 @@ def tables(signature: Signature, launches: Sequence[Launch], constants: Sequence
         "DESCRIPTION": _text(json.dumps(about)),
     }
     files = ["cubin", *(f"constant{i}" for i, each in enumerate(constants) if isinstance(each, np.ndarray))]
-    kernels = (_braces([*map(_text, (k.name, k.params, k.sizes)), int(k.starts_early)]) for k in launches)
+    kernels = (_braces([*map(_text, (k.name, k.params, k.sizes)), *map(int, k.flags)]) for k in launches)
     lines = [
         *(f"#define {name} {value}" for name, value in definitions.items()),
         *map(_embedded, files),
