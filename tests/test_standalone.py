@@ -111,7 +111,7 @@ def test_a_kernel_for_the_cpu_is_refused(tmp_path):
 
 SERVING = """
 import sys, torch, tvm_ffi
-kernel, arrays = tvm_ffi.load_module("kernel.so"), [each.cuda() for each in torch.load("arrays.pt")]
+kernel, arrays = tvm_ffi.load_module("./kernel.so"), [each.cuda() for each in torch.load("arrays.pt")]
 workspace = torch.empty(kernel.workspace_bytes(*arrays), dtype=torch.uint8, device="cuda")
 kernel.run(*arrays, workspace)
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -1,8 +1,11 @@
 """Repeats a call with few checks in Python. The compiled function checks the shapes, the types and the strides."""
 
+import functools
 import math
 import sys
+import threading
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,12 @@ from .signature import Signature
 
 Shortcut = Callable[[tuple[Any, ...]], bool]
 """Runs the kernel on all of its arguments, or says that they have to take the long way."""
+_REMEMBERED = 1024  # sets of addresses
+
+
+class _Scratches(threading.local):
+    def __init__(self) -> None:
+        self.by_stream: dict[int, list[Any]] = {}
 
 
 def shortcut_for(
@@ -31,36 +40,45 @@ def shortcut_for(
         return None
     if not is_torch and (call.extents or not issubclass(kind, tvm_ffi.Tensor)):
         return None
-    kinds = (kind, torch.nn.Parameter) if is_torch else (kind,)
+    kinds = frozenset((kind, torch.nn.Parameter) if is_torch else (kind,))
     sizes = [math.prod(each.layout.shape) * each.layout.itemsize for _, each in sorted(call.arrays.items())]
     device = call.gpu_and_stream()[0] if signature.architecture else tvm.cpu()
     function, index, misaligned, varies = bound(device), device.index, signature.alignment - 1, bool(call.extents)
-    on_gpu, has_scratch, state = bool(signature.architecture), bool(signature.scratch), threads.state
+    on_gpu = bool(signature.architecture)
+    current_gpu = torch._C._cuda_getDevice if is_torch and on_gpu else None
+    safe: set[tuple[int, ...]] = set()
+    of_thread = _Scratches()
 
-    def shortcut(args: tuple[Any, ...]) -> bool:
-        if len(args) != len(sizes) or type(out := args[-1]) is not kind:
+    def is_safe(args: tuple[Any, ...], starts: tuple[int, ...]) -> bool:
+        """With fixed sizes it depends on the addresses alone, which recur from call to call."""
+        lengths = [each.nbytes for each in args] if varies else sizes
+        if current_gpu and args[-1].get_device() != index:
             return False
-        try:
-            low = out.data_ptr()
-            high = low + (out.nbytes if varies else sizes[-1])
-            for each, size in zip(args[:-1], sizes):  # noqa: B905
-                if type(each) not in kinds or (is_torch and each.is_neg()):
-                    return False
-                start = each.data_ptr()
-                if start & misaligned or (start < high and low < start + (each.nbytes if varies else size)):
-                    return False
-            if low & misaligned or (is_torch and out.is_neg()) or not (on_gpu or state.ready):
+        low, high = starts[-1], starts[-1] + lengths[-1]
+        for start, length in zip(starts[:-1], lengths):  # noqa: B905
+            if start & misaligned or (start < high and low < start + length):
                 return False
-            if on_gpu and is_torch and not out.get_device() == index == torch._C._cuda_getDevice():
-                return False
-            if has_scratch:
-                stream = torch._C._cuda_getCurrentRawStream(index) if is_torch else tvm_ffi.get_raw_stream(device)
-                function(*args, *scratch(device, stream))
-            else:
-                function(*args)
-        except (TypeError, ValueError, RuntimeError, BufferError):
+        if low & misaligned:
             return False
+        if not varies:
+            if len(safe) >= _REMEMBERED:
+                safe.clear()
+            safe.add(starts)
         return True
+
+    def current_scratch() -> list[Any]:
+        if not is_torch:
+            return scratch(device, tvm_ffi.get_raw_stream(device))
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        if stream and torch._C._cuda_isCurrentStreamCapturing():
+            return scratch(device, stream)
+        return of_thread.by_stream.get(stream) or of_thread.by_stream.setdefault(stream, scratch(device, stream))
+
+    names: dict[str, Any] = {"kind": kind, "kinds": kinds, "safe": safe, "is_safe": is_safe, "function": function}
+    names |= {"state": threads.state, "current_gpu": current_gpu, "index": index, "scratch": current_scratch}
+    is_ready = "current_gpu() == index" if current_gpu else "True" if on_gpu else "state.ready"
+    exec(_compiled(len(sizes), is_torch, is_ready, bool(signature.scratch)), names)
+    shortcut: Shortcut = names["shortcut"]
 
     def from_numpy(args: tuple[Any, ...]) -> bool:
         try:
@@ -70,3 +88,25 @@ def shortcut_for(
             return False
 
     return from_numpy if is_numpy else shortcut
+
+
+@functools.cache
+def _compiled(count: int, is_torch: bool, is_ready: str, has_scratch: bool) -> CodeType:
+    """Spelled out for so many arrays, as a loop over them would take as long as the checks."""
+    arrays = [f"a{i}" for i in range(count)]
+    checks = [f"type({arrays[-1]}) is kind", *(f"type({each}) in kinds" for each in arrays[:-1]), is_ready]
+    checks += [f"not {each}.is_neg()" for each in arrays if is_torch]
+    source = f"""
+def shortcut(args):
+    try:
+        {", ".join(arrays)}, = args
+        if {" and ".join(checks)}:
+            starts = {", ".join(f"{each}.data_ptr()" for each in arrays)},
+            if starts in safe or is_safe(args, starts):
+                function({"*args, *scratch()" if has_scratch else "*args"})
+                return True
+    except (TypeError, ValueError, RuntimeError, BufferError):
+        pass
+    return False
+"""
+    return compile(source, "<tvm_dsm shortcut>", "exec")
