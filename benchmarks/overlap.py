@@ -1,10 +1,11 @@
 """Prints the figures of docs/overlap.md. It needs an H100 and PyTorch.
 
-python benchmarks/overlap.py gather:8192,1024,14336 scatter:16384,12288,4096      # across PCIe
+python benchmarks/overlap.py gather:16384,2048 scatter:16384,4096                 # across PCIe
 python benchmarks/overlap.py gather:8192,4096,1792 scatter:8192,1792,4096 --in-place
 torchrun --standalone --nproc-per-node 8 benchmarks/overlap.py gather:8192,4096,1792 scatter:8192,1792,4096
 
-A case is tokens, width and output width, as one rank's product has them. Under torchrun each rank takes a GPU,
+A case is tokens, width and output width, as one rank's product has them. With only the tokens and the width that
+is moved, the third is chosen so that the link and the product take equally long. Under torchrun each rank takes a GPU,
 and the peer is cuBLAS with NCCL.
 """
 
@@ -92,6 +93,12 @@ def in_chunks(workspace, x, w, out, pieces, side):
     main.wait_stream(side)
 
 
+def plain_copy(gathers, like, tokens, width):
+    near = like.new_empty(tokens - tokens // COUNT, width)
+    far = near.cpu().pin_memory()
+    return functools.partial(*((near.copy_, far) if gathers else (far.copy_, near)), non_blocking=True)
+
+
 def across_pcie(workspace, plan):
     operation, side = workspace.operation, torch.cuda.Stream()
     call, (x, w), out = prepared(workspace, plan)
@@ -105,15 +112,24 @@ def across_pcie(workspace, plan):
         verify(workspace.shard(rank, "inbox", 0).cuda(), x.chunk(COUNT)[rank].double() @ w.double().T)
     chunked = [functools.partial(in_chunks, workspace, x, w, out, pieces, side) for pieces in (1, 2, 4, 8)]
     whole, y = x.new_empty(operation.tokens, operation.width).normal_(), x.new_empty(operation.tokens, len(w))
-    near = x.new_empty(operation.tokens - operation.shard, operation.moved_width)
-    far = near.cpu().pin_memory()
-    copy = functools.partial(*((near.copy_, far) if operation.gathers else (far.copy_, near)), non_blocking=True)
+    copy = plain_copy(operation.gathers, x, operation.tokens, operation.moved_width)
     ours, moving, computing, *chunks = in_turns(
         lambda: call(x, w, out), copy, lambda: torch.mm(whole, w.T, out=y), *chunked
     )
     hidden = (moving + computing - ours) / min(moving, computing)
     times = f"copy {moving:.0f}, cuBLAS {computing:.0f}, in chunks {min(chunks):.0f}, ours {ours:.0f} us"
     return f"{times}: {hidden:.0%} hidden"
+
+
+def balanced(gathers, tokens, moved_width):
+    """With the third size at which cuBLAS takes as long as a copy over this host's link."""
+    sizes = [12288, moved_width]
+    for _ in range(2):
+        width, out_width = sizes[::-1] if gathers else sizes
+        x, w = (torch.randn(rows, width, dtype=getattr(torch, DTYPE), device="cuda") for rows in (tokens, out_width))
+        moving, computing = in_turns(plain_copy(gathers, x, tokens, moved_width), functools.partial(torch.mm, x, w.T))
+        sizes[0] = 256 * round(sizes[0] * moving / computing / 256)
+    return tokens, *(sizes[::-1] if gathers else sizes)
 
 
 def on_one_gpu(gathers, sizes, options):
@@ -164,9 +180,11 @@ def main():
         measure = functools.partial(on_many_gpus, overlap.Ranks("cuda"), dist.new_group(backend="nccl"))
     for case in options.cases:
         kind, _, sizes = case.partition(":")
-        figures, plan = measure(kind == "gather", tuple(map(int, sizes.split(","))), options)
+        sizes = tuple(map(int, sizes.split(",")))
+        sizes = sizes if len(sizes) == 3 else balanced(kind == "gather", *sizes)
+        figures, plan = measure(kind == "gather", sizes, options)
         if os.environ.get("RANK", "0") == "0":
-            print(f"{case}: {figures}\n    {plan}", flush=True)
+            print(f"{kind}:{','.join(map(str, sizes))}: {figures}\n    {plan}", flush=True)
     if dist.is_initialized():
         dist.destroy_process_group()
 

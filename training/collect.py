@@ -187,7 +187,7 @@ def main():
     names = [tasks.Name.of(f"{kind} {case}") for kind in options.kinds for case in cases]
     names = [names[i] for i in np.random.default_rng(0).permutation(len(names))]
     known = {name: table.times_us for name, table in measurements.read().items()}
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("spawn")  # importing TVM may have started CUDA
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (names, context.Value("i"), options, known, pathlib.Path(scratch), until)
         processes = [context.Process(target=work, args=arguments) for _ in range(options.processes)]

@@ -17,6 +17,7 @@ from tvm.target import Target
 
 from ..errors import DeviceError, OptionError
 from ..measure.artifacts import generator_digest
+from ..measure.workers import Failure, Workers
 from ..parts import BATCH, workers_for
 from ..runtime.driver import can_run
 from ..target import gpu_architecture, parse_target
@@ -24,6 +25,7 @@ from .address import Address
 
 PREFIX = "tvm_dsm.remote."
 _POLL_SECONDS = 1
+_START_SECONDS = 20
 _PORTS = 100
 
 
@@ -58,10 +60,17 @@ def _register() -> None:
 def describe(target: str) -> str:
     """The code that builds here, and the device that this target's kernels would run on."""
     if architecture := gpu_architecture(Target(str(target))):
-        device = tvm.cuda().device_name if can_run(architecture) else None
+        # A session is forked, and importing PyTorch may have started CUDA, which does not survive that.
+        with contextlib.closing(Workers(1, int)) as fresh:
+            device = fresh.submit(_gpu_name, architecture, timeout=_START_SECONDS).result()
+        device = None if isinstance(device, Failure) else device
     else:
         device = cpu_name(parse_target("llvm"))
     return json.dumps({"generator": generator_digest(), "device": device})
+
+
+def _gpu_name(architecture: str) -> str | None:
+    return str(tvm.cuda().device_name) if can_run(architecture) else None
 
 
 def cpu_name(target: Target) -> str:

@@ -45,14 +45,14 @@ def shortcut_for(
     device = call.gpu_and_stream()[0] if signature.architecture else tvm.cpu()
     function, index, misaligned, varies = bound(device), device.index, signature.alignment - 1, bool(call.extents)
     on_gpu = bool(signature.architecture)
-    current_gpu = torch._C._cuda_getDevice if is_torch and on_gpu else None
+    current_gpu = torch._C._cuda_getDevice if is_torch and on_gpu and torch.cuda.device_count() > 1 else None
     safe: set[tuple[int, ...]] = set()
     of_thread = _Scratches()
 
     def is_safe(args: tuple[Any, ...], starts: tuple[int, ...]) -> bool:
         """With fixed sizes it depends on the addresses alone, which recur from call to call."""
         lengths = [each.nbytes for each in args] if varies else sizes
-        if current_gpu and args[-1].get_device() != index:
+        if is_torch and on_gpu and args[-1].get_device() != index:
             return False
         low, high = starts[-1], starts[-1] + lengths[-1]
         for start, length in zip(starts[:-1], lengths):  # noqa: B905
