@@ -15,7 +15,7 @@ Options = dict[str, tuple[int, ...]]
 
 _SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
 _PREFETCH = (0, 2, 4, 8, 16, 32)
-_MANY_ROWS = 256
+_MANY_ROWS, _LARGE_WEIGHTS = 256, 6 << 20
 
 
 def pipeline_knobs(deterministic: bool) -> Options:
@@ -39,6 +39,7 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
         "turns": tuple(range(1, 33)) if is_tall or is_wide or "turns" in named else (1,),
         "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if can_stage and (is_tall or "staging" in named) else (0,),
         "swapped": (0, 1) if not size.transposed and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named) else (0,),
+        "evict": (0, 1) if (size.weight_bytes >= _LARGE_WEIGHTS and not is_tall) or "evict" in named else (0,),
     }
 
 
@@ -52,10 +53,10 @@ def persistent_knobs(up: GemmSize, down: GemmSize, named: Collection[str]) -> Op
         "multicast": (0,) if up.gathered else (0, 1),
         "shared_kb": _SHARED_KB[2:],
         "release": (0, 1, 2),
-        **{f"up.{name}": first[name] for name in ("cols", "depth", "swapped")},
+        **{f"up.{name}": first[name] for name in ("cols", "depth", "swapped", "evict")},
         "up.turns": tuple(range(1, 9)),
         "up.prefetch": _PREFETCH,
-        **{f"down.{name}": second[name] for name in ("cols", "depth", "swapped")},
+        **{f"down.{name}": second[name] for name in ("cols", "depth", "swapped", "evict")},
         "down.prefetch": _PREFETCH,
     }
 
@@ -102,7 +103,9 @@ def _common(v: Mapping[str, int]) -> dict[str, Any]:
 def gemm_plan(v: Mapping[str, int]) -> GemmPlan:
     own: dict[str, Any] = {name: v[name] for name in ("cluster_cols", "turns", "staging")}
     shares_input = v["cluster_cols"] > 1 and bool(v.get("multicast", True))
-    return GemmPlan(**_common(v), **own, multicast_input=shares_input, swapped=bool(v["swapped"]))
+    return GemmPlan(
+        **_common(v), **own, multicast_input=shares_input, swapped=bool(v["swapped"]), evict=bool(v["evict"])
+    )
 
 
 def persistent_plan(v: Mapping[str, int]) -> GlobalPlan:

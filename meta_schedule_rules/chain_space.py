@@ -60,7 +60,9 @@ class ChainSpace:
         for level in ("register", "shared", "dsm") if chain.can_fuse else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = fused_knobs(self.size[0], self.size[1], level) | shared
-        if chain.can_fuse and not any(size.repacked_bytes for size in self.size):
+        # It was never the fastest, so it is searched only on request.
+        is_wanted = "persistent" in as_options(pins.get("placement"))
+        if is_wanted and chain.can_fuse and not any(size.repacked_bytes for size in self.size):
             sketches["persistent"] = persistent_knobs(self.size[0], self.size[1], pins)
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(H100.max_cluster + 1)
@@ -108,7 +110,7 @@ class ChainSpace:
                 flags += [kernel.placement == "register"]
             else:
                 counts += [kernel.turns, 1 + kernel.staging]
-                flags += [kernel.swapped]
+                flags += [kernel.swapped, kernel.evict]
             found[f"{choice.sketch} {part}" if choice.sketch == "persistent" else part] = np.array(
                 [*map(math.log2, counts), *flags], float
             )

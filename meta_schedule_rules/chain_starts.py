@@ -8,7 +8,7 @@ from tvm_dsm.dataflow.sizes import ChainSize, GemmSize, ceil_div
 from tvm_dsm.hardware import H100
 from tvm_dsm.search.space import Knobs
 
-_USUAL = {"depth": 64, "prefetch": 4, "release": 2, "shared_kb": 113}
+_USUAL = {"depth": 64, "prefetch": 4, "release": 2, "shared_kb": 113, "evict": 1}
 
 Values = dict[str, int]
 

@@ -1,4 +1,4 @@
-"""The options of a product whose result goes to global memory: turns, TMA stores, swapped operands, one launch."""
+"""The options of a product whose result goes to global memory: turns, TMA stores, swapped operands and more."""
 
 import itertools
 import random
@@ -27,6 +27,7 @@ WAYS = {
     "turns": {"placement": "global", "turns": (2, 3, 5), "reducers": 1, "splits": 1},
     "TMA stores": {"staging": (1, 2, 3), "turns": (1, 2, 3), "cols": range(64, 257), "reducers": 1, "splits": 1},
     "swapped": {"placement": "global", "swapped": 1, "turns": (1, 2), "cols": (8, 24, 64, 72, 128, 200)},
+    "evicted": {"evict": 1},
     "persistent": {"placement": "persistent", "swapped": (0, 1), "up.turns": (1, 2, 3)},
 }
 

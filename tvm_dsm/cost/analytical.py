@@ -51,7 +51,9 @@ class Rates:
     gather_rate: float = 8e04
     transpose: float = 0.1
     staged_rate: float = 1.3e05
-    signals: float = 1.0
+    signals: float = 3.0
+    evict_once: float = 1.06
+    evict_reread: float = 0.97
 
 
 _FITTED = Rates()
@@ -133,8 +135,11 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
     sharers = (plan.cluster_cols if plan.multicast_input else 1) * plan.cluster_rows
     refill = rates.refill + rates.refill_from_dram * cold + rates.refill_in_lockstep * math.log2(sharers)
     narrow = 1 + rates.narrow * (plan.depth < 64)
+    dram = rates.dram
+    if isinstance(plan, GemmPlan) and plan.evict:
+        dram *= rates.evict_once if footprint.row_clusters == 1 else rates.evict_reread
     limits = (
-        cold * work.weight_bytes / rates.dram,
+        cold * work.weight_bytes / dram,
         early * narrow * work.l2_bytes / rates.l2,
         early * narrow * load * work.intake_bytes / rates.sm_intake,
         load * work.mma_cycles * rates.cycle + waves * steps * rates.step,

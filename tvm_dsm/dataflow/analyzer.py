@@ -15,7 +15,7 @@ from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Plan, Release
 from .sizes import round_up
 
 _GRID, _CLUSTER, _SERIAL = "blockIdx", "cluster_bind", "a serial loop"
-_OWN_KERNEL = (marks.STAGING, marks.SWAPPED)
+_OWN_KERNEL = (marks.STAGING, marks.SWAPPED, marks.EVICT)
 
 
 def analyze(chain: Chain) -> Plan:
@@ -81,9 +81,9 @@ def _gemm(chain: Chain, index: int) -> GemmPlan:
     rows.allow(_GRID, _CLUSTER)
     cols.allow(_GRID, _CLUSTER, _SERIAL)
     depth.allow(_SERIAL, marks.REDUCE_SCATTER, marks.INTER_CLUSTER)
-    staging, swapped = (mark(chain.stages[index].products[0].block, key, 0) for key in _OWN_KERNEL)
-    if not isinstance(staging, int) or swapped not in (0, 1):
-        raise ScheduleError(f"{marks.STAGING} is an integer, and {marks.SWAPPED} is 0 or 1.")
+    staging, swapped, evict = (mark(chain.stages[index].products[0].block, key, 0) for key in _OWN_KERNEL)
+    if not isinstance(staging, int) or swapped not in (0, 1) or evict not in (0, 1):
+        raise ScheduleError(f"{marks.STAGING} is an integer, and {marks.SWAPPED} and {marks.EVICT} are 0 or 1.")
     return GemmPlan(
         rows.tile,
         cols.tile,
@@ -99,6 +99,7 @@ def _gemm(chain: Chain, index: int) -> GemmPlan:
         turns=cols.count(_SERIAL),
         staging=staging,
         swapped=bool(swapped),
+        evict=bool(evict),
     )
 
 

@@ -44,6 +44,8 @@ class GemmPlan:
     """Panels of 64 columns that can wait in shared memory for TMA to store them. With none, the threads store."""
     swapped: bool = False
     """Whether the weights fill wgmma's rows, and the input its columns."""
+    evict: bool = False
+    """Whether L2 drops the weights first, which keeps the input and the result there."""
 
     @property
     def cluster(self) -> int:
@@ -55,6 +57,7 @@ class GemmPlan:
             "swapped operands": self.swapped,
             f"{self.turns} turns": self.turns > 1,
             "TMA stores": self.staging,
+            "weights evicted first": self.evict,
         }
         return ", ".join([*(text for text, applies in own.items() if applies), *_sharing(self)])
 

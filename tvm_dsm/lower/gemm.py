@@ -94,6 +94,7 @@ class Gemm:
                 holding_row(self._sources[1], first.col),
                 lambda step: (stop(step).weights_row, term(step)),
                 cta.group(*["row"] * plan.multicast_weights),
+                evicts=plan.evict,
                 prefetches=equal(first.row, 0),
                 # The kernel before ours has waited for all earlier launches, and writes only our input.
                 settled=self._stage.x is None or bool(patches and patches.before),

@@ -42,6 +42,8 @@ class Operand:
     """Whether no running launch can be writing it, so that it may be loaded at once."""
     gate: Callable[[Expr], None] | None = None
     """Holds the producer back until a step's tile may be loaded."""
+    evicts: bool = False
+    """Whether L2 should drop it before anything else."""
     patches: Gathered | None = None
     """With these it has no sources, and the gathering warps fill its tile."""
 
@@ -157,9 +159,13 @@ class Ring:
             if operand.gate:
                 operand.gate(step)
             group, tile = operand.sharers, self.tile_address(index, step)
-            suffix, mask = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
+            suffix, extra = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
+            if operand.evicts:
+                policy = self._cta.registers("policy", 1, "uint64")
+                self._cta.ptx("createpolicy.fractional.L2::evict_first.b64", policy[0])
+                suffix, extra = suffix + ".L2::cache_hint", [*extra, policy[0]]
             for source in operand.sources:
                 with self._cta.when(all_of(self._loads(group, stage), source.condition)):
                     for offset, at in operand.boxes(source, step):
                         where = (u32(tile + offset), T.address_of(source.tensor_map), *at)
-                        self._cta.ptx(_LOAD + suffix, *where, self._full.address(stage), *mask)
+                        self._cta.ptx(_LOAD + suffix, *where, self._full.address(stage), *extra)

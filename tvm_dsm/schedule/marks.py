@@ -22,6 +22,7 @@ PREFETCH = "dsm.prefetch"
 RELEASE = "dsm.release"
 STAGING = "dsm.staging"
 SWAPPED = "dsm.swapped"
+EVICT = "dsm.evict"
 PERSISTENT = "dsm.persistent"
 
 LEVELS = ("register", "shared", "dsm", "global")
