@@ -34,7 +34,7 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
         "depth": upto((32, 64, 128), size.depth) if size.depth > 16 else (16,),
         "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
         "cluster_cols": (1,) if size.gathered else upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
-        "reducers": upto((1, 2, 3, 4, 5, 6, 8, 12, 16), ceil_div(size.depth, 32)),
+        "reducers": upto((1, 2, 3, 4, 5, 6, 8), ceil_div(size.depth, 32)),
         "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32)),
         "turns": tuple(range(1, 33)) if is_tall or is_wide or "turns" in named else (1,),
         "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if can_stage and (is_tall or "staging" in named) else (0,),
@@ -49,7 +49,7 @@ def persistent_knobs(up: GemmSize, down: GemmSize, named: Collection[str]) -> Op
     return {
         "rows": first["rows"],
         "cluster_rows": first["cluster_rows"][:2],
-        "reducers": second["reducers"][:7],
+        "reducers": second["reducers"],
         "multicast": (0,) if up.gathered else (0, 1),
         "shared_kb": _SHARED_KB[2:],
         "release": (0, 1, 2),
@@ -71,19 +71,19 @@ def persistent_parts(knobs: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def fused_knobs(up: GemmSize, down: GemmSize, level: str) -> Options:
     first, slices = gemm_knobs(up), ceil_div(up.cols, 16)
-    cols = [n for n in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256) if n % down.col_unit == 0]
+    cols = [n for n in (16, 24, 32, 48, 64, 96, 128, 192) if n % down.col_unit == 0]
     return {
         "rows": first["rows"],
         "hidden": upto((16, 32, 48, 64, 96, 128, 192, 256), up.cols),
         "cols": upto(cols, down.cols),
         "depth": first["depth"],
         "cluster_rows": first["cluster_rows"][:2],
-        "reducers": upto((1, 2, 3, 4, 6, 8, 12, 16), slices),
-        "shufflers": upto((1, 2, 3, 4, 6, 8, 12, 16), min(slices, down.cols))[1:] if level == "dsm" else (1,),
-        "exchangers": upto((1, 2, 4), min(ceil_div(up.depth, 32), down.cols)),
+        "reducers": upto((1, 2, 3, 4, 6, 8, 16), slices),
+        "shufflers": upto((1, 2, 3, 4, 6, 8), min(slices, down.cols))[1:] if level == "dsm" else (1,),
+        "exchangers": upto((1, 2), min(ceil_div(up.depth, 32), down.cols)),
         "splits": upto((1, 2, 4, 8), slices),
-        "strip": (1,) if level == "register" else upto((1, 2, 3, 4), slices),
-        "col_steps": upto((1, 2, 3, 4), ceil_div(down.cols, 16)),
+        "strip": (1,) if level == "register" else upto((1, 2), slices),
+        "col_steps": upto((1, 2), ceil_div(down.cols, 16)),
         "multicast": (0,) if up.gathered else (0, 1),
     }
 

@@ -15,7 +15,7 @@ _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
 
 @dataclass(frozen=True, eq=False)
 class Rates:
-    """Microseconds, bytes for each microsecond, and plain factors, as fitted by training/fit_rates.py."""
+    """Microseconds, bytes for each microsecond, and plain factors, from training/fit_rates.py or single timings."""
 
     launch: float = 0.519
     cold_start: float = 0.783
@@ -48,9 +48,9 @@ class Rates:
     fill: float = 6.72
     full_gpu: float = 0.0152
     softness: float = 2.87
-    gather_rate: float = 8e04
-    transpose: float = 0.1
-    staged_rate: float = 1.3e05
+    gather_rate: float = 7.62e04
+    transpose: float = 0.0694
+    staged_rate: float = 7.2e04
     signals: float = 3.0
     evict_once: float = 1.06
     evict_reread: float = 0.97
