@@ -4,8 +4,8 @@
     python benchmarks/stock_search.py matrices/kim1.npz  # float32 SpMM, on this CPU
 
 Both use our builder and runner. TVM cannot build its own tensor-core schedules with a cast after the product, so it
-gets a plain chain's two bare products, and is spared the activation. Its rules need loops of fixed lengths, so it gets a
-matrix with the rows padded to the longest: choose matrices whose rows are alike.
+gets a plain chain's two bare products, and is spared the activation. Its rules need loops of fixed lengths, so a
+matrix's rows are padded to the longest, and should be alike.
 """
 
 import argparse
@@ -54,8 +54,8 @@ def bare_product(rows, depth, cols):
 def chain(name, trials):
     (_, rows, (hidden, width, out_width)), target = chain_cases.parse(name), parse_target("nvidia/nvidia-h100")
     products = bare_product(rows, width, hidden), bare_product(rows, hidden, out_width)
-    theirs = sum(stock_us(mod, target, tvm_dsm.measuring(mod, target), trials // 2) for mod in products)
-    return theirs, ours_us(chain_cases.module(name), target, trials)
+    apart = sum(stock_us(mod, target, tvm_dsm.measuring(mod, target), trials // 2) for mod in products)
+    return apart, ours_us(chain_cases.module(name), target, trials)
 
 
 class PaddedRows:

@@ -40,7 +40,8 @@ def profiled(name, options):
 def counted_megabytes():
     """Of one call, for each marker."""
     command = ["ncu", "--csv", "--page=raw", "--print-units=base", "--profile-from-start=off", "--cache-control=none"]
-    command += ["--clock-control=none", f"--metrics={','.join(COUNTERS)}", sys.executable, *sys.argv, "--under-ncu"]
+    command += ["--clock-control=none", "--target-processes=application-only"]
+    command += [f"--metrics={','.join(COUNTERS)}", sys.executable, *sys.argv, "--under-ncu"]
     lines = [line for line in subprocess.check_output(command, text=True).splitlines() if line.startswith('"')]
     launches = [row for row in csv.DictReader(lines) if row["ID"]]
     groups = [

@@ -27,8 +27,9 @@ _STARTS = 400
 
 # Estimates, which the trials correct.
 _BYTES_PER_US_OF_A_MOVER = 2.5e4
-_TILE_US = {"sm": 2.0, "copy": 3.0}
-_EPILOGUE_US, _L2_BYTES_PER_US = 2.0, 6e6
+_TILE_US = {"sm": 2.0, "copy": 5.0}
+_SHARE_OF_LINK_FOR_SMS = 0.85
+_EPILOGUE_US, _L2_BYTES_PER_US = 1.0, 8e6
 _CPU_FLOPS_PER_US, _CPU_TILE_US = 2e4, 100
 
 
@@ -66,6 +67,8 @@ class OverlapSpace:
             raise ScheduleError("It is the same as shard by shard.")
         if plan.taper and plan.interleaved:
             raise ScheduleError("A run of tiles is from one shard.")
+        if plan.taper and len(order.runs) == order.remote and 0 in self.sketches[choice.sketch]["move.taper"]:
+            raise ScheduleError("It is the same as with no taper.")
         is_too_fine = copies and (order.remote > 8 * _MOST_COPIES or len(order.runs) > _MOST_COPIES)
         if ctas < 2 or (plan.tile % plan.block and not operation.experts) or is_too_fine:
             raise ScheduleError("The product has no SMs, its tiles span two signals, or there are too many copies.")
@@ -77,19 +80,20 @@ class OverlapSpace:
         operation, plan = self._operation, self.plan(choice)
         order, size = Order(operation, plan), operation.size
         nbytes = (operation.tokens - operation.shard) * operation.moved_width * numpy_dtype(operation.dtype).itemsize
-        rate = self._rate if plan.by_copy_engine else min(self._rate, plan.movers * _BYTES_PER_US_OF_A_MOVER)
+        by_sms = min(_SHARE_OF_LINK_FOR_SMS * self._rate, plan.movers * _BYTES_PER_US_OF_A_MOVER)
+        rate = self._rate if plan.by_copy_engine else by_sms
         moving = nbytes / rate + len(order.runs) * (_TILE_US[choice.sketch] if plan.gemm else _CPU_TILE_US)
         turn = computing = size.rows * size.weight_bytes / _CPU_FLOPS_PER_US
         if gemm := plan.gemm:
             product, cols = Product(order), gemm.cols * size.branches
             flops = 2 * max(64, gemm.rows) * cols * size.depth * H100.sms / H100.flops_per_us
             loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
-            stalls = 3 / gemm.depth + 0.5 / product.footprint().rings[0].stages ** 2
-            turn = (flops**4 + loads**4) ** 0.25 * (1 + stalls) + _EPILOGUE_US
+            stalls = 0.1 * (gemm.depth < 64) + 0.5 / product.footprint().rings[0].stages ** 3
+            turn = (flops**8 + loads**8) ** 0.125 * (1 + stalls) + _EPILOGUE_US
             passes = min(product.turns, len(order.runs) * operation.ranks / max(1, operation.ranks - 1))
             streamed = size.weight_bytes * (passes if size.weight_bytes > H100.l2_bytes / 2 else 1)
             computing = ((product.turns * turn) ** 4 + (streamed / H100.dram_bytes_per_us) ** 4) ** 0.25
-        exposed = max(turn if plan.gemm else 0, _exposed_us(order, moving, computing))
+        exposed = _exposed_us(order, moving, computing, turn if plan.gemm else 0)
         time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
         return Estimate(time_us, {"moving": moving, "computing": computing})
 
@@ -117,6 +121,7 @@ class OverlapSpace:
         for sketch, knobs in self.sketches.items():
             options = {name: values[-2:] if name == "gemm.rows" else values for name, values in knobs.items()}
             options |= {name: knobs[name][:1] for name in knobs if name.endswith("interleaved")}
+            options |= {name: knobs[name][:3:2] for name in knobs if name.endswith("taper")}
             for grid in (options, knobs):
                 if timed := self._legal(sketch, grid):
                     found += sorted(timed, key=timed.__getitem__)[:_STARTS]
@@ -139,10 +144,11 @@ class OverlapSpace:
         return len(self.sketches[choice.sketch]["move.interleaved"]) > 1
 
 
-def _exposed_us(order: Order, moving: float, computing: float) -> float:
+def _exposed_us(order: Order, moving: float, computing: float, turn: float) -> float:
     """The most by which the product of a run, and of those between it and the exposed end, outlasts their copies."""
-    lengths = [length for _, length in order.runs][:: -1 if order.operation.gathers else 1]
-    ends = zip(itertools.accumulate(lengths), lengths, strict=True)
-    return max(
-        (computing * end / order.count - moving * (end - length) / order.remote for end, length in ends), default=0
-    )
+    exposed, done = 0.0, 0
+    for _, length in order.runs[:: -1 if order.operation.gathers else 1]:
+        product = computing * (done + length) / order.count
+        exposed = max(exposed, product + turn / 2 - moving * done / order.remote, turn)
+        done += length
+    return exposed
