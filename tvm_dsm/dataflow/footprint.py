@@ -180,18 +180,18 @@ def _fit(
 
 def _deal(rings: list[tuple[int, int]], room: int, first_at_least: int) -> tuple[RingSize, ...]:
     """Gives each ring two stages, and then one more at a time to the smallest, while there is room."""
-    stages = [min(steps, 2) for steps, _ in rings]
     if len(rings) == 1:
-        stages = [max(stages[0], min(rings[0][0], MAX_STAGES, room // rings[0][1]))]
-    else:
-        growing = [0, 1]
-        while growing:
-            i = min(growing, key=lambda i: stages[i] * rings[i][1])
-            stages[i] += 1
-            used = max(first_at_least, stages[0] * rings[0][1]) + stages[1] * rings[1][1]
-            if stages[i] > min(rings[i][0], MAX_STAGES) or used > room:
-                stages[i] -= 1
-                growing.remove(i)
+        ((steps, stage),) = rings
+        count = min(steps, max(2, min(MAX_STAGES, room // stage)))
+        return (RingSize(steps, stage, count, max(count * stage, first_at_least)),)
+    stages, growing = [min(steps, 2) for steps, _ in rings], [0, 1]
+    while growing:
+        i = min(growing, key=lambda i: stages[i] * rings[i][1])
+        stages[i] += 1
+        used = max(first_at_least, stages[0] * rings[0][1]) + stages[1] * rings[1][1]
+        if stages[i] > min(rings[i][0], MAX_STAGES) or used > room:
+            stages[i] -= 1
+            growing.remove(i)
     return tuple(
         RingSize(steps, stage, count, max(count * stage, 0 if i else first_at_least))
         for i, ((steps, stage), count) in enumerate(zip(rings, stages, strict=True))

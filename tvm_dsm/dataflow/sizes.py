@@ -13,7 +13,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
+    return -(-a // b) * b
 
 
 @dataclass(frozen=True, eq=False)
