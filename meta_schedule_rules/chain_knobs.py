@@ -50,7 +50,7 @@ def persistent_knobs(up: GemmSize, down: GemmSize, named: Collection[str]) -> Op
         "rows": first["rows"],
         "cluster_rows": first["cluster_rows"][:2],
         "reducers": second["reducers"],
-        "multicast": (0,) if up.gathered else (0, 1),
+        "multicast": (0, 1),
         "shared_kb": _SHARED_KB[2:],
         "release": (0, 1, 2),
         **{f"up.{name}": first[name] for name in ("cols", "depth", "swapped", "evict")},

@@ -13,7 +13,7 @@ from tvm.s_tir import Schedule
 
 from tvm_dsm.cost.analytical import estimate, predict_kernel_us
 from tvm_dsm.dataflow.chain import Chain
-from tvm_dsm.dataflow.footprint import footprints
+from tvm_dsm.dataflow.footprint import footprints, reads_in_place
 from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Plan, Release
 from tvm_dsm.errors import OptionError, ScheduleError
 from tvm_dsm.hardware import H100
@@ -62,7 +62,7 @@ class ChainSpace:
                 sketches[name] = fused_knobs(self.size[0], self.size[1], level) | shared
         # It was never the fastest, so it is searched only on request.
         is_wanted = "persistent" in as_options(pins.get("placement"))
-        if is_wanted and chain.can_fuse and not any(size.repacked_bytes for size in self.size):
+        if is_wanted and chain.can_fuse and reads_in_place(self.size):
             sketches["persistent"] = persistent_knobs(self.size[0], self.size[1], pins)
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(H100.max_cluster + 1)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import by_hand
 import programs
 import pytest
+from convolutions import conv_chain
 from programs import HOPPER, check_on_cpu, check_on_gpu
 from sampling import random_plan
 
@@ -17,7 +18,7 @@ from tvm_dsm.dataflow.footprint import footprints, gemm_footprint
 from tvm_dsm.dataflow.plan import GemmPlan, GlobalPlan
 from tvm_dsm.dataflow.sizes import GemmSize, Matrix
 from tvm_dsm.dataflow.traffic import traffic
-from tvm_dsm.errors import ResourceError, ScheduleError
+from tvm_dsm.errors import OptionError, ResourceError, ScheduleError
 from tvm_dsm.lower.nvrtc import compile_with_log
 from tvm_dsm.lower.tours import Tour
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
@@ -70,6 +71,12 @@ def test_a_persistent_kernel_with_more_ctas_than_run_at_once_is_refused():
     assert footprints(size, GlobalPlan((GemmPlan(128, 64), GemmPlan(128, 64)), persistent=True))[0].ctas == 128
     with pytest.raises(ResourceError, match="run at once"):
         footprints(size, GlobalPlan((GemmPlan(128, 32), GemmPlan(128, 64)), persistent=True))
+
+
+def test_a_persistent_kernel_needs_fixed_rows_and_an_input_that_is_a_matrix():
+    for mod in (tvm_dsm.workloads.ffn("rows", 64, 128), conv_chain((1, 8, 8, 16), (32, 3, 1, 1), (32, 1, 1, 0)).mod):
+        with pytest.raises(OptionError, match="persistent"):
+            tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"placement": "persistent"})
 
 
 def test_each_tile_is_made_once():

@@ -12,7 +12,7 @@ from .building import lower
 from .dataflow.analyzer import analyze
 from .dataflow.chain import read_chain
 from .dataflow.varying import Varying, is_varying, read_varying
-from .errors import PatternError
+from .errors import OptionError, PatternError
 from .jobs import Job
 from .kernel import Kernel
 from .lower.binary import generate
@@ -36,6 +36,8 @@ class Unit:
             try:
                 varying = read_varying(entry(mod))
                 jobs = tuple(Job.of(tvm.IRModule({"main": each}), target, settings) for each in varying.functions)
+                if any(job.family and "persistent" in job.family.space.sketches for job in jobs):
+                    raise OptionError("A persistent plan needs a fixed number of rows. Choose another placement.")
                 if all(job.family and not job.has_foreign_rules for job in jobs):
                     return Unit(jobs, varying)
             except PatternError as error:

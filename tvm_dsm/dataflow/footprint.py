@@ -85,15 +85,19 @@ def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
     return _fit(plan, size, cols, [(steps, stage)], held, live, size.gathered)
 
 
+def reads_in_place(size: ChainSize) -> bool:
+    return not any(stage.repacked_bytes or stage.gathered for stage in size)
+
+
 def _persistent_footprints(size: ChainSize, plan: GlobalPlan) -> tuple[Footprint, ...]:
     """The second stage takes over the first one's shared memory, and one more warp handles the signals."""
     up, down = plan.kernels
     if (up.rows, up.cluster) != (down.rows, down.cluster):
         raise ScheduleError("In a persistent kernel, both products need the same rows in a tile and CTAs in a cluster.")
-    if up.reducers * up.splits * down.splits > 1 or up.staging or any(stage.repacked_bytes for stage in size):
+    if up.reducers * up.splits * down.splits > 1 or up.staging or not reads_in_place(size):
         raise ScheduleError(
-            "A persistent kernel has no inter_cluster_reduce and no repacked operand, and its first product has no "
-            "dsm_reduce_scatter and no dsm.staging. Use two kernels."
+            "A persistent kernel has no inter_cluster_reduce and no repacked or gathered operand, and its first "
+            "product has no dsm_reduce_scatter and no dsm.staging. Use two kernels."
         )
     prints = list(map(gemm_footprint, size, plan.kernels))
     if max(each.ctas for each in prints) > (most := H100.clusters_at_once[up.cluster - 1] * up.cluster):

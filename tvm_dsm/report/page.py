@@ -65,7 +65,7 @@ def _chain(result: Any) -> Iterator[str]:
     yield _text("h2", "Tiles and clusters")
     yield _text("p", f"The plan is {plan}.")
     for kernel, footprint, stage in zip(plan.kernels, footprints(size, plan), size[-len(plan.kernels) :], strict=True):
-        cols = kernel.cols * (kernel.col_steps if isinstance(kernel, FusedPlan) else 1)
+        cols = kernel.cols * (kernel.col_steps if isinstance(kernel, FusedPlan) else kernel.turns)
         yield _text(
             "p",
             f"An output of {stage.rows} x {stage.cols} in tiles of {kernel.rows} x {cols}. The marked ones are those "
