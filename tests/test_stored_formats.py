@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from samples.make import CPU, GPU, MATRIX, chain, model, spmv
 from tvm import relax
 
@@ -47,6 +48,14 @@ def test_the_exports_of_each_release_run(release):
     assert tvm_dsm.load(release / "sparse.so").with_matrix(MATRIX.T)(x).tolist() == MATRIX.sum(0).tolist()
     assert tvm_dsm.load(release / "model.so")(x).tolist() == (-sums).tolist()
     assert tvm_dsm.load(release / "dense.so")(x[None], MATRIX.toarray()).tolist() == [sums.tolist()]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the samples are x86-64 code")
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_the_standalone_export_of_each_release_opens(release):
+    about = json.loads(tvm_ffi.load_module(str(release / "standalone.so")).describe())
+    assert about["architecture"] == "sm_90a"
+    assert [param["shape"] for param in about["params"]] == [[16, 64], [128, 64], [64, 128], [16, 64]]
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

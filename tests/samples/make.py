@@ -40,6 +40,7 @@ def make(folder):
     tvm_dsm.tune(model(relax.op.negative), CPU, max_trials=0).build().export(folder / "model.so")
     tvm_dsm.tune(tvm_dsm.workloads.linear(1, 6, 6, dtype="float32"), CPU).build().export(folder / "dense.so")
     picked = tvm_dsm.tune(chain(), GPU, max_trials=0)  # its record holds the predicted time
+    picked.build().export(folder / "standalone.so", standalone=True)
     Records(records, chain(), picked.target).add([Record(picked.schedule.trace, picked.time_us)], [])
     (folder / "plans.txt").write_text(f"{result.plan}\n{picked.plan}\n")
     shutil.rmtree(records / "settled", ignore_errors=True)
