@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_dsm.dataflow.footprint import MMA_MAX_COLS, MOST_SWAPPED_ROWS, PANEL_COLS, TILE_ROWS
 from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Release
-from tvm_dsm.dataflow.sizes import TMA_ALIGNMENT, GemmSize, ceil_div
+from tvm_dsm.dataflow.sizes import GemmSize, ceil_div
 from tvm_dsm.hardware import H100
 
 from .pins import upto
@@ -27,7 +27,7 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
     """A knob that cannot pay at this size has one value, unless it is `named`."""
     cols = range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit)
     is_tall, is_wide = size.rows >= _MANY_ROWS, size.cols > H100.sms * cols[-1]
-    can_stage = size.out_bytes == 2 and size.cols % TMA_ALIGNMENT == 0
+    stages = size.tma_can_store and (is_tall or "staging" in named)
     return {
         "rows": upto(TILE_ROWS, size.rows),
         "cols": upto([n for n in cols if size.seam % n == 0], size.cols),
@@ -37,7 +37,7 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
         "reducers": upto((1, 2, 3, 4, 5, 6, 8), ceil_div(size.depth, 32)),
         "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32)),
         "turns": tuple(range(1, 33)) if is_tall or is_wide or "turns" in named else (1,),
-        "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if can_stage and (is_tall or "staging" in named) else (0,),
+        "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if stages else (0,),
         "swapped": (0, 1) if not size.transposed and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named) else (0,),
         "evict": (0, 1) if (size.weight_bytes >= _LARGE_WEIGHTS and not is_tall) or "evict" in named else (0,),
     }

@@ -59,12 +59,11 @@ def tile_gemm(sch: Schedule, blocks: Blocks, knobs: Knobs) -> None:
     m, n = sch.get_loops(blocks.result)
     m_grid, m_cluster, m_tile = sch.split(m, [None, knobs["cluster_rows"], knobs["rows"]])
     n_grid, n_cluster, n_turn, n_tile = sch.split(n, [None, knobs["cluster_cols"], knobs["turns"], knobs["cols"]])
-    outer = [m_grid, n_grid, m_cluster, n_cluster, n_turn]
-    sch.reorder(*outer, m_tile, n_tile)
+    sch.reorder(m_grid, n_grid, m_cluster, n_cluster, n_turn, m_tile, n_tile)
     sch.bind(m_grid, "blockIdx.x")
     sch.bind(n_grid, "blockIdx.y")
     sums = [
-        _tile_product(sch, product, outer[-1], [knobs["splits"], knobs["reducers"]], knobs["cols"], knobs)
+        _tile_product(sch, product, n_turn, [knobs["splits"], knobs["reducers"]], knobs["cols"], knobs)
         for product in blocks.products
     ]
     for loop, is_shared in ((m_cluster, True), (n_cluster, knobs.get("multicast", True))):

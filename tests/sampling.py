@@ -12,7 +12,7 @@ from tvm_dsm.schedule.nest import private_copy
 from tvm_dsm.search.space import Choice, apply
 
 
-def sample(seed, largest=700, **pins):
+def sample(seed, largest=700):
     """A program, a plan, and the schedule of that plan."""
     rng = random.Random(seed)
 
@@ -32,7 +32,7 @@ def sample(seed, largest=700, **pins):
         residual=rng.random() < 0.3,
         out_dtype="float32" if rng.random() < 0.1 else None,
     )
-    return program, *random_plan(program.mod, rng, **pins)
+    return program, *random_plan(program.mod, rng)
 
 
 def random_plan(mod, seed, **pins):

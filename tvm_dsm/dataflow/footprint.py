@@ -219,7 +219,7 @@ def _check_registers(warps: int, registers: int) -> None:
 def _check_staging(size: GemmSize, plan: GemmPlan) -> None:
     if not 0 < plan.staging <= plan.cols // PANEL_COLS:
         raise ScheduleError(f"dsm.staging counts panels of {PANEL_COLS} columns, and a tile has {plan.cols}.")
-    if plan.reducers * plan.splits > 1 or size.out_bytes != 2 or size.cols % TMA_ALIGNMENT:
+    if plan.reducers * plan.splits > 1 or not size.tma_can_store:
         raise ScheduleError(f"dsm.staging needs whole sums, and a 16-bit result with columns in {TMA_ALIGNMENT}s.")
 
 

@@ -13,7 +13,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def round_up(a: int, b: int) -> int:
-    return -(-a // b) * b
+    return ceil_div(a, b) * b
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +120,10 @@ class GemmSize:
     @property
     def weight_bytes(self) -> int:
         return 2 * self.branches * self.cols * self.depth
+
+    @property
+    def tma_can_store(self) -> bool:
+        return self.out_bytes == 2 and self.cols % TMA_ALIGNMENT == 0
 
     @property
     def col_unit(self) -> int:

@@ -96,6 +96,9 @@ class Cta(Code):
     def release_next_launch(self) -> None:
         self.ptx("griddepcontrol.launch_dependents")
 
+    def sync_warp(self) -> None:
+        self.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+
     def uniform(self, name: str, value: Expr) -> Expr:
         """A value that a warp shares, in a form that tells the compiler so."""
         return self.let(name, T.tvm_warp_shuffle(u32(0xFFFFFFFF), value, 0, 32, 32))

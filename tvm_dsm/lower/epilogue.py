@@ -12,6 +12,7 @@ from .emit import all_of, equal, u32
 from .host import Host
 from .mma import PTX_TYPES, Sums
 from .roles import Consumers
+from .staging import Staging
 
 
 class Epilogue:
@@ -48,26 +49,24 @@ class Epilogue:
                 pair.append(tirx.Select(at < self._stage.cols, value, cast("float32", 0)) if zero_tail else value)
             cta.ptx(f"cvt.rn.{PTX_TYPES[self._stage.dtype]}x2.f32", words[word], *pair)
 
-    def store(self, out: Matrix, sums: Sums, row: Expr, col: Expr, groups: Expr) -> None:
-        """Stores the first `groups` groups of the tile at (row, col)."""
+    def store(
+        self, out: Matrix, sums: Sums, row: Expr, col: Expr, groups: Expr, staging: Staging | None = None, use: Expr = 0
+    ) -> None:
+        """Stores the first `groups` groups of the tile at (row, col), which is the n-th `use` of any staging."""
         cta, array = self._cta, self._host.arrays[out.buffer]
         if self._stage.dtype in HALVES and out.row_major:
             words = cta.registers("words", 2 * sums.groups, "uint32")
             self.pack(words, sums, row, col)
-            self.store_words(out, words, 0, (row, col), groups)
+            first = staging.store(words, (row, col), use) if staging else 0
+            for run in (4, 2, 1):
+                with cta.loop("run", (sums.groups - first) // run, unroll=True) as i:
+                    self._store_run(out, words, first + i * run, run, (row, col), groups)
+                first += (sums.groups - first) // run * run
             return
         with cta.loop("i", 4 * sums.groups, unroll=True) as i:
             value, at_row, at_col = self._value(sums, row, col, i // 4, i % 4)
             with cta.when(all_of(i // 4 < groups, at_row < out.live_rows, at_col < out.cols)):
                 cta.store(array, out.start + at_row * out.row_stride + at_col, value)
-
-    def store_words(self, out: Matrix, words: Buffer, first: int, origin: tuple[Expr, Expr], groups: Expr) -> None:
-        """What `pack` left, from the group `first` up to `groups`."""
-        packed = int(words.shape[0]) // 2
-        for run in (4, 2, 1):
-            with self._cta.loop("run", (packed - first) // run, unroll=True) as i:
-                self._store_run(out, words, first + i * run, run, origin, groups)
-            first += (packed - first) // run * run
 
     def _value(self, sums: Sums, row: Expr, col: Expr, group: Expr, i: Expr) -> tuple[Expr, Expr, Expr]:
         stage = self._stage

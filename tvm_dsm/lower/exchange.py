@@ -34,7 +34,7 @@ class Mailbox:
 
     def vacate(self) -> None:
         """This warp is done with the memory. Every peer must later wait for this, or it may have exited."""
-        self._cta.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+        self._cta.sync_warp()
         with self._cta.when(self._cta.lane < self._group.size):
             self._vacant.arrive_at(0, self._group.rank(self._cta.lane))
 

@@ -17,7 +17,7 @@ from .launch import launch, sources, tile_index
 from .mma import Left, Sums, accumulate, left_in_registers, left_in_shared
 from .output import Output
 from .ring import Operand, Ring, Source
-from .roles import Consumers, specialise
+from .roles import Consumers, feed, specialise
 from .tile import Tile
 from .tours import Tour
 
@@ -54,7 +54,8 @@ def fused_kernel(
         down_ring = Ring(cta, down_operands, size.rings[1], consumers.warps, plan.pipeline.prefetch)
         hidden = _Hidden(host, chain, consumers, walk, up_ring)
         cta.allocate(overread_bytes(plan, 1), 16)
-        with specialise(consumers, [up_ring, down_ring], plan.pipeline.release):
+        release = plan.pipeline.release
+        with specialise(consumers, release, lambda: feed(consumers, [up_ring, down_ring], release)):
             sums = Sums.new(cta, "sums", plan.cols // 8)
             with cta.when(plan.rounds > 1):
                 sums.clear(cta)

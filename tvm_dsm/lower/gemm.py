@@ -14,7 +14,7 @@ from .launch import holding_row, launch, sources
 from .mma import Sums, accumulate, left_in_shared
 from .output import Output
 from .ring import Operand, Ring
-from .roles import Consumers, specialise
+from .roles import Consumers, feed, specialise
 from .swapped import Swapped
 from .tile import Tile
 from .tours import Stop, Tour
@@ -105,5 +105,6 @@ class Gemm:
 def gemm_kernel(host: Host, gemm: Gemm) -> None:
     with launch(host, gemm.tour.grid, gemm.size, gemm.cluster) as cta:
         gemm.attach(Consumers(cta, gemm.plan.rows))
-        with specialise(gemm.consumers, [gemm.ring], gemm.plan.pipeline.release):
+        consumers, release = gemm.consumers, gemm.plan.pipeline.release
+        with specialise(consumers, release, lambda: feed(consumers, [gemm.ring], release)):
             gemm.consume()

@@ -54,13 +54,13 @@ class PartialSums:
                         staged = u32(staging + ((branch * sums.groups + g) * consumers.holders + cta.thread) * 16)
                         cta.ptx("st.shared.v4.f32", staged, *sums.quad(g, branch))
                         cta.ptx("fence.proxy.async.shared::cta")
-                        cta.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+                        cta.sync_warp()
                         with cta.when(equal(cta.lane, 0)):
                             cta.ptx(_ADD_IN_GLOBAL, address, staged, u32(32 * 16))
         if self._plan.atomic:
             cta.ptx("cp.async.bulk.commit_group")
             cta.ptx("cp.async.bulk.wait_group", 0)
-            cta.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+            cta.sync_warp()
 
     def finish(self, out: Matrix) -> None:
         """A launch that adds the copies in order and applies the epilogue."""
@@ -121,10 +121,10 @@ class Output:
                 col, groups = col + 8 * self._scatter.first_group, groups - self._scatter.first_group
             if self._partials:
                 self._partials.add(self._consumers, sums, (row, col), groups, self._to_add)
-            elif self._staging:
-                self._stage_out(self._staging, sums, (row, col), use)
             else:
-                Epilogue(self._host, self._consumers, self._stage).store(out, sums, row, col, groups)
+                Epilogue(self._host, self._consumers, self._stage).store(
+                    out, sums, row, col, groups, self._staging, use
+                )
 
     def drain(self) -> None:
         """Call it after the last tile."""
@@ -135,10 +135,3 @@ class Output:
         """Call it after the kernel's launch."""
         if self._partials:
             self._partials.finish(self._out)
-
-    def _stage_out(self, staging: Staging, sums: Sums, origin: tuple[Expr, Expr], use: Expr) -> None:
-        epilogue, panels = Epilogue(self._host, self._consumers, self._stage), 8 * sums.groups // PANEL.depth
-        words = self._consumers.cta.registers("words", 2 * sums.groups, "uint32")
-        epilogue.pack(words, sums, *origin)
-        staging.store(words, panels, origin, use)
-        epilogue.store_words(self._out, words, panels * PANEL.depth // 8, origin, sums.groups)

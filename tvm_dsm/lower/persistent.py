@@ -5,7 +5,7 @@ from tvm import tirx
 from ..dataflow.sizes import ceil_div
 from ..schedule.nest import Expr
 from .cta import Cta
-from .emit import equal, u32
+from .emit import equal
 from .gemm import Gemm
 from .host import Host
 from .launch import launch, tile_index
@@ -23,7 +23,7 @@ def persistent_kernel(host: Host, up: Gemm, down: Gemm) -> None:
             gemm.attach(Consumers(cta.regrouped(gemm.tour.grid, gemm.cluster), gemm.plan.rows))
         cta.shared_bytes = max(gemm.consumers.cta.shared_bytes for gemm in (up, down))
         phases = _Phases(cta, up, down, signals)
-        with specialise(up.consumers, [up.ring, down.ring], down.plan.pipeline.release, phases.help):
+        with specialise(up.consumers, down.plan.pipeline.release, phases.help):
             phases.consume()
 
 
@@ -60,7 +60,7 @@ class _Phases:
         with cta.when(is_due):
             if self._up.plan.swapped:  # whose threads wrote there
                 cta.ptx("fence.proxy.async.shared::cta")
-            cta.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+            cta.sync_warp()
             with cta.when(cta.lane < cta.cluster_size):
                 self._vacant.arrive_at(0, cta.lane)
 

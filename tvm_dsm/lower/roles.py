@@ -42,29 +42,31 @@ class Consumers:
 
 
 @contextmanager
-def specialise(
-    consumers: Consumers, rings: Sequence[Ring], release: Release, helpers: Callable[[], None] | None = None
-) -> Iterator[None]:
-    """Starts the CTA, and runs the other warps: a producer for each ring, or `helpers`. The body is the consumers'."""
+def specialise(consumers: Consumers, release: Release, others: Callable[[], None]) -> Iterator[None]:
+    """Starts the CTA. The body is the consumers' work, and `others` that of the remaining warps."""
     cta = consumers.cta
     if release == Release.AT_START:
         cta.release_next_launch()
     cta.start()
     with cta.when(cta.warp >= consumers.warps):
-        if helpers:
-            helpers()
-        for index, ring in enumerate(() if helpers else rings):
-            with cta.one_thread_of(consumers.warps + index):
-                ring.prime()
-                with producing(cta, release, is_last=ring is rings[-1]):
-                    ring.produce()
-        if rings[0].gathers:
-            with cta.when(cta.warp >= (first := consumers.warps + len(rings))):
-                cta.wait_for_previous_launch()
-                rings[0].gather(cta.thread - 32 * first)
+        others()
     with cta.otherwise():
         cta.wait_for_previous_launch()
         yield
+
+
+def feed(consumers: Consumers, rings: Sequence[Ring], release: Release) -> None:
+    """A producer for each ring, and after those the warps that gather the first ring's patches."""
+    cta = consumers.cta
+    for index, ring in enumerate(rings):
+        with cta.one_thread_of(consumers.warps + index):
+            ring.prime()
+            with producing(cta, release, is_last=ring is rings[-1]):
+                ring.produce()
+    if rings[0].gathers:
+        with cta.when(cta.warp >= (first := consumers.warps + len(rings))):
+            cta.wait_for_previous_launch()
+            rings[0].gather(cta.thread - 32 * first)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class TileSignals:
             greeted = cta.registers("greeted", 1, "uint32")
             cta.store(greeted, 0, 0)
             cta.ptx("fence.acq_rel.gpu")
-            cta.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+            cta.sync_warp()
             cta.ptx("fence.acq_rel.gpu")
             with cta.while_(greeted[0] < u32(self._ctas - 1)):
                 self._set(cta, 1, self._ctas, 1)
@@ -40,7 +40,7 @@ class TileSignals:
             cta.ptx("st.relaxed.gpu.global.u32", self._address(1 + number), u32(0))
             self._spin(cta, 1 + number)
             cta.ptx("red.relaxed.gpu.global.add.u32", self._address(0), u32(1))
-        cta.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+        cta.sync_warp()
 
     def notify(self, cta: Cta, flag: Expr) -> None:
         with cta.when(equal(cta.lane, 0)):
