@@ -1,6 +1,8 @@
 """Convolutions as products of patches: recognised, scheduled, compiled and run."""
 
+import ctypes
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,9 +14,16 @@ from tvm import te, topi
 import tvm_dsm
 from tvm_dsm.dataflow.analyzer import analyze
 from tvm_dsm.dataflow.chain import read_chain
+from tvm_dsm.dataflow.expressions import dtype_of
+from tvm_dsm.dataflow.graph import shape_of
 from tvm_dsm.dataflow.patches import Patches
 from tvm_dsm.dataflow.reference import chain_reference
+from tvm_dsm.dataflow.sizes import Matrix, ceil_div
 from tvm_dsm.errors import OptionError
+from tvm_dsm.lower.binary import generate
+from tvm_dsm.lower.copies import padded_matrix, readable
+from tvm_dsm.lower.host import Host
+from tvm_dsm.target import parse_target
 
 POINTWISE, SQUARE = (32, 1, 1, 0), (32, 3, 1, 1)
 
@@ -30,6 +39,49 @@ def test_a_random_plan_is_read_back_as_the_same_program(seed):
     if seed < 10:
         check_on_cpu(program, sch)
         assert "wgmma.mma_async" in tvm_dsm.build(sch, HOPPER).source
+
+
+# Enough of CUDA to run a kernel whose threads only copy, one thread after another.
+ON_THE_CPU = """
+#include <cstdint>
+using half = uint16_t; using nv_bfloat16 = half; using uint = unsigned;
+struct { int x; } blockIdx, threadIdx;
+#define __float2half_rn(zero) half(zero)
+#define __float2bfloat16_rn(zero) half(zero)
+#define __shfl_sync(...) 0
+void kernel(%s
+extern "C" void run(half* source, half* patches, int blocks) {
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
+    for (threadIdx.x = 0; threadIdx.x < 256; threadIdx.x++) kernel(source, patches);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda: conv_chain((2, 9, 7, 12), (20, 3, 1, 1), (8, 3, 2, 1)),
+        lambda: conv_chain((3, 8, 11, 3), (20, 7, 2, 3), SQUARE),
+        lambda: conv_chain((1, 10, 10, 22), (70, 1, 2, 1), (8, 3, 1, 0), dtype="bfloat16"),
+    ],
+)
+def test_the_cuda_that_copies_unaligned_patches_is_right_when_run_on_the_cpu(program, tmp_path):
+    chain = read_chain(random_plan(program().mod, 0)[1].mod["main"])
+    for n, patches in enumerate(stage.x for stage in chain.stages):
+        host, shape = Host(chain.graph), shape_of(patches.source)
+        image = np.random.default_rng(0).integers(1, 2**16, shape, np.uint16).reshape(-1, shape[-1])
+        like = Matrix(0, len(image), 0, 0)
+        before = padded_matrix(host, "hidden layer", like, shape[-1], dtype_of(patches.source)) if n else None
+        matrix = readable(host, patches, before)
+        body = generate(host.program(), parse_target(HOPPER)).source.rpartition("main_kernel(")[2]
+        (tmp_path / "k.cc").write_text(ON_THE_CPU % re.sub(r".*(griddepcontrol|touch_int).*", "", body))
+        subprocess.run(["c++", "-shared", "-fPIC", "k.cc", "-o", f"{n}.so"], cwd=tmp_path, check=True)
+        source = np.pad(image, [(0, 0), (0, before.row_stride - before.cols if before else 0)])
+        got = np.full((matrix.rows, matrix.row_stride), 7, np.uint16)
+        blocks = ceil_div(patches.rows * patches.cols, 2048)
+        ctypes.CDLL(tmp_path / f"{n}.so").run(source.ctypes, got.ctypes, blocks)
+        np.testing.assert_array_equal(got[:, : matrix.cols], patches.of(image))
+        assert (got[:, matrix.cols :] == 7).all()
 
 
 def test_only_a_filter_that_moves_between_pixels_needs_patches():
