@@ -190,6 +190,12 @@ class Barriers:
     def arrive_at(self, index: Expr, rank: Expr) -> None:
         self._cta.ptx("mbarrier.arrive.shared::cluster.b64", self._cta.at_peer(self.address(index), rank))
 
+    def arrive_at_each(self, index: Expr, group: Group) -> None:
+        """Once for the whole warp, at every CTA of the group."""
+        self._cta.sync_warp()
+        with self._cta.when(self._cta.lane < group.size):
+            self.arrive_at(index, group.rank(self._cta.lane))
+
     def wait(self, index: Expr, use: Expr, *, for_peers: bool = False) -> None:
         """`for_peers` also makes visible what other CTAs stored before they signalled."""
         wait = T.cuda.mbarrier_wait_acquire_cluster if for_peers else T.cuda.mbarrier_wait

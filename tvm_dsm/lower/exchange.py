@@ -34,9 +34,7 @@ class Mailbox:
 
     def vacate(self) -> None:
         """This warp is done with the memory. Every peer must later wait for this, or it may have exited."""
-        self._cta.sync_warp()
-        with self._cta.when(self._cta.lane < self._group.size):
-            self._vacant.arrive_at(0, self._group.rank(self._cta.lane))
+        self._vacant.arrive_at_each(0, self._group)
 
     def wait_until_vacant(self, use: Expr) -> None:
         self._vacant.wait(0, use)

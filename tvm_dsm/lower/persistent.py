@@ -60,9 +60,7 @@ class _Phases:
         with cta.when(is_due):
             if self._up.plan.swapped:  # whose threads wrote there
                 cta.ptx("fence.proxy.async.shared::cta")
-            cta.sync_warp()
-            with cta.when(cta.lane < cta.cluster_size):
-                self._vacant.arrive_at(0, cta.lane)
+            self._vacant.arrive_at_each(0, cta.group("rank"))
 
     def _produce(self) -> None:
         cta, first, second = self._cta, self._up.ring, self._down.ring

@@ -102,8 +102,9 @@ class _InBands(Tour):
 
     def stop(self, cta: Cta, turn: Expr) -> Stop:
         block, col = self._block_and_col(cta, turn)
-        row = (block % self.product.blocks_per_band * self.plan.cluster_rows + cta.in_cluster["row"]) * self.plan.rows
-        (first, count), is_real = self.rows(cta, self.band(cta, turn)), self.is_real(cta, turn)
+        band, within = block // self.product.blocks_per_band, block % self.product.blocks_per_band
+        row = (within * self.plan.cluster_rows + cta.in_cluster["row"]) * self.plan.rows
+        (first, count), is_real = self.rows(cta, band), self.is_real(cta, turn)
         window = Window(
             first, count if is_real is True else tirx.Select(is_real, cast("int32", count), cast("int32", 0))
         )
