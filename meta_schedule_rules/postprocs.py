@@ -10,9 +10,9 @@ from tvm_dsm.errors import ScheduleError
 from tvm_dsm.schedule.nest import entry
 from tvm_dsm.search.space import allows, recorded
 from tvm_dsm.search.task import task_of
+from tvm_dsm.sparse.legality import check
 from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import is_sparse_function, product_of
-from tvm_dsm.sparse.plan import check
 from tvm_dsm.target import HOPPER, gpu_architecture
 
 

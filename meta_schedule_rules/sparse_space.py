@@ -19,9 +19,10 @@ from tvm_dsm.search.family import Options
 from tvm_dsm.search.space import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.sparse.cpu_cost import cpu_estimate
 from tvm_dsm.sparse.gpu_cost import gpu_estimate
+from tvm_dsm.sparse.legality import check
 from tvm_dsm.sparse.levels import state_plan
 from tvm_dsm.sparse.loads import Loads
-from tvm_dsm.sparse.plan import FORMATS, WARP, WARPGROUP, Plan, check, dot_operands, mma_operand, mma_vector
+from tvm_dsm.sparse.plan import FORMATS, WARP, WARPGROUP, Plan, can_be_dense, dot_operands, mma_operand, mma_vector
 from tvm_dsm.sparse.product import Product
 from tvm_dsm.sparse.statistics import Statistics
 from tvm_dsm.target import HOPPER, gpu_architecture, usable_cores
@@ -46,6 +47,9 @@ class SparseSpace:
         sketches = {name: loops | knobs for name, knobs in _formats(product, loops).items()}
         if self._architecture and self._architecture != "sm_75":
             sketches |= _tensor_cores(product, sketches.get("bcsr", loops), self._architecture, options.allow_tf32)
+            sketches |= _dot_pieces(product, sketches["csr"])
+        if can_be_dense(product, self._architecture) and statistics.entries:
+            sketches["dense"] = _dense(product)
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
 
     def plan(self, choice: Choice) -> Plan:
@@ -64,9 +68,10 @@ class SparseSpace:
 
     def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
         p = _plan(choice)
-        counts = (p.rows, p.cols, p.vector, p.repeat, p.unroll, p.threads, p.lanes, p.sharers, p.cluster)
-        sizes = [*map(math.log2, (*counts, 1 + p.bucket, 1 + p.panel / 16)), p.fill / 25]
-        flags = [p.sort == 1, p.sort == 2, p.stream, p.strips_outside, p.tensor_cores, p.skew]
+        counts = [p.rows, p.cols, p.vector, p.repeat, p.unroll, p.threads, p.lanes, p.sharers, p.cluster]
+        counts += [p.multicast_matrix, p.multicast_operand, 1 + p.bucket]
+        sizes = [*map(math.log2, (*counts, 1 + p.panel / 16)), p.fill / 25]
+        flags = [p.sort == 1, p.sort == 2, p.stream, p.strips_outside, p.tensor_cores, p.skew, p.shares > 0]
         vector = np.array([*sizes, *flags, *(p.format == name for name in FORMATS)], float)
         memory = np.array([*flags, math.log2(p.threads) * (not self._architecture)], float)
         # Each format errs in its own way.
@@ -134,6 +139,24 @@ def _tensor_cores(
             "sharers": _POWERS[:6],
         }
     return sketches
+
+
+def _dot_pieces(product: Product, csr: Knobs) -> dict[str, dict[str, tuple[int, ...]]]:
+    """For a dot product at each entry: on tensor cores, and with a CTA for each SM, whose L1 then sees more reuse."""
+    if not dot_operands(product):
+        return {}
+    shares = {"threads": (1024,), "shares": (H100.sms,), "panel": (0,), "tensor_cores": (0, 1)}
+    if product.itemsize != 2:
+        return {"csr+shares": {**csr, **shares, "tensor_cores": (0,)}}
+    dots = {"vector": (8,), "lanes": (4, 8, 16), "sharers": (2, 4, 8), "tensor_cores": (1,)}
+    return {"csr+shares": {**csr, **shares}, "csr+tensor_cores": {**csr, **dots}}
+
+
+def _dense(product: Product) -> dict[str, tuple[int, ...]]:
+    strips = product.width / 32
+    tiles = {"rows": (64, 128), "cols": (64, 128), "vector": (4,), "repeat": upto(_POWERS[:4], strips)}
+    clusters = {"cluster": _POWERS[:4], "multicast_matrix": upto((1, 2), strips), "multicast_operand": (1, 2)}
+    return tiles | clusters | {"unroll": (3, 4, 5, 6, 7, 8), "tensor_cores": (1,)}
 
 
 def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, ...]]]:

@@ -122,7 +122,8 @@ def _run_pieces(function: Function, thread: Expr) -> None:
         piece = Piece(function, code, number, batch)
         piece.hold_row()
         with code.loop_of(_SERIAL, "p", piece.end - piece.start, piece.start) as p:
-            piece.entries([p], [True], lambda totals: None)
+            (total,) = piece.inner_sums([p])
+            piece.finish(p, piece.stored(p), total)
 
 
 def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None:

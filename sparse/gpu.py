@@ -1,18 +1,20 @@
 """A sparse product on a GPU. One launch covers every length bucket, the longest rows first."""
 
 import functools
+import math
 
 from tvm import tirx
 
 from tvm_dsm.dataflow.expressions import cast
 from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import all_of, equal, tiles_of
+from tvm_dsm.lower.emit import all_of, tiles_of
 from tvm_dsm.lower.host import DEPENDENT_LAUNCH, Program
-from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.schedule.nest import Expr
 from tvm_dsm.target import HOPPER
 
-from .joining import Joiner, across_warp
+from .dot_pieces import DotPiece
+from .joining import Joiner, across_warp, scattered_across
 from .physical import Function
 from .pieces import Piece
 from .plan import WARP, WARPGROUP, Part, mma_strip, parts
@@ -29,13 +31,13 @@ def lower_for_gpu(function: Function) -> Program:
     for number, part in everything:
         firsts.append(function.host.let("clusters", firsts[-1] + _clusters(function, part, number)))
     if sampled:
-        pieces = tiles_of(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
+        pieces = plan.shares or tiles_of(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
         firsts.append(pieces * function.product.batches)
-    cta = Cta({"all": tirx.max(firsts[-1], 1)}, {"part": plan.cluster}, plan.threads)
+    cta = Cta({"all": tirx.max(cast("int32", firsts[-1]), 1)}, {"part": plan.cluster}, plan.threads)
     if function.architecture == HOPPER:
         cta.release_next_launch()
     if sampled:
-        (_run_blocks if plan.tensor_cores else _run_pieces)(function, cta)
+        (_run_blocks if plan.format == "bcsr" else _run_pieces)(function, cta)
     for (number, part), first, last in zip(everything, firsts, firsts[1:], strict=False):
         with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
             _run_part(function, cta, part, number, cta.in_grid["all"] - first)
@@ -99,16 +101,11 @@ def _run_part(function: Function, cta: Cta, part: Part, number: int, cluster: Ex
     _start_on_operands(function, cta)
     work.reduce(share)
     with cta.when(all_of(tile < tiles, joiner.join(work, share))):
-        work.finish(functools.partial(_store_vector, function, cta))
+        work.finish(functools.partial(function.store_vector, cta))
 
 
 def _divided(cta: Cta, number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     return cta.let("quotient", tirx.truncdiv(number, divisor)), cta.let("remainder", tirx.truncmod(number, divisor))
-
-
-def _store_vector(function: Function, cta: Cta, vector: Buffer, offset: Expr) -> None:
-    with cta.loop_of(tirx.ForKind.VECTORIZED, "v", int(vector.shape[0])) as v:
-        cta.store(function.arrays[function.product.output.name], offset + cast("int64", v), vector[v])
 
 
 def _run_blocks(function: Function, cta: Cta) -> None:
@@ -122,22 +119,33 @@ def _run_blocks(function: Function, cta: Cta) -> None:
 
 
 def _run_pieces(function: Function, cta: Cta) -> None:
+    plan, group = function.plan, function.plan.lanes * function.plan.sharers
+    (place, batch), at_once = _divided(cta, cta.in_grid["all"], function.product.batches), plan.threads // group
+    if plan.shares:
+        first, last = (cta.let("bound", function.index[function.number("bounds") + place + i]) for i in (0, 1))
+    else:
+        first, last = place * at_once, function.number("tiles")
+    with cta.when(first < last), cta.loop("turn", tiles_of(last - first, at_once) if plan.shares else 1) as turn:
+        number, lane = cta.let("piece", first + turn * at_once + cta.thread // group), cta.thread % plan.lanes
+        piece = (DotPiece if plan.tensor_cores else Piece)(function, cta, tirx.min(number, last - 1), batch, lane)
+        _walk_piece(function, cta, piece, cta.let("end", tirx.Select(number < last, piece.end, piece.start)))
+
+
+def _walk_piece(function: Function, cta: Cta, piece: Piece, end: Expr) -> None:
     """Every group takes the same number of steps, so that a warp stays together for its shuffles."""
-    plan, batches, tiles = function.plan, function.product.batches, function.number("tiles")
-    group, lane = plan.lanes * plan.sharers, cta.thread % plan.lanes
-    number = cta.let(
-        "piece", tirx.truncdiv(cta.in_grid["all"], batches) * (plan.threads // group) + cta.thread // group
-    )
-    with cta.when(tiles > 0):
-        piece = Piece(function, cta, tirx.min(number, tiles - 1), tirx.truncmod(cta.in_grid["all"], batches), lane)
-        end = cta.let("end", tirx.Select(number < tiles, piece.end, piece.start))
-        steps = cta.registers("steps", 1, "int32")
-        cta.store(steps, 0, tiles_of(end - piece.start, plan.sharers * plan.unroll))
-        across_warp(cta, steps, "max", group, WARP)
-        _start_on_operands(function, cta)
-        piece.hold_row()
-        with cta.loop_of(tirx.ForKind.SERIAL, "step", cta.let("count", steps[0])) as step:
-            first = piece.start + (step * plan.sharers + cta.thread % group // plan.lanes) * plan.unroll
-            positions = [cta.let("p", tirx.min(first + n, piece.end - 1)) for n in range(plan.unroll)]
-            stores = [all_of(first + n < end, equal(lane, n % plan.lanes)) for n in range(plan.unroll)]
-            piece.entries(positions, stores, lambda totals: across_warp(cta, totals, "sum", 1, plan.lanes))
+    plan = function.plan
+    group, lane, spread = plan.lanes * plan.sharers, cta.thread % plan.lanes, math.gcd(plan.unroll, plan.lanes)
+    steps = cta.registers("steps", 1, "int32")
+    cta.store(steps, 0, tiles_of(end - piece.start, plan.sharers * plan.unroll))
+    across_warp(cta, steps, "max", group, WARP)
+    _start_on_operands(function, cta)
+    piece.hold_row()
+    with cta.loop_of(tirx.ForKind.SERIAL, "step", cta.let("count", steps[0])) as step:
+        first = cta.let("first", piece.start + (step * plan.sharers + cta.thread % group // plan.lanes) * plan.unroll)
+        mine = [first + n + lane % spread for n in range(0, plan.unroll, spread)]
+        stored = [piece.stored(tirx.min(p, piece.end - 1)) for p in mine]
+        parts = piece.inner_sums([cta.let("p", tirx.min(first + n, piece.end - 1)) for n in range(plan.unroll)])
+        totals = scattered_across(cta, parts, plan.lanes)
+        for n, p in enumerate(mine):
+            with cta.when(all_of(p < end, lane < spread)):
+                piece.finish(p, stored[n], totals[n])

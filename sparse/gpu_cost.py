@@ -1,13 +1,16 @@
 """A rough time for a sparse plan on a GPU. The constants are estimates, which the learned model corrects."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
-from tvm_dsm.dataflow.sizes import ceil_div
+from tvm_dsm.cost.analytical import estimate
+from tvm_dsm.dataflow.plan import GlobalPlan, Pipeline
+from tvm_dsm.dataflow.sizes import GemmSize, ceil_div
 from tvm_dsm.hardware import H100
 
 from .loads import Loads
-from .plan import WARP, WARPGROUP, Plan, mma_strip, sampled_registers
+from .plan import WARP, WARPGROUP, Plan, dense_footprint, gemm_plan, mma_strip, sampled_registers
 from .statistics import Load
 
 _L2_BYTES_PER_US, _L1_BYTES_PER_US, _WARP_INSTRUCTIONS_PER_US, _CTAS_PER_US = 5e6, 2e7, 6e5, 1500
@@ -31,11 +34,17 @@ class _Work(NamedTuple):
 
 def gpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
     found = loads.of(plan)
-    work = _block_work if plan.tensor_cores and loads.product.reduction is None else _work
+    if plan.format == "dense":
+        total, terms = _dense_estimate(loads, plan)
+        return total, loads.counts(found) | terms
+    work = _block_work if plan.format == "bcsr" and loads.product.reduction is None else _work
     works = [work(loads, *each) for each in found]
     l1, l2, instructions, waits, warps, *_ = map(sum, zip(*works, strict=True))
     main, registers = max(works, key=lambda work: work.waits), max(work.registers for work in works)
     resident, ctas = min(64, 2048 / registers), warps * WARP / plan.threads
+    if plan.shares:
+        ctas = plan.shares * loads.product.batches
+        resident = min(resident, ctas * plan.threads / WARP / H100.sms)
     limits = {
         "l1": l1 / _L1_BYTES_PER_US,
         "l2": (l2 + loads.output_bytes) / _L2_BYTES_PER_US,
@@ -49,6 +58,14 @@ def gpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
     fit = {"ctas": ctas, "waves": warps / (H100.sms * resident), "held": registers, "steps": main.steps}
     fit |= {"strips": main.strips, "group": plan.lanes * plan.sharers, "ahead": plan.sharers * plan.unroll}
     return total, loads.counts(found) | fit | {name: each / total for name, each in limits.items()}
+
+
+def _dense_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
+    """As a product of a chain, with the dense operand already in L2."""
+    depth = max(loads.cols, plan.unroll * plan.cols * plan.cluster)
+    size = GemmSize(loads.statistics.rows, loads.product.width, depth, transposed=True)
+    pipeline = Pipeline(ceil_div(dense_footprint(loads.product, plan).shared_bytes, 1024), prefetch=depth)
+    return estimate((size,), GlobalPlan((replace(gemm_plan(plan), pipeline=pipeline),)))
 
 
 def _dram_bytes(loads: Loads, plan: Plan, strips: int) -> float:
@@ -74,11 +91,15 @@ def _block_work(loads: Loads, plan: Plan, load: Load) -> _Work:
 def _work(loads: Loads, plan: Plan, load: Load) -> _Work:
     product, group = loads.product, plan.lanes * plan.sharers
     row_bytes, sampled = max(16, loads.row_bytes) * product.batches, product.reduction is None
-    span = mma_strip(plan) if plan.tensor_cores else plan.lanes * plan.vector * plan.repeat
+    in_blocks = plan.tensor_cores and not sampled
+    span = mma_strip(plan) if in_blocks else plan.lanes * plan.vector * plan.repeat
     strips = product.batches * (1 if sampled else ceil_div(product.width, span))
     held = plan.vector * (ceil_div(product.width, span) if sampled else plan.repeat)
-    sums = plan.rows * span / plan.lanes if plan.tensor_cores else held * (1 if sampled else plan.rows)
-    if plan.tensor_cores:
+    sums = plan.rows * span / plan.lanes if in_blocks else held * (1 if sampled else plan.rows)
+    if plan.tensor_cores and sampled:
+        ahead, per_step = plan.unroll, plan.unroll * (8 + held / 2)
+        registers = 24 + held / 4 + ahead * (4 + held / 2)
+    elif in_blocks:
         ahead = 2 * plan.vector * plan.unroll
         per_step = 30 + plan.rows * (3.5 if loads.itemsize == 4 and plan.tensor_cores == 1 else 0.8)
         per_step = 30 + plan.unroll * (20 + 12 * plan.repeat) if plan.lanes == WARPGROUP else per_step
@@ -93,6 +114,7 @@ def _work(loads: Loads, plan: Plan, load: Load) -> _Work:
     joins = steps * ahead * 2 * math.log2(plan.lanes) if sampled else (1 + math.log2(plan.sharers)) * sums * 2
     length = loads.statistics.entries / max(1, loads.statistics.rows)
     rows_in_cta = plan.threads / group * (load.gathers / max(1, load.tiles) / max(1, length) if sampled else plan.rows)
+    rows_in_cta = max(rows_in_cta, loads.statistics.rows / plan.shares / 2) if plan.shares else rows_in_cta
     misses = 1.0 if plan.lanes == WARPGROUP else loads.misses(plan, rows_in_cta)
     l1 = load.gathers * row_bytes * (2 if sampled and (plan.format == "coo" or held > 32) else 1)
     l1 += sampled * load.tiles * row_bytes

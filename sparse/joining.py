@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tvm import tirx
 from tvm.script import tirx as T
 
+from tvm_dsm.dataflow.expressions import dtype_of
 from tvm_dsm.lower.cta import Cta
 from tvm_dsm.lower.emit import all_of, equal, u32
 from tvm_dsm.lower.exchange import SEND
@@ -25,6 +26,26 @@ def across_warp(cta: Cta, values: Buffer, op: str, distance: int, end: int) -> N
         with cta.loop("i", int(values.shape[0]), unroll=True) as i:
             cta.store(values, i, IN_TIR[op](values[i], cta.from_lane_across(values[i], distance)))
         distance *= 2
+
+
+def scattered_across(cta: Cta, parts: list[Expr], lanes: int) -> Buffer:
+    """Adds up each part over a group of lanes. Lane n ends with total n % `spread`, and each `spread`-th after it.
+
+    `spread` is the greatest common divisor of the two counts. Until then, each shuffle serves two parts.
+    """
+    distance = 1
+    while distance < lanes and len(parts) % 2 == 0:
+        is_lower, pairs = equal(cta.lane // distance % 2, 0), zip(parts[::2], parts[1::2], strict=True)
+        parts = [
+            cta.let("part", tirx.Select(is_lower, a, b) + cta.from_lane_across(tirx.Select(is_lower, b, a), distance))
+            for a, b in pairs
+        ]
+        distance *= 2
+    totals = cta.registers("totals", len(parts), dtype_of(parts[0]))
+    for i, part in enumerate(parts):
+        cta.store(totals, i, part)
+    across_warp(cta, totals, "sum", distance, lanes)
+    return totals
 
 
 class Joiner:

@@ -10,7 +10,7 @@ from tvm_dsm.errors import ScheduleError
 from tvm_dsm.schedule.nest import Expr, mark, nests
 
 from .logical import BLOCK
-from .plan import FORMATS, Plan
+from .plan import BLOCKED, FORMATS, Plan
 from .product import Product
 
 _AXIS, _LEVEL = "sparse.axis", "sparse.level"
@@ -33,7 +33,7 @@ def state_plan(sch: Schedule, product: Product, format_name: str, knobs: Mapping
         cols = [sch.add_unit_loop(block)]
     # A further column index stays a loop of its own, as a fused extent could overflow: it is a coordinate.
     axes = {"row": list(sch.split(sch.fuse(*rows) if len(rows) > 1 else rows[0], [None, knobs.get("rows", 1)]))}
-    axes["col"] = list(sch.split(cols[0], [None, knobs["cols"]])) if format_name == "bcsr" else cols
+    axes["col"] = list(sch.split(cols[0], [None, knobs["cols"]])) if format_name in BLOCKED else cols
     levels = [(axes[axis].pop(0), axis, kind) for axis, kind in FORMATS[format_name]]
     sch.reorder(*(loop for loop, _, _ in levels), *axes["col"], *axes["row"], *dense)
     for loop, axis, kind in levels:
@@ -60,4 +60,4 @@ def read_plan(func: tirx.PrimFunc) -> Plan:
     if not all(isinstance(value, int) for value in decisions.values()):
         raise ScheduleError(f"The sparse annotations are integers, and these are {decisions}.")
     rows = extents["row"][-1] if len(extents["row"]) > 1 else 1
-    return Plan(name, rows, extents["col"][-1] if name == "bcsr" else 1, **decisions)
+    return Plan(name, rows, extents["col"][-1] if name in BLOCKED else 1, **decisions)

@@ -2,9 +2,10 @@
 
 import math
 
+from tvm_dsm.dataflow.sizes import round_up
 from tvm_dsm.errors import ResourceError
 
-from .packing import MAX_PADDING, slot_limit
+from .packing import LINE, slot_limit
 from .plan import Part, Plan, parts
 from .product import Product
 from .statistics import BAND_ROWS, Load, Statistics
@@ -25,20 +26,24 @@ class Loads:
     def of(self, plan: Plan) -> list[tuple[Plan, Load]]:
         """Raises ResourceError for a format that pads too much. The estimate keeps a margin to the packer's limit."""
         statistics, found, shortest = self.statistics, [], 0
-        if self.product.reduction is None and not plan.tensor_cores:
+        if self.product.reduction is None and plan.format != "bcsr":
             entries = statistics.entries
             runs = statistics.blocks(1, plan.panel)[0] / plan.panel * entries if plan.panel else statistics.rows
             pieces = max(runs, entries / plan.rows + runs / 2) if plan.format == "csr" else entries / plan.rows
             return [(plan, Load(pieces, entries, entries, min(plan.rows, statistics.longest)))]
-        if self.product.reduction is None:
+        if plan.format == "dense":
+            tiles, slots = statistics.rows / plan.rows, statistics.rows * round_up(self.cols, LINE)
+            found.append((plan, Load(tiles, slots, tiles * self.cols, self.cols)))
+        elif self.product.reduction is None:
             width, tiles = 8 * plan.repeat, statistics.rows / plan.rows
             columns = statistics.blocks(plan.rows, sort=plan.sort)[0] * statistics.entries + tiles * width / 2
             found.append((plan, Load(columns / width, columns * plan.rows, columns, width)))
-        for part in parts(plan, self._on_gpu) if self.product.reduction else ():
-            found.append((part.plan, self._load(part, statistics.between(shortest, part.longest))))
-            shortest = (part.longest or 0) + 1
-        if sum(load.slots for _, load in found) > 0.75 * slot_limit(statistics.entries):
-            raise ResourceError(f"The format pads to about {MAX_PADDING} slots an entry or more: {plan}.")
+        else:
+            for part in parts(plan, self._on_gpu):
+                found.append((part.plan, self._load(part, statistics.between(shortest, part.longest))))
+                shortest = (part.longest or 0) + 1
+        if sum(load.slots for _, load in found) > 0.75 * slot_limit(plan, statistics.entries):
+            raise ResourceError(f"The format pads to too many slots for each entry: {plan}.")
         return found
 
     def misses(self, plan: Plan, rows: float) -> float:

@@ -7,11 +7,13 @@ from tvm_dsm.lower.host import Program
 from tvm_dsm.target import gpu_architecture
 
 from .cpu import lower_for_cpu
+from .dense_format import lower_dense_format
 from .gpu import lower_for_gpu
+from .legality import check
 from .levels import read_plan
 from .logical import product_of
 from .physical import Function
-from .plan import Plan, check
+from .plan import Plan
 from .product import Product
 
 
@@ -22,6 +24,8 @@ def lower_sparse(func: tirx.PrimFunc, target: Target) -> Program:
 def lower_plan(product: Product, plan: Plan, architecture: str | None) -> Program:
     check(product, plan, architecture)
     function = Function(product, plan, architecture)
+    if plan.format == "dense":
+        return lower_dense_format(function)
     return lower_for_gpu(function) if architecture else lower_for_cpu(function)
 
 

@@ -16,7 +16,9 @@ from .product import Product
 MAX_PADDING = 16
 """A format may store this many slots for each entry, or `_SMALL` slots if that is more."""
 _SMALL = 1 << 16
+_DENSE_FACTOR, _DENSE_SLOTS = 4, 1 << 26  # the dense format has no indices to read, and so pays at more padding
 _ALIGNMENT = 8  # elements, so that every array starts on 16 bytes
+LINE = 64  # 16-bit elements in a cache line
 _NO_COLUMN = 2**31 - 1
 BAND = 16
 """A band has this many rows for each column of a panel, so that they fit in the next level of cache."""
@@ -36,12 +38,15 @@ class Packed:
         return np.concatenate((values, np.zeros(1, values.dtype)))[self.sources]
 
 
-def slot_limit(entries: int, padding: int = MAX_PADDING) -> int:
-    return min(MAX_ENTRIES - _SMALL, max(_SMALL, padding * entries))
+def slot_limit(plan: Plan, entries: int, padding: int = MAX_PADDING) -> int:
+    dense = min(_DENSE_SLOTS, _DENSE_FACTOR * padding * entries) if plan.format == "dense" else 0
+    return min(MAX_ENTRIES - _SMALL, max(_SMALL, padding * entries, dense))
 
 
 def format_of(plan: Plan, on_gpu: bool) -> Plan:
     """The plan without the decisions that packing ignores, so that candidates can share one conversion."""
+    if plan.format == "dense":
+        return Plan("dense")
     plan = replace(
         plan,
         repeat=plan.repeat if plan.tensor_cores and plan.lanes == WARP else 1,
@@ -55,12 +60,15 @@ def format_of(plan: Plan, on_gpu: bool) -> Plan:
 
 def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = MAX_PADDING) -> Packed:
     """Raises ResourceError, before it allocates them, if the slots would pass `slot_limit`."""
-    out = _Arrays(slot_limit(len(rows.positions), padding))
+    out = _Arrays(slot_limit(plan, len(rows.positions), padding))
+    if plan.format == "dense":
+        _pack_dense(out, rows, product.extents[product.col_indices[0]])
+        return out.finish()
     if product.reduction is None:
-        if plan.tensor_cores:
+        if plan.format == "bcsr":
             _pack_sampled_blocks(out, plan, rows)
         else:
-            _pack_pieces(out, plan, rows, 1 if on_gpu else plan.threads)
+            _pack_pieces(out, plan, rows, max(1, plan.shares) if on_gpu else plan.threads)
         return out.finish()
     if product.reduction.op != "sum":
         out.add("entries", rows.lengths)
@@ -115,6 +123,18 @@ def _pointers(counts: np.ndarray) -> np.ndarray:
 def _balanced(work: np.ndarray, threads: int) -> np.ndarray:
     done = _pointers(work)
     return np.searchsorted(done, np.linspace(0, done[-1], threads + 1))
+
+
+def _pack_dense(out: _Arrays, rows: Rows, extent: int) -> None:
+    """The whole matrix, row by row from the first value. Its pattern is kept as CSR, for a tile that meets a NaN."""
+    if not rows.count * extent:
+        raise ResourceError("The dense format needs a row and a column.")
+    out.prefix, pitch = "0.", round_up(extent, LINE)
+    slots = rows.owners().astype(np.int64) * pitch + rows.cols[0]
+    out.add("values", out.scattered(rows.count * pitch, slots, rows.positions, -1), is_values=True)
+    out.note("pitch", pitch)
+    out.add("starts", rows.starts)
+    out.add("col0", rows.cols[0])
 
 
 def _pack_pieces(out: _Arrays, plan: Plan, rows: Rows, threads: int) -> None:

@@ -127,6 +127,11 @@ class Function:
                     code.store(staged[access], v, self.arrays[access.name][first + cast("int64", v)])
         return staged
 
+    def store_vector(self, code: Code, vector: Buffer, offset: Expr) -> None:
+        """To the output, with one instruction."""
+        with code.loop_of(tirx.ForKind.VECTORIZED, "v", int(vector.shape[0])) as v:
+            code.store(self.arrays[self.product.output.name], offset + cast("int64", v), vector[v])
+
     @contextmanager
     def each_lane(self, code: Code, width: int) -> Iterator[Expr]:
         with code.loop_of(tirx.ForKind.UNROLLED if self.architecture else tirx.ForKind.VECTORIZED, "v", width) as v:

@@ -1,7 +1,5 @@
 """One thread's work on a piece of entries that each have an output of their own, as in SDDMM."""
 
-from collections.abc import Callable, Sequence
-
 from tvm import tirx
 
 from tvm_dsm.dataflow.expressions import cast
@@ -18,7 +16,7 @@ _MAX_HELD_ON_GPU = 32  # elements
 
 
 class Piece:
-    """`lanes` threads split the inner sum, and `join` adds their parts."""
+    """`lanes` threads split the inner sum."""
 
     def __init__(self, function: Function, code: Code, piece: Expr, batch: Expr, lane: Expr = 0) -> None:
         """Loads only the packed matrix, which no other launch writes."""
@@ -55,21 +53,23 @@ class Piece:
                             held, step * self._vector + v, function.value(code, access, function.shifted(at, v), known)
                         )
 
-    def entries(self, positions: Sequence[Expr], stores: Sequence[Expr | bool], join: Callable[[Buffer], None]) -> None:
-        """Several at once, so that their loads overlap."""
-        function, code, product = self._function, self._code, self._product
+    def inner_sums(self, positions: list[Expr]) -> list[Expr]:
+        """This lane's part of each entry's. Several at once, so that their loads overlap."""
         places = [self._place(p) for p in positions]
-        totals = code.registers("totals", len(places), product.sum_dtype)
-        if product.inner_sum:
-            for n, at in enumerate(places):
-                code.store(totals, n, self._inner_sum(at))
-            join(totals)
-        for n, (at, store) in enumerate(zip(places, stores, strict=True)):
-            with code.when(store):
-                known: dict[Node, Expr] = {product.sparse: function.values[function.number("values") + at[None]]}
-                known |= {product.inner_sum: totals[n]} if product.inner_sum else {}
-                value = function.value(code, product.value, at, known)
-                code.store(function.arrays[product.output.name], function.offset(product.output_axes(), at), value)
+        zero, has_sum = self._function.constant(0), self._product.inner_sum is not None
+        return [self._code.let("total", self._inner_sum(at) if has_sum else zero) for at in places]
+
+    def stored(self, position: Expr) -> Expr:
+        """In a register: on a CPU, TVM reads a bfloat16 that is bound to a name as an integer."""
+        value = self._code.registers("stored", 1, self._product.sum_dtype)
+        self._code.store(value, 0, self._function.values[self._function.number("values") + position])
+        return value[0]
+
+    def finish(self, position: Expr, stored: Expr, total: Expr) -> None:
+        function, product, at = self._function, self._product, self._place(position)
+        known: dict[Node, Expr] = {product.sparse: stored} | ({product.inner_sum: total} if product.inner_sum else {})
+        value = function.value(self._code, product.value, at, known)
+        self._code.store(function.arrays[product.output.name], function.offset(product.output_axes(), at), value)
 
     def _inner_sum(self, at: At) -> Expr:
         function, code, product, vector = self._function, self._code, self._product, self._vector

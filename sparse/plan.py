@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from tvm_dsm.dataflow.footprint import BARRIER_BYTES
-from tvm_dsm.errors import ScheduleError
-from tvm_dsm.hardware import H100
+from tvm_dsm.dataflow.footprint import Footprint, gemm_footprint
+from tvm_dsm.dataflow.plan import GemmPlan
+from tvm_dsm.dataflow.sizes import GemmSize
+from tvm_dsm.target import HOPPER
 
 from .notation import Access, Apply
 from .product import Product
@@ -22,13 +23,14 @@ FORMATS: dict[str, tuple[Level, ...]] = {
     "ell": (_ROW, ("col", "fixed"), _ROW),
     "sell": (_ROW, ("col", "padded"), _ROW),
     "bcsr": (_ROW, _COL, _ROW, ("col", "dense")),
+    "dense": (_ROW, ("col", "dense"), _ROW, ("col", "dense")),
 }
 """Outermost first. The outer row level counts tiles of `rows` rows; "fixed" and "padded" lists have one length
 throughout the matrix, or throughout a tile."""
 
-PADDED = ("ell", "sell", "bcsr")
+BLOCKED = ("bcsr", "dense")
+PADDED = ("ell", "sell", *BLOCKED)
 WARP, WARPGROUP = 32, 128
-_MAX_TILE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Plan:
     rows: int = 1
     """The rows of a tile, whose sums one thread holds. Where each entry has an output: the entries of a piece."""
     cols: int = 1
-    """The columns of a BCSR block."""
+    """The columns of a block."""
     fill: int = 0
     """BCSR keeps the blocks that are at least this many percent full, and the rest as CSR."""
     skew: int = 0
@@ -60,6 +62,12 @@ class Plan:
     """GPU: the groups of lanes that split a tile's entries."""
     cluster: int = 1
     """GPU: the CTAs that share the longest rows, and add them up through DSM."""
+    shares: int = 0
+    """GPU, where each entry has an output: CTAs that take equal runs of the pieces. With 0, each group takes one."""
+    multicast_matrix: int = 1
+    """Dense: the CTAs, each with its own strip, that one load of a block serves."""
+    multicast_operand: int = 1
+    """Dense: the CTAs, each with its own rows, that one load of the dense operand serves."""
     tensor_cores: int = 0
     """GPU: 1 at full accuracy, and 2 for float32 rounded to TF32."""
     strips_outside: int = 0
@@ -68,6 +76,8 @@ class Plan:
     """CPU: whether stores bypass the cache."""
 
     def __str__(self) -> str:
+        if self.format == "dense":
+            return f"dense, {self.unroll} stages of {gemm_plan(self)}"
         tile = f" {self.rows}x{self.cols}" if self.format == "bcsr" else f" {self.rows}" if self.rows > 1 else ""
         parts = {
             f"{self.format.upper()}{tile}": True,
@@ -77,10 +87,11 @@ class Plan:
             f"panels of {self.panel} columns": self.panel,
             f"length buckets from {self.bucket * self.sharers}": self.bucket,
             "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
-            f"{self.lanes} lanes a row": self.lanes > 1 and not self.tensor_cores,
+            f"{self.lanes} lanes a row": self.lanes > 1 and not (self.tensor_cores and self.format == "bcsr"),
             f"{self.repeat} x {self.vector} wide": self.repeat * self.vector > 1,
             f"{self.sharers} sharers": self.sharers > 1,
             f"{'long rows' if self.bucket else 'tiles'} over {self.cluster} CTAs": self.cluster > 1,
+            f"{self.shares} equal shares": self.shares,
             "strip by strip": self.strips_outside,
             "streaming stores": self.stream,
             f"{self.threads} thread{'s' * (self.threads > 1)}": True,
@@ -157,6 +168,26 @@ def mma_strip(plan: Plan) -> int:
     return 8 * plan.vector * plan.repeat
 
 
+def gemm_plan(plan: Plan) -> GemmPlan:
+    """The dense format's kernel. The matrix is its input, and the dense operand its weights."""
+    cluster = (plan.multicast_operand, plan.multicast_matrix, plan.cluster)
+    tiles = GemmPlan(plan.rows, mma_strip(plan), plan.cols, *cluster)
+    return replace(tiles, multicast_weights=plan.multicast_operand > 1, multicast_input=plan.multicast_matrix > 1)
+
+
+def dense_footprint(product: Product, plan: Plan) -> Footprint:
+    """For a matrix that just fills the ring, as the same code serves one of any size."""
+    size = GemmSize(plan.rows, product.width, plan.unroll * plan.cols * plan.cluster, transposed=True)
+    return gemm_footprint(size, gemm_plan(plan))
+
+
+def can_be_dense(product: Product, architecture: str | None) -> bool:
+    operand = mma_operand(product) if architecture == HOPPER and product.itemsize == 2 else None
+    return (
+        operand is not None and operand.indices == (*product.col_indices, product.lane_index) and product.batches == 1
+    )
+
+
 def sampled_registers(plan: Plan) -> int:
     """Of a thread that has an output at each entry of a block."""
     sums = plan.rows * plan.repeat // 4
@@ -166,101 +197,3 @@ def sampled_registers(plan: Plan) -> int:
 def inbox_bytes(plan: Plan) -> int:
     """Where a CTA receives its share of a warpgroup's tile from each of the cluster's CTAs."""
     return max(4, plan.cluster) * 16 * mma_strip(plan) * 4 if plan.lanes == WARPGROUP and plan.cluster > 1 else 0
-
-
-def check(product: Product, plan: Plan, architecture: str | None) -> None:
-    """Raises ScheduleError if the plan cannot run this product."""
-    sampled, itemsize = product.reduction is None, product.itemsize
-    held = plan.repeat * plan.vector * (1 if sampled else plan.rows)
-    counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
-    rules: dict[str, object] = {
-        "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket, plan.panel) < 0,
-        "There are three orders of the rows": plan.sort not in range(3),
-        "An output at each entry needs CSR, COO in the pattern's order, or BCSR on tensor cores": sampled
-        and (
-            plan.format not in (("bcsr",) if plan.tensor_cores else ("csr", "coo"))
-            or plan.bucket + plan.fill + (plan.format != "csr") * plan.panel + (plan.format == "coo") * plan.sort
-        ),
-        "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
-        "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
-        "BCSR and CSC need one reduced sparse index": plan.format in ("bcsr", "csc") and len(product.col_indices) != 1,
-        "CSR, DCSR and CSF have one row in a tile": plan.format in ("csr", "dcsr", "csf")
-        and plan.rows > 1
-        and not sampled,
-        "Diagonal blocks have one column, and a fill for those at the edges": plan.skew
-        and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
-        "Only BCSR has columns and a fill": plan.format != "bcsr" and (plan.cols > 1 or plan.fill),
-        f"A tile has at most {_MAX_TILE_ROWS} rows and columns": not sampled
-        and max(plan.rows, plan.cols) > _MAX_TILE_ROWS,
-        "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,
-        "Streaming stores need whole vectors of an output's last axis": plan.stream
-        and (sampled or product.output.indices[-1:] != (product.lane_index,) or plan.vector * itemsize % 16),
-        "TVM widens bfloat16 in a CPU's registers, so it cannot be streamed": plan.stream
-        and product.dtype == "bfloat16",
-        "A thread holds too many sums": held > (1024 if architecture is None else 128) and not plan.tensor_cores,
-        "Unrolling goes up to 16": plan.unroll > 16,
-    }
-    if architecture is None:
-        rules["A CPU has no lanes, sharers, clusters or tensor cores"] = (
-            plan.lanes * plan.sharers * plan.cluster > 1 or plan.tensor_cores > 0
-        )
-    else:
-        rules |= _gpu_rules(product, plan, architecture)
-    for rule, broken in rules.items():
-        if broken:
-            raise ScheduleError(f"{rule}, so this plan does not fit: {plan}.")
-
-
-def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, object]:
-    powers = (plan.threads, plan.lanes, plan.sharers, plan.cluster, plan.vector)
-    version, group = int(architecture[3:].rstrip("af")), plan.lanes * plan.sharers
-    rules: dict[str, object] = {
-        "Threads, lanes, sharers, clusters and vectors are powers of two": any(n & (n - 1) for n in powers),
-        "A CTA has 32 to 512 threads": not WARP <= plan.threads <= 512,
-        "A vector has at most 16 bytes, and divides the width": plan.vector * product.itemsize > 16
-        or product.width % plan.vector,
-        "A cluster needs sm_90a, and has at most 8 CTAs": plan.cluster > (8 if version == 90 else 1),
-        "Streaming stores are for a CPU": plan.stream,
-        "Strips are for a sum over the entries": plan.strips_outside and product.reduction is None,
-        "Tensor cores need sm_80, a plain product, and BCSR blocks of one column": plan.tensor_cores
-        and (
-            version < 80
-            or (mma_operand(product) or dot_operands(product)) is None
-            or (plan.format, plan.cols, plan.vector) != ("bcsr", 1, mma_vector(product))
-            or plan.tensor_cores > (2 if product.dtype == "float32" else 1)
-        ),
-    }
-    if plan.tensor_cores and product.reduction is None:
-        return rules | {
-            "A warp takes 16 or 32 rows, and up to 64 columns, alone": (group, plan.lanes, plan.cluster)
-            != (WARP, WARP, 1)
-            or plan.rows not in (16, 32)
-            or plan.repeat > 8,
-            "The unrolled steps divide the width": product.width % (4 * plan.vector * plan.unroll),
-            "A warp's sums and operands fit in its registers": sampled_registers(plan)
-            > min(255, 65536 // plan.threads),
-        }
-    if plan.lanes == WARPGROUP:
-        return rules | {
-            "A warpgroup needs sm_90a's tensor cores, a 16-bit type and 64 rows, with no other part": version != 90
-            or (plan.tensor_cores, product.itemsize, plan.rows, plan.fill, plan.bucket) != (1, 2, 64, 0, 0),
-            "A tile's warpgroups fit in a CTA, or fill a cluster": group > plan.threads
-            if plan.cluster == 1
-            else plan.threads < WARPGROUP or group != plan.threads * plan.cluster,
-            "A warpgroup's sums and blocks fit in its registers": plan.repeat > 4
-            or 32 * plan.repeat + 5 * plan.unroll + 48 > min(255, 65536 // plan.threads),
-            "The gathered rows fit in shared memory": inbox_bytes(plan)
-            + BARRIER_BYTES
-            + 16 * plan.threads * plan.repeat * max(8, plan.unroll)
-            > H100.shared_per_cta,
-        }
-    return rules | {
-        "A row has at most 32 lanes": plan.lanes > WARP,
-        "A tile's lanes and sharers fit in a CTA": group > plan.threads,
-        "A cluster needs length buckets": plan.cluster > 1 and not plan.bucket,
-        "Sharers in several warps hold too many sums to add in shared memory": group > WARP
-        and not plan.tensor_cores
-        and plan.threads * plan.rows * plan.repeat * plan.vector > 12288,
-        "A warp's tensor cores take 16 or 32 rows, and one strip": plan.tensor_cores
-        and ((plan.lanes, plan.repeat) != (WARP, 1) or plan.rows not in (16, 32)),
-    }

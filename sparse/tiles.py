@@ -57,7 +57,7 @@ class Tile:
             code.store(self._rows, r, self.at("rows", slot) if part.listed else natural)
         if self.plan.format == "ell":
             self.start, self.end = (function.number(self._prefix + "width") * (tile + i) for i in (0, 1))
-        elif self.plan.format != "empty":
+        elif self.plan.format not in ("empty", "dense"):
             self.start, self.end = (code.let("bound", self.at("starts", tile + i)) for i in (0, 1))
 
     @property

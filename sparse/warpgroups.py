@@ -7,7 +7,7 @@ from tvm_dsm.lower import tile as shared
 from tvm_dsm.lower.cta import Cta
 from tvm_dsm.lower.emit import equal, u32
 from tvm_dsm.lower.mma import Sums, descriptor, left_in_registers, multiply, pin
-from tvm_dsm.schedule.nest import Expr
+from tvm_dsm.schedule.nest import Buffer, Expr
 
 from .physical import Function
 from .plan import WARP, WARPGROUP, Part, mma_strip
@@ -27,13 +27,13 @@ class WarpgroupTile(FragmentTile):
     def __init__(
         self, function: Function, cta: Cta, part: Part, number: int, tile: Expr, first: Expr, batch: Expr
     ) -> None:
-        plan, quad = part.plan, cta.lane % 4
+        plan = part.plan
         self._thread, self._mine = cta.thread % WARPGROUP, cta.uniform("warpgroup", cta.thread // WARPGROUP)
         self._staged = shared.Tile(mma_strip(plan), _GROUP * plan.unroll, transposed=True)
         self._memory = cta.allocate(plan.threads // WARPGROUP * self._staged.bytes) + self._mine * self._staged.bytes
         self._cols_ahead = cta.registers("cols", plan.unroll, "int32")
         self._left = cta.registers("left", 4 * plan.unroll, "uint32")
-        strip = Strip(first + quad % 2 * 8 + quad // 2 * 4, 16, mma_strip(plan) // 16, 4, batch)
+        strip = paired_strip(cta, first, mma_strip(plan), batch)
         super().__init__(function, cta, part, number, tile, first, strip)
 
     @property
@@ -67,7 +67,7 @@ class WarpgroupTile(FragmentTile):
             left_in_registers(cta, self._left)  # wgmma has been reading them until now
             self._load_blocks(share, turn + 1)
             self._sync()
-        self._pair_up(sums)
+        pair_up(cta, sums, self.sums)
 
     def _sync(self) -> None:
         self.cta.ptx("bar.sync", u32(1 + self._mine), u32(WARPGROUP))
@@ -102,13 +102,19 @@ class WarpgroupTile(FragmentTile):
                 where = u32(line + offset + self._staged.offset(_GROUP * u))
                 self.cta.ptx("cp.async.cg.shared.global", where, source, 16, size)
 
-    def _pair_up(self, sums: Sums) -> None:
-        """Neighbouring lanes swap halves, so that each has four columns in a row and stores fill whole sectors."""
-        cta, is_even = self.cta, equal(self.cta.lane % 2, 0)
-        with cta.loop("u", self.strip.repeat, unroll=True) as u:
-            for r, v in ((0, 0), (0, 1), (1, 0), (1, 1)):
-                low, high = (sums.quad(2 * u + half)[2 * r + v] for half in (0, 1))
-                other = cta.from_lane_across(tirx.Select(is_even, high, low), 1)
-                first = (r * self.strip.repeat + u) * 4 + v
-                cta.store(self.sums, first, tirx.Select(is_even, low, other))
-                cta.store(self.sums, first + 2, tirx.Select(is_even, other, high))
+
+def paired_strip(cta: Cta, first: Expr, cols: int, batch: Expr) -> Strip:
+    """The columns that `pair_up` leaves a thread with."""
+    return Strip(first + cta.lane % 2 * 8 + cta.lane % 4 // 2 * 4, 16, cols // 16, 4, batch)
+
+
+def pair_up(cta: Cta, sums: Sums, into: Buffer) -> None:
+    """Neighbouring lanes swap halves, so that each has four columns in a row and stores fill whole sectors."""
+    is_even, repeat = equal(cta.lane % 2, 0), sums.groups // 2
+    with cta.loop("u", repeat, unroll=True) as u:
+        for r, v in ((0, 0), (0, 1), (1, 0), (1, 1)):
+            low, high = (sums.quad(2 * u + half)[2 * r + v] for half in (0, 1))
+            other = cta.from_lane_across(tirx.Select(is_even, high, low), 1)
+            first = (r * repeat + u) * 4 + v
+            cta.store(into, first, tirx.Select(is_even, low, other))
+            cta.store(into, first + 2, tirx.Select(is_even, other, high))

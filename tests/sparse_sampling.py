@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 import scipy.special
 import tvm
-from programs import numpy_dtype
+from programs import HOPPER, numpy_dtype
 from tvm.s_tir import Schedule
 
 import tvm_dsm
@@ -94,6 +94,11 @@ class Sample:
                 return self
 
 
+def module(text, matrix, dtype, arrays):
+    names = dict.fromkeys(word[-1] for word in text.partition("=")[2].split("[")[:-1] if word[-1] != "A")
+    return tvm_dsm.sparse.compute(text, A=matrix, dtype=dtype, **dict(zip(names, arrays, strict=True)))
+
+
 def sample(seed, target):
     rng = np.random.default_rng(seed)
     text, indices, meaning = EXPRESSIONS[seed % len(EXPRESSIONS)]
@@ -112,8 +117,33 @@ def sample(seed, target):
 
     stored = pattern(rng, [extents[axis] for axis in sparse])
     a, arrays = normal(sparse).astype(np.float64) * stored, list(map(normal, dense))
-    names = dict.fromkeys(word[-1] for word in text.partition("=")[2].split("[")[:-1] if word[-1] != "A")
     matrix = scipy.sparse.coo_array((a[stored], stored.nonzero()), shape=a.shape)
-    mod = tvm_dsm.sparse.compute(text, A=matrix, dtype=dtype, **dict(zip(names, arrays, strict=True)))
+    mod = module(text, matrix, dtype, arrays)
     expected = np.asarray(meaning(a, stored, *(array.astype(np.float64) for array in arrays)))
     return Sample(mod, target, arrays, expected).with_random_plan(seed)
+
+
+def dense_sample(seed):
+    """For the dense format. Every third has infinities and a NaN, which only the stored entries may meet."""
+    rng = np.random.default_rng(seed)
+    text, indices, meaning = EXPRESSIONS[(3, 5, 7, 11)[seed % 4]]
+    sparse, *dense = indices.split()
+    extents = {
+        "i": rng.integers(1, 300),
+        "k": rng.choice([5, 64, 700, 3001]),
+        "l": 2,
+        "j": rng.choice([8, 72, 256, 520]),
+    }
+    dtype = rng.choice(["float16", "bfloat16"])
+    a, *arrays = (
+        rng.standard_normal([extents[n] for n in axes]).astype(numpy_dtype(dtype)) for axes in (sparse, *dense)
+    )
+    stored = rng.random(a.shape) < 0.3
+    matrix = scipy.sparse.coo_array((a[stored].astype(float), stored.nonzero()), shape=a.shape)
+    expected = meaning(a.astype(float) * stored, stored, *(array.astype(float) for array in arrays))
+    if seed % 3 == 0 and "relu" not in text:
+        arrays[0][0, :3], arrays[0][-1, 5], arrays[0][2, -1] = np.inf, np.nan, -np.inf
+        rows = matrix.T if sparse == "ki" else matrix.reshape(-1, extents["k"])
+        expected = (rows @ arrays[0].astype(float)).reshape(expected.shape)
+    mod = module(text, matrix, dtype, arrays)
+    return Sample(mod, HOPPER, arrays, expected).with_random_plan(seed, format="dense")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from programs import HOPPER
+from programs import HOPPER, numpy_dtype
 from sparse_sampling import EXPRESSIONS, Sample, sample
 from tvm.s_tir import Schedule, Trace
 
@@ -95,11 +95,22 @@ def test_a_gpu_part_is_right(part, seed):
     case.check(tvm_dsm.build(case.sch, HOPPER))
 
 
-def sddmm(dtype, seed):
+SAMPLED_PARTS = {
+    "blocks, float32": ("float32", {"format": "bcsr"}),
+    "blocks, float16": ("float16", {"format": "bcsr"}),
+    "dots, float16": ("float16", {"format": "csr", "tensor_cores": 1}),
+    "dots, bfloat16": ("bfloat16", {"format": "csr", "tensor_cores": 1}),
+    "shares": ("float32", {"shares": 132}),
+}
+
+
+def sddmm(part, seed):
     """With two heads, a term of the row's own, and in every other case infinities."""
-    rng = np.random.default_rng(seed)
+    rng, (dtype, pins) = np.random.default_rng(seed), SAMPLED_PARTS[part]
     stored = rng.random((70, 300)) < np.where(np.arange(70) % 9, 0.1, 0.8)[:, None] * (np.arange(70) % 7 > 0)[:, None]
-    a, b, c, u, v = (rng.standard_normal(s).astype(dtype) for s in (stored.shape, (2, 70, 128), (300, 128), 70, 300))
+    a, b, c, u, v = (
+        rng.standard_normal(s).astype(numpy_dtype(dtype)) for s in (stored.shape, (2, 70, 128), (300, 128), 70, 300)
+    )
     if seed % 2:
         b[0, 0, 3], b[1, 9, 5], c[0, 7], c[200, 100] = np.inf, -np.inf, np.inf, np.nan
     matrix = scipy.sparse.coo_array((a[stored].astype(float), stored.nonzero()), shape=a.shape)
@@ -107,18 +118,19 @@ def sddmm(dtype, seed):
     mod = tvm_dsm.sparse.compute(text, A=matrix, B=b, C=c, u=u, v=v, dtype=dtype)
     with np.errstate(invalid="ignore"):
         expected = a * (np.einsum("hij,kj->hik", b.astype(float), c.astype(float)) + u[:, None] - v)
-    return Sample(mod, HOPPER, [c, b, u, v], expected[:, stored]).with_random_plan(seed, tensor_cores=1)
+    return Sample(mod, HOPPER, [c, b, u, v], expected[:, stored]).with_random_plan(seed, **pins)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_sampled_blocks_lower_to_tensor_cores(dtype):
-    assert "mma.sync" in tvm_dsm.build(sddmm(dtype, 0).sch, HOPPER).source
+@pytest.mark.parametrize("part", SAMPLED_PARTS)
+def test_a_sampled_part_lowers_to_tensor_cores_if_it_should(part):
+    case = sddmm(part, 0)
+    assert ("mma.sync" in tvm_dsm.build(case.sch, HOPPER).source) == bool(case.plan.tensor_cores)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_sampled_blocks_are_right(dtype, seed):
-    case = sddmm(dtype, seed)
+@pytest.mark.parametrize("part", SAMPLED_PARTS)
+def test_a_sampled_part_is_right(part, seed):
+    case = sddmm(part, seed)
     print(case.plan)
     case.check(tvm_dsm.build(case.sch, HOPPER))

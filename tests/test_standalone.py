@@ -45,6 +45,7 @@ def parameter_sizes(source):
 def test_the_launcher_asks_of_the_driver_what_tvm_does(tmp_path):
     kernels = [tvm_dsm.build(sampling.sample(seed)[2], HOPPER) for seed in range(5)]
     kernels += [tvm_dsm.build(sparse_sampling.sample(seed, HOPPER).sch, HOPPER) for seed in range(5)]
+    kernels += [tvm_dsm.build(sparse_sampling.dense_sample(0).sch, HOPPER)]
     kernels += [picked(tvm_dsm.workloads.ffn(128, 256, 2048), space={"cluster": [16]})]
     kernels += [picked(tvm_dsm.workloads.ffn(128, 256, 2048), space={"placement": "persistent"})]
     kernels += [picked(tvm_dsm.workloads.ffn("rows", 64, 128)), picked(programs.softmax(9, 70).mod)]
@@ -124,14 +125,15 @@ assert not {"tvm", "tvm_dsm"} & set(sys.modules)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["dsm", "global", "persistent", "SpMM"])
+@pytest.mark.parametrize("kind", ["dsm", "global", "persistent", "csr", "dense"])
 def test_it_is_right_on_the_gpu(kind, tmp_path):
     import torch
 
     torch.manual_seed(0)
-    if kind == "SpMM":
-        a, inputs = scipy.sparse.random_array((900, 700), density=0.02, rng=0), [torch.randn(700, 64)]
-        kernel = picked(tvm_dsm.sparse.compute("C[i,j] = A[i,k] * B[k,j]", A=a, B=(700, 64), dtype="float32"))
+    if kind in ("csr", "dense"):
+        dtype, a = "float32" if kind == "csr" else "float16", scipy.sparse.random_array((900, 700), density=0.1, rng=0)
+        mod = tvm_dsm.sparse.compute("C[i,j] = A[i,k] * B[k,j]", A=a, B=(700, 64), dtype=dtype)
+        kernel, inputs = picked(mod, space={"format": kind}), [torch.randn(700, 64, dtype=getattr(torch, dtype))]
         wanted = torch.from_numpy(a @ inputs[0].double().numpy())
     else:
         kernel = picked(tvm_dsm.workloads.ffn(128, 256, 1024), space={"placement": kind})
@@ -141,4 +143,4 @@ def test_it_is_right_on_the_gpu(kind, tmp_path):
     torch.save([*inputs, torch.empty_like(wanted, dtype=inputs[0].dtype)], tmp_path / "arrays.pt")
     subprocess.run([PYTHON, "-c", SERVING], cwd=tmp_path, check=True)
     error = (torch.load(tmp_path / "out.pt") - wanted).norm() / wanted.norm()
-    assert error < (1e-6 if kind == "SpMM" else 2e-3)
+    assert error < (1e-6 if kind == "csr" else 2e-3)

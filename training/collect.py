@@ -26,7 +26,7 @@ import patterns
 import tasks
 
 from tvm_dsm.cost.model import first_belief
-from tvm_dsm.errors import BuildError, ResourceError, TuningError
+from tvm_dsm.errors import BuildError, OptionError, ResourceError, TuningError
 from tvm_dsm.lower.binary import unstash
 from tvm_dsm.lower.chain import lower_chain
 from tvm_dsm.measure.artifacts import artifact_folder, artifact_name, build_artifact
@@ -45,7 +45,11 @@ class Sampler:
         self.name, self.options, self.random = name, options, np.random.default_rng()
         self.target, self.folder = parse_target(tasks.TARGETS[name.device]), artifact_folder(scratch)
         family = tasks.family(name, options.folder)
-        self.space, self.bench = family.space, new_bench(family.problem, name.device == "gpu")
+        self.space = family.space
+        if options.sketches:
+            self.space.sketches = {k: v for k, v in self.space.sketches.items() if k in options.sketches}
+            self.space.starts()  # before the bench is made for nothing
+        self.bench = new_bench(family.problem, name.device == "gpu")
         self.search = ChoiceSearch(first_belief(None, self.space), int(self.random.integers(1 << 30)))
         self.compiled, self.seen = scratch / str(name._replace(case="")), set()
         self.compiled.touch()
@@ -153,7 +157,10 @@ def work(names, turn, options, known, scratch, until):
             mine, turn.value = turn.value, turn.value + 1
         if mine >= len(names):
             return
-        sampler = Sampler(names[mine], options, known.get(names[mine], {}), scratch)
+        try:
+            sampler = Sampler(names[mine], options, known.get(names[mine], {}), scratch)
+        except OptionError:  # none of the sketches fits it
+            continue
         for _ in range(options.rounds):
             if time.monotonic() < until:
                 sampler.run_round(until)
@@ -180,6 +187,7 @@ def main():
         "reused": 30,
     }.items():
         parser.add_argument(f"--{option}", type=int, default=default)
+    parser.add_argument("--sketches", nargs="+", help="only these, such as a new one")
     parser.add_argument("--everything", action="store_true", help="every plan, of a small space")
     parser.add_argument("--draws", type=int, default=0, help="in each round, the same so many random plans")
     options = parser.parse_args()

@@ -72,19 +72,7 @@ class Host:
         return len(self.arrays) - 1
 
     def tensor_map(self, matrix: Matrix, box: Sequence[int], transposed: bool) -> Expr:
-        """A TMA descriptor. `box` is innermost first; what it covers outside the matrix reads as zero."""
-        array = self.arrays[matrix.buffer]
-        extents = (matrix.live_rows, matrix.cols) if transposed else (matrix.cols, matrix.live_rows)
-        stride = tirx.const(2 * (matrix.col_stride if transposed else matrix.row_stride), "int64")
-        descriptor = self.code.let("map", T.tvm_stack_alloca("tensormap", 1))
-        start = tirx.handle_add_byte_offset(array.data, 2 * cast("int64", matrix.start))
-        encode = tirx.call_packed(
-            "runtime.cuTensorMapEncodeTiled",
-            *(descriptor, dtype_of(array), 2, start, *extents, stride, *box, 1, 1),
-            *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_128_BYTES, 0),
-        )
-        self.code.do(encode)
-        return descriptor
+        return tensor_map(self.code, self.arrays[matrix.buffer], matrix, box, transposed)
 
     @contextmanager
     def launch(self, grid: dict[str, Expr], cluster: dict[str, int], threads: int, per_sm: int = 1) -> Iterator[Cta]:
@@ -111,6 +99,21 @@ class Host:
         self.code.add(tirx.DeclBuffer(flat, data=buffer.data))
         self._buffers.append(buffer)
         self.arrays.append(flat)
+
+
+def tensor_map(code: Code, array: Buffer, matrix: Matrix, box: Sequence[int], transposed: bool) -> Expr:
+    """A TMA descriptor. `box` is innermost first; what it covers outside the matrix reads as zero."""
+    extents = (matrix.live_rows, matrix.cols) if transposed else (matrix.cols, matrix.live_rows)
+    stride = cast("int64", 2 * (matrix.col_stride if transposed else matrix.row_stride))
+    descriptor = code.let("map", T.tvm_stack_alloca("tensormap", 1))
+    start = tirx.handle_add_byte_offset(array.data, 2 * cast("int64", matrix.start))
+    encode = tirx.call_packed(
+        "runtime.cuTensorMapEncodeTiled",
+        *(descriptor, dtype_of(array), 2, start, *extents, stride, *box, 1, 1),
+        *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_128_BYTES, 0),
+    )
+    code.do(encode)
+    return descriptor
 
 
 def register_pipeline(name: str, first_passes: Callable[[], list[Any]]) -> str:

@@ -62,6 +62,7 @@ class Ring:
     def __init__(
         self, cta: Cta, operands: Sequence[Operand], size: RingSize, consumer_warps: int, prefetch: int
     ) -> None:
+        """The steps may be known only at run time, if they are no fewer than the stages."""
         self._cta, self.operands, self.size, self._prefetch = cta, operands, size, prefetch
         self.memory = cta.allocate(size.bytes)
         self._shared = [operand.sharers for operand in operands if operand.sharers.size > 1]
@@ -75,7 +76,7 @@ class Ring:
 
     @property
     def refills(self) -> bool:
-        return self.size.steps > self.size.stages
+        return not isinstance(self.size.steps, int) or self.size.steps > self.size.stages
 
     @property
     def gathers(self) -> bool:
@@ -100,6 +101,8 @@ class Ring:
 
     def fetch_into_l2(self, operand: Operand, first: int, last: int) -> None:
         cta = self._cta
+        if operand.prefetches is False:
+            return
         with cta.when(operand.prefetches), cta.loop("step", min(last, self.size.steps), start=first) as step:
             for source in operand.sources:
                 with cta.when(source.condition):

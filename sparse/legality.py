@@ -1,0 +1,152 @@
+"""Whether a plan can run a product on a device."""
+
+from tvm_dsm.dataflow.footprint import BARRIER_BYTES
+from tvm_dsm.errors import ResourceError, ScheduleError
+from tvm_dsm.hardware import H100
+
+from .plan import (
+    WARP,
+    WARPGROUP,
+    Plan,
+    can_be_dense,
+    dense_footprint,
+    dot_operands,
+    inbox_bytes,
+    mma_operand,
+    mma_strip,
+    mma_vector,
+    sampled_registers,
+)
+from .product import Product
+
+_MAX_TILE_ROWS, _MAX_SHARES = 64, 4096
+
+
+def check(product: Product, plan: Plan, architecture: str | None) -> None:
+    """Raises ScheduleError if the plan cannot run this product."""
+    for rule, broken in (_dense_rules if plan.format == "dense" else _rules)(product, plan, architecture).items():
+        if broken:
+            raise ScheduleError(f"{rule}, so this plan does not fit: {plan}.")
+    if plan.format == "dense" and dense_footprint(product, plan).rings[0].stages < plan.unroll:
+        raise ResourceError(f"The stages do not fit in shared memory: {plan}.")
+
+
+def _dense_rules(product: Product, plan: Plan, architecture: str | None) -> dict[str, object]:
+    counts = (plan.repeat, plan.cluster, plan.multicast_matrix, plan.multicast_operand)
+    return {
+        "The dense format needs sm_90a, a 16-bit type and a plain SpMM": not can_be_dense(product, architecture),
+        "A dense block has 64 or 128 rows and columns": {plan.rows, plan.cols} - {64, 128},
+        "The dense format has vectors of 4 on tensor cores, and all rows in order in one part": (
+            (plan.vector, plan.tensor_cores, plan.sort, plan.bucket, plan.fill) != (4, 1, 0, 0, 0)
+        ),
+        "Repeats, clusters and multicasts are powers of two": any(n < 1 or n & (n - 1) for n in counts),
+        "Each CTA of a cluster ends with at least 16 columns": mma_strip(plan) < 16 * plan.cluster,
+        "The ring has 2 to 16 stages": not 2 <= plan.unroll <= 16,
+    }
+
+
+def _rules(product: Product, plan: Plan, architecture: str | None) -> dict[str, object]:
+    sampled, itemsize = product.reduction is None, product.itemsize
+    held = plan.repeat * plan.vector * (1 if sampled else plan.rows)
+    counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
+    rules: dict[str, object] = {
+        "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket, plan.panel, plan.shares) < 0,
+        "There are three orders of the rows": plan.sort not in range(3),
+        "An output at each entry needs CSR, COO in the pattern's order, or BCSR on tensor cores": sampled
+        and (
+            plan.format not in (("bcsr", "csr") if plan.tensor_cores else ("csr", "coo"))
+            or plan.bucket + plan.fill + (plan.format != "csr") * plan.panel + (plan.format == "coo") * plan.sort
+        ),
+        f"Up to {_MAX_SHARES} shares are for the pieces of an output at each entry, on a GPU": plan.shares
+        > (_MAX_SHARES if sampled and architecture and plan.format != "bcsr" else 0),
+        "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
+        "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
+        "BCSR and CSC need one reduced sparse index": plan.format in ("bcsr", "csc") and len(product.col_indices) != 1,
+        "CSR, DCSR and CSF have one row in a tile": plan.format in ("csr", "dcsr", "csf")
+        and plan.rows > 1
+        and not sampled,
+        "Diagonal blocks have one column, and a fill for those at the edges": plan.skew
+        and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
+        "Only BCSR has columns and a fill": plan.format != "bcsr" and (plan.cols > 1 or plan.fill),
+        f"A tile has at most {_MAX_TILE_ROWS} rows and columns": not sampled
+        and max(plan.rows, plan.cols) > _MAX_TILE_ROWS,
+        "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,
+        "Streaming stores need whole vectors of an output's last axis": plan.stream
+        and (sampled or product.output.indices[-1:] != (product.lane_index,) or plan.vector * itemsize % 16),
+        "TVM widens bfloat16 in a CPU's registers, so it cannot be streamed": plan.stream
+        and product.dtype == "bfloat16",
+        "A thread holds too many sums": held > (1024 if architecture is None else 128) and not plan.tensor_cores,
+        "Only the dense format has multicast": (plan.multicast_matrix, plan.multicast_operand) != (1, 1),
+        "Unrolling goes up to 16": plan.unroll > 16,
+    }
+    if architecture is None:
+        rules["A CPU has no lanes, sharers, clusters or tensor cores"] = (
+            plan.lanes * plan.sharers * plan.cluster > 1 or plan.tensor_cores > 0
+        )
+    else:
+        rules |= _gpu_rules(product, plan, architecture)
+    return rules
+
+
+def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, object]:
+    powers = (plan.threads, plan.lanes, plan.sharers, plan.cluster, plan.vector)
+    version, group = int(architecture[3:].rstrip("af")), plan.lanes * plan.sharers
+    rules: dict[str, object] = {
+        "Threads, lanes, sharers, clusters and vectors are powers of two": any(n & (n - 1) for n in powers),
+        "A CTA has 32 to 512 threads, or 1,024 with shares": not WARP <= plan.threads <= (1024 if plan.shares else 512),
+        "A vector has at most 16 bytes, and divides the width": plan.vector * product.itemsize > 16
+        or product.width % plan.vector,
+        "A cluster needs sm_90a, and has at most 8 CTAs": plan.cluster > (8 if version == 90 else 1),
+        "Streaming stores are for a CPU": plan.stream,
+        "Strips are for a sum over the entries": plan.strips_outside and product.reduction is None,
+        "Tensor cores need sm_80, a plain product, vectors of 16 bytes and blocks of one column": plan.tensor_cores
+        and (
+            version < 80
+            or (mma_operand(product) or dot_operands(product)) is None
+            or (plan.cols, plan.vector) != (1, mma_vector(product))
+            or plan.tensor_cores > (2 if product.dtype == "float32" else 1)
+        ),
+    }
+    if plan.tensor_cores and plan.format != "bcsr":
+        return rules | {
+            "Without BCSR, tensor cores take a 16-bit dot product at each entry": product.reduction is not None
+            or product.itemsize != 2,
+            "4 to 16 lanes and their sharers fill a warp, alone": not 4 <= plan.lanes <= 16
+            or (group, plan.cluster) != (WARP, 1),
+            "The lanes cover the width in up to 16 whole steps": product.width % (8 * plan.lanes)
+            or product.width > 128 * plan.lanes,
+        }
+    if plan.tensor_cores and product.reduction is None:
+        return rules | {
+            "A warp takes 16 or 32 rows, and up to 64 columns, alone": (group, plan.lanes, plan.cluster)
+            != (WARP, WARP, 1)
+            or plan.rows not in (16, 32)
+            or plan.repeat > 8,
+            "The unrolled steps divide the width": product.width % (4 * plan.vector * plan.unroll),
+            "A warp's sums and operands fit in its registers": sampled_registers(plan)
+            > min(255, 65536 // plan.threads),
+        }
+    if plan.lanes == WARPGROUP:
+        return rules | {
+            "A warpgroup needs sm_90a's tensor cores, a 16-bit type and 64 rows, with no other part": version != 90
+            or (plan.tensor_cores, product.itemsize, plan.rows, plan.fill, plan.bucket) != (1, 2, 64, 0, 0),
+            "A tile's warpgroups fit in a CTA, or fill a cluster": group > plan.threads
+            if plan.cluster == 1
+            else plan.threads < WARPGROUP or group != plan.threads * plan.cluster,
+            "A warpgroup's sums and blocks fit in its registers": plan.repeat > 4
+            or 32 * plan.repeat + 5 * plan.unroll + 48 > min(255, 65536 // plan.threads),
+            "The gathered rows fit in shared memory": inbox_bytes(plan)
+            + BARRIER_BYTES
+            + 16 * plan.threads * plan.repeat * max(8, plan.unroll)
+            > H100.shared_per_cta,
+        }
+    return rules | {
+        "A row has at most 32 lanes": plan.lanes > WARP,
+        "A tile's lanes and sharers fit in a CTA": group > plan.threads,
+        "A cluster needs length buckets": plan.cluster > 1 and not plan.bucket,
+        "Sharers in several warps hold too many sums to add in shared memory": group > WARP
+        and not plan.tensor_cores
+        and plan.threads * plan.rows * plan.repeat * plan.vector > 12288,
+        "A warp's tensor cores take 16 or 32 rows, and one strip": plan.tensor_cores
+        and ((plan.lanes, plan.repeat) != (WARP, 1) or plan.rows not in (16, 32)),
+    }
