@@ -49,14 +49,9 @@ def lower_dense_format(function: Function) -> Program:
 
 def _operands(function: Function, cta: Cta, rows: Expr, steps: Expr) -> list[Operand]:
     """The matrix, which no other launch writes, and the dense operand."""
-    product, plan, dense, pitch = (
-        function.product,
-        function.plan,
-        mma_operand(function.product),
-        function.number("0.pitch"),
-    )
+    product, plan, dense = function.product, function.plan, mma_operand(function.product)
     assert dense is not None
-    depth = function.extent(product.col_indices[0])
+    depth, pitch = function.extent(product.col_indices[0]), function.number("0.pitch")
 
     def operand(axis: str, across: str, array: Expr, matrix: Matrix, tile: shared.Tile) -> Operand:
         source = Source(tensor_map(function.host, array, matrix, tile.box, tile.transposed))

@@ -71,3 +71,10 @@ def test_what_it_cannot_hold_is_refused():
         kernel.with_matrix(a[:, :0])
     with pytest.raises(ResourceError, match="would pad to"):
         kernel.with_matrix(scipy.sparse.eye_array(100_000))
+
+
+@pytest.mark.parametrize(("shape", "density", "is_dense"), [((1536, 768), 0.3, True), ((9000, 9000), 0.001, False)])
+def test_the_cost_model_picks_it_for_pruned_weights_and_not_for_a_graph(shape, density, is_dense):
+    a = random_matrix(*shape, density)
+    mod = tvm_dsm.sparse.compute("C[i,j] = A[i,k] * B[k,j]", A=a, B=(shape[1], 384), dtype="bfloat16")
+    assert (tvm_dsm.tune(mod, HOPPER, max_trials=0).plan.format == "dense") == is_dense
