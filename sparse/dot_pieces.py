@@ -7,8 +7,7 @@ from tvm_dsm.lower.cta import Cta
 from tvm_dsm.lower.emit import equal
 from tvm_dsm.schedule.nest import Expr
 
-from .notation import Access
-from .physical import At, Function
+from .physical import Function
 from .pieces import Piece
 from .plan import dot_operands
 from .tensor_cores import load_words, multiply
@@ -34,7 +33,7 @@ class DotPiece(Piece):
         for step in range(self._steps):
             first = step * self._stride + matching * self._vector + column % 2 * 2
             for i in range(2):
-                word = self._element(self._of_row, {**at, self._product.lane_index: first + 4 * i})
+                word = self._function.element(self._of_row, {**at, self._product.lane_index: first + 4 * i})
                 cta.ptx("ld.global.b32", self._right[2 * step + i], T.address_of(word))
 
     def inner_sums(self, positions: list[Expr]) -> list[Expr]:
@@ -42,7 +41,7 @@ class DotPiece(Piece):
         gathered = [cta.registers("gathered", 4 * self._steps, "uint32") for _ in positions]
         for words, at in zip(gathered, [self._place(p) for p in positions], strict=True):
             for step in range(self._steps):
-                load_words(cta, words, step, self._element(self._of_col, self._along(at, step)))
+                load_words(cta, words, step, self._function.element(self._of_col, self._along(at, step)))
         for words in gathered:
             sums = cta.registers("sums", 4)
             for i in range(4):
@@ -53,6 +52,3 @@ class DotPiece(Piece):
             is_matched = equal(cta.lane % 4, self._lane // 4)
             found.append(cta.let("total", tirx.Select(is_matched, sums[0] + sums[3], self._function.constant(0))))
         return found
-
-    def _element(self, operand: Access, at: At) -> Expr:
-        return self._function.arrays[operand.name][self._function.offset(operand.indices, at)]

@@ -50,6 +50,7 @@ def format_of(plan: Plan, on_gpu: bool) -> Plan:
     plan = replace(
         plan,
         repeat=plan.repeat if plan.tensor_cores and plan.lanes == WARP else 1,
+        tensor_cores=plan.tensor_cores if plan.format == "bcsr" else 0,
         unroll=1,
         stream=0,
         strips_outside=0,

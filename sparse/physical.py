@@ -86,6 +86,9 @@ class Function:
             flat = flat * cast("int64", self.extent(index)) + cast("int64", at[index])
         return flat + cast("int64", self.after_wait) * 8
 
+    def element(self, operand: Access, at: At) -> Expr:
+        return self.arrays[operand.name][self.offset(operand.indices, at)]
+
     def unflatten(self, flat: Expr, indices: tuple[str, ...]) -> dict[Any, Expr]:
         at: dict[Any, Expr] = {}
         for index in reversed(indices[1:]):
@@ -104,7 +107,7 @@ class Function:
         if node in self.copies:
             return cast(self.product.sum_dtype, self.copies[node](at))
         if isinstance(node, Access):
-            return cast(self.product.sum_dtype, self.arrays[node.name][self.offset(node.indices, at)])
+            return cast(self.product.sum_dtype, self.element(node, at))
         if isinstance(node, Apply):
             return IN_TIR[node.op](*(self.value(code, arg, at, known) for arg in node.args))
         total = code.registers("inner", 1, self.product.sum_dtype)
@@ -126,6 +129,12 @@ class Function:
                 with code.loop_of(tirx.ForKind.VECTORIZED, "v", width) as v:
                     code.store(staged[access], v, self.arrays[access.name][first + cast("int64", v)])
         return staged
+
+    def store_entry(self, code: Code, at: At, known: Mapping[Node, Expr]) -> None:
+        """Works out and stores the output of one entry, where each has its own."""
+        product = self.product
+        value = self.value(code, product.value, at, known)
+        code.store(self.arrays[product.output.name], self.offset(product.output_axes(), at), value)
 
     def store_vector(self, code: Code, vector: Buffer, offset: Expr) -> None:
         """To the output, with one instruction."""

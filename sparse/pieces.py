@@ -66,10 +66,9 @@ class Piece:
         return value[0]
 
     def finish(self, position: Expr, stored: Expr, total: Expr) -> None:
-        function, product, at = self._function, self._product, self._place(position)
+        product = self._product
         known: dict[Node, Expr] = {product.sparse: stored} | ({product.inner_sum: total} if product.inner_sum else {})
-        value = function.value(self._code, product.value, at, known)
-        self._code.store(function.arrays[product.output.name], function.offset(product.output_axes(), at), value)
+        self._function.store_entry(self._code, self._place(position), known)
 
     def _inner_sum(self, at: At) -> Expr:
         function, code, product, vector = self._function, self._code, self._product, self._vector

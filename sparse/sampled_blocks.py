@@ -49,7 +49,7 @@ class SampledBlock:
 
     def finish(self) -> None:
         function, cta, product = self._function, self._cta, self._product
-        count, out = 4 * len(self._fragments), function.arrays[product.output.name]
+        count = 4 * len(self._fragments)
         positions = cta.registers("positions", count, "int32")
         with cta.loop("i", count, unroll=True) as i:
             cta.store(positions, i, self._at("positions", (self._block * count + i) * WARP + cta.lane))
@@ -62,21 +62,14 @@ class SampledBlock:
             with cta.loop_of(tirx.ForKind.SERIAL, "i", tirx.const(count)) as i:
                 position = cta.let("position", self._at("positions", (self._block * count + i) * WARP + cta.lane))
                 with cta.when(position >= 0):
-                    at, known = (
-                        self._place(i, position),
-                        {product.sparse: function.values[function.number("values") + position]},
-                    )
-                    value = function.value(cta, product.value, at, known)  # type: ignore[arg-type]
-                    cta.store(out, function.offset(product.output_axes(), at), value)
+                    stored = function.values[function.number("values") + position]
+                    function.store_entry(cta, self._place(i, position), {product.sparse: stored})
             with cta.loop("i", count, unroll=True) as i:
                 cta.store(positions, i, -1)
         with cta.loop("i", count, unroll=True) as i, cta.when(positions[i] >= 0):
             assert product.inner_sum is not None
-            at, ready = (
-                self._place(i, positions[i]),
-                dict[Node, Expr]({product.sparse: values[i], product.inner_sum: self._sums[i]}),
-            )
-            cta.store(out, function.offset(product.output_axes(), at), function.value(cta, product.value, at, ready))
+            known: dict[Node, Expr] = {product.sparse: values[i], product.inner_sum: self._sums[i]}
+            function.store_entry(cta, self._place(i, positions[i]), known)
 
     def _place(self, i: Expr, position: Expr) -> At:
         """The entry of this lane's i-th sum."""
@@ -89,7 +82,7 @@ class SampledBlock:
         function, words = self._function, self._cta.registers("words", 4 * len(rows), "uint32")
         for i, row in enumerate(rows):
             at = {**self._batch, index: row, self._product.lane_index: term}
-            load_words(self._cta, words, i, function.arrays[operand.name][function.offset(operand.indices, at)])
+            load_words(self._cta, words, i, function.element(operand, at))
         return words
 
     def _row(self, i: Expr) -> Expr:

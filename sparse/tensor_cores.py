@@ -48,7 +48,7 @@ class FragmentTile(Tile):
         assert operand is not None
         at = function.unflatten(self.strip.batch, product.batch_indices)
         at |= {product.col_indices[0]: row, product.lane_index: tirx.min(col, product.width - self.plan.vector)}
-        return function.arrays[operand.name][function.offset(operand.indices, at)]
+        return function.element(operand, at)
 
 
 class WarpTile(FragmentTile):

@@ -101,7 +101,7 @@ class Ring:
 
     def fetch_into_l2(self, operand: Operand, first: int, last: int) -> None:
         cta = self._cta
-        if operand.prefetches is False:
+        if operand.prefetches is False:  # only then may the steps be a run-time number
             return
         with cta.when(operand.prefetches), cta.loop("step", min(last, self.size.steps), start=first) as step:
             for source in operand.sources:
