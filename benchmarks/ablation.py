@@ -9,12 +9,12 @@ import tempfile
 import chain_cases
 
 import tvm_dsm
-from tvm_dsm.lower.binary import generate
-from tvm_dsm.lower.chain import lower_chain
-from tvm_dsm.measure.bench import new_bench
+from tvm_dsm.codegen.compiler import generate
+from tvm_dsm.dense.kernels.chain import lower_chain
 from tvm_dsm.meta_schedule_rules import FuseChain
+from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
-from tvm_dsm.target import parse_target
+from tvm_dsm.tuner.measure.bench import new_bench
 
 TARGET = parse_target("cuda -arch=sm_90a")
 VARIANTS = {

@@ -24,7 +24,7 @@ from tvm_dsm.overlap.calls import Call
 from tvm_dsm.overlap.checking import example, expected, verify
 from tvm_dsm.overlap.plan import Operation, Order
 from tvm_dsm.overlap.tuning import Tuner
-from tvm_dsm.settings import Settings
+from tvm_dsm.tuner.settings import Settings
 
 PCIE, NO_LINK = 5e4, 1e8  # bytes for each microsecond
 DTYPE = "bfloat16"

@@ -20,9 +20,9 @@ from tvm import te
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_dsm
-from tvm_dsm.measure.problem import Case
-from tvm_dsm.parts import BATCH, workers_for
-from tvm_dsm.target import parse_target, usable_cores
+from tvm_dsm.runtime.target import parse_target, usable_cores
+from tvm_dsm.search.problem import Case
+from tvm_dsm.tuner.measure.measuring import BATCH, workers_for
 
 WIDTH = 256
 POPULATION = 32  # with the usual 512, each round on a chain takes minutes

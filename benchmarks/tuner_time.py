@@ -33,9 +33,9 @@ def main(paths):
         )
     tvm_dsm.tune(chain_cases.module("G2"), "cuda", max_trials=0)  # loads the model
     workers = mock.patch.multiple(
-        "tvm_dsm.measure.workers.Workers", __init__=lambda *_, **__: None, close=lambda _: None, submit=at_once
+        "tvm_dsm.tuner.measure.workers.Workers", __init__=lambda *_, **__: None, close=lambda _: None, submit=at_once
     )
-    with workers, mock.patch("tvm_dsm.jobs.can_run", return_value=True):
+    with workers, mock.patch("tvm_dsm.tuner.jobs.can_run", return_value=True):
         for name, mod in modules.items():
             with tempfile.TemporaryDirectory() as empty:
                 started, strategy = time.perf_counter(), tvm_dsm.search.DQNAnnealing(stop_early=False)

@@ -8,19 +8,19 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import ScheduleError as StockScheduleError
 from tvm.target import Target
 
-from tvm_dsm.dataflow.analyzer import analyze
-from tvm_dsm.dataflow.chain import read_chain
-from tvm_dsm.dataflow.expressions import dtype_of
-from tvm_dsm.dataflow.graph import shape_of
-from tvm_dsm.dataflow.plan import Plan
-from tvm_dsm.dataflow.reference import chain_reference
-from tvm_dsm.dataflow.traffic import Traffic, floor_us, traffic
+from tvm_dsm.dense.analyzer import analyze
+from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.plan import Plan
+from tvm_dsm.dense.reference import chain_reference
+from tvm_dsm.dense.traffic import Traffic, floor_us, traffic
 from tvm_dsm.errors import PatternError
-from tvm_dsm.measure.problem import Case, random_array
+from tvm_dsm.ir.expressions import dtype_of
+from tvm_dsm.ir.graph import shape_of
+from tvm_dsm.ir.loops import entry, private_copy, thread_tag
 from tvm_dsm.runtime.signature import Param
-from tvm_dsm.schedule.nest import entry, private_copy, thread_tag
+from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 from tvm_dsm.search.family import Family, Options
-from tvm_dsm.target import HOPPER, gpu_architecture
+from tvm_dsm.search.problem import Case, random_array
 
 from .chain_sketches import normalise
 from .chain_space import ChainSpace

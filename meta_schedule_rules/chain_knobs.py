@@ -4,12 +4,13 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tvm_dsm.dataflow.footprint import MMA_MAX_COLS, MOST_SWAPPED_ROWS, PANEL_COLS, TILE_ROWS
-from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline, Release
-from tvm_dsm.dataflow.sizes import GemmSize, ceil_div
-from tvm_dsm.hardware import H100
-
-from .pins import upto
+from tvm_dsm.codegen.sm90.resources import PANEL_COLS, Release
+from tvm_dsm.dense.footprint import MMA_MAX_COLS, MOST_SWAPPED_ROWS, TILE_ROWS
+from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining
+from tvm_dsm.dense.sizes import GemmSize
+from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.runtime.device import H100
+from tvm_dsm.space.pins import upto
 
 Options = dict[str, tuple[int, ...]]
 
@@ -96,7 +97,7 @@ def _common(v: Mapping[str, int]) -> dict[str, Any]:
     return {name: v[name] for name in ("rows", "cols", "depth", "cluster_rows", "reducers", "splits")} | {
         "atomic": bool(v["atomic"]) and v["splits"] > 1,
         "multicast_weights": v["cluster_rows"] > 1,
-        "pipeline": Pipeline(v["shared_kb"], v["prefetch"], Release(v["release"])),
+        "pipeline": Pipelining(v["shared_kb"], v["prefetch"], Release(v["release"])),
     }
 
 

@@ -7,10 +7,11 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from tvm_dsm.dataflow.chain import Chain
-from tvm_dsm.dataflow.expressions import dtype_of
-from tvm_dsm.dataflow.graph import shape_of
+from tvm_dsm.dense.chain import Chain
 from tvm_dsm.errors import PatternError
+from tvm_dsm.ir.expressions import dtype_of
+from tvm_dsm.ir.graph import shape_of
+from tvm_dsm.ir.loops import Expr, contains, entry, nests
 from tvm_dsm.schedule import (
     cluster_bind,
     dsm_all_exchange,
@@ -21,7 +22,6 @@ from tvm_dsm.schedule import (
     multicast,
     place,
 )
-from tvm_dsm.schedule.nest import Expr, contains, entry, nests
 
 Knobs = Mapping[str, Expr]
 

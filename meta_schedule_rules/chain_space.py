@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 from tvm.s_tir import Schedule
 
-from tvm_dsm.cost.analytical import estimate, predict_kernel_us
-from tvm_dsm.dataflow.chain import Chain
-from tvm_dsm.dataflow.footprint import footprints, reads_in_place
-from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Plan, Release
+from tvm_dsm.codegen.sm90.resources import Release
+from tvm_dsm.dense.chain import Chain
+from tvm_dsm.dense.cost import estimate, predict_kernel_us
+from tvm_dsm.dense.footprint import footprints, reads_in_place
+from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Plan
 from tvm_dsm.errors import OptionError, ScheduleError
-from tvm_dsm.hardware import H100
+from tvm_dsm.ir.loops import Expr
+from tvm_dsm.runtime.device import H100
 from tvm_dsm.schedule import marks, place
-from tvm_dsm.schedule.nest import Expr
-from tvm_dsm.search.space import Choice, Estimate, Knobs, Surroundings
+from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
+from tvm_dsm.space.pins import as_options, narrowed
 
 from .chain_knobs import (
     fused_knobs,
@@ -35,7 +37,6 @@ from .chain_knobs import (
 )
 from .chain_sketches import fuse_in_cluster, normalise, tile_gemm
 from .chain_starts import fused_starts, gemm_starts, persistent_starts
-from .pins import as_options, narrowed
 
 _STARTS, _FUSED_DRAWS = 60, 250
 _PER_CUT = 4

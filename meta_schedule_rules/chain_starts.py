@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Collection, Iterator
 
-from tvm_dsm.dataflow.footprint import PANEL_COLS
-from tvm_dsm.dataflow.sizes import ChainSize, GemmSize, ceil_div
-from tvm_dsm.hardware import H100
-from tvm_dsm.search.space import Knobs
+from tvm_dsm.codegen.sm90.resources import PANEL_COLS
+from tvm_dsm.dense.sizes import ChainSize, GemmSize
+from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.runtime.device import H100
+from tvm_dsm.space.choice import Knobs
 
 _USUAL = {"depth": 64, "prefetch": 4, "release": 2, "shared_kb": 113, "evict": 1}
 

@@ -4,16 +4,16 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_dsm.dataflow.analyzer import analyze
-from tvm_dsm.dataflow.chain import read_chain
+from tvm_dsm.dense.analyzer import analyze
+from tvm_dsm.dense.chain import read_chain
 from tvm_dsm.errors import ScheduleError
-from tvm_dsm.schedule.nest import entry
-from tvm_dsm.search.space import allows, recorded
-from tvm_dsm.search.task import task_of
+from tvm_dsm.ir.loops import entry
+from tvm_dsm.runtime.target import HOPPER, gpu_architecture
+from tvm_dsm.space.choice import allows, recorded
+from tvm_dsm.space.task import task_of
 from tvm_dsm.sparse.legality import check
 from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import is_sparse_function, product_of
-from tvm_dsm.target import HOPPER, gpu_architecture
 
 
 @derived_object

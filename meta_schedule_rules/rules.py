@@ -10,12 +10,12 @@ from tvm.s_tir.schedule import SBlockRV
 from tvm.target import Target
 
 from tvm_dsm.errors import PatternError
-from tvm_dsm.schedule.nest import entry, private_copy
+from tvm_dsm.ir.loops import entry, private_copy
+from tvm_dsm.runtime.target import usable_cores
 from tvm_dsm.search.family import Family, Options
-from tvm_dsm.search.space import Space, apply
-from tvm_dsm.search.task import Task, announce
+from tvm_dsm.space.choice import Space, apply
+from tvm_dsm.space.task import Task, announce
 from tvm_dsm.sparse.logical import identity_of, is_sparse_function
-from tvm_dsm.target import usable_cores
 
 from .chain_family import chain_family
 from .sparse_family import sparse_family

@@ -12,13 +12,14 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
-from tvm_dsm.dataflow.expressions import numpy_dtype
 from tvm_dsm.errors import PatternError
-from tvm_dsm.hardware import H100
-from tvm_dsm.measure.problem import Case, random_array
+from tvm_dsm.ir.expressions import numpy_dtype
+from tvm_dsm.ir.loops import entry
+from tvm_dsm.runtime.device import H100
 from tvm_dsm.runtime.signature import Param, Signature
-from tvm_dsm.schedule.nest import entry
+from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 from tvm_dsm.search.family import Family, Options
+from tvm_dsm.search.problem import Case, random_array
 from tvm_dsm.sparse.kernel import constants
 from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import Workload, is_sparse_function, workload_of
@@ -29,7 +30,6 @@ from tvm_dsm.sparse.plan import Plan
 from tvm_dsm.sparse.product import Product
 from tvm_dsm.sparse.reference import reference
 from tvm_dsm.sparse.statistics import Statistics
-from tvm_dsm.target import HOPPER, gpu_architecture
 
 from .sparse_space import SparseSpace
 

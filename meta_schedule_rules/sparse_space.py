@@ -10,13 +10,15 @@ import numpy as np
 from tvm.s_tir import Schedule
 from tvm.target import Target, codegen
 
-from tvm_dsm.dataflow.expressions import numpy_dtype
-from tvm_dsm.dataflow.sizes import ceil_div
 from tvm_dsm.errors import OptionError, ScheduleError
-from tvm_dsm.hardware import H100
-from tvm_dsm.schedule.nest import Expr
+from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.ir.expressions import numpy_dtype
+from tvm_dsm.ir.loops import Expr
+from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.target import HOPPER, gpu_architecture, usable_cores
 from tvm_dsm.search.family import Options
-from tvm_dsm.search.space import Choice, Estimate, Knobs, Surroundings
+from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
+from tvm_dsm.space.pins import narrowed, upto
 from tvm_dsm.sparse.cpu_cost import cpu_estimate
 from tvm_dsm.sparse.gpu_cost import gpu_estimate
 from tvm_dsm.sparse.legality import check
@@ -25,9 +27,6 @@ from tvm_dsm.sparse.loads import Loads
 from tvm_dsm.sparse.plan import FORMATS, WARP, WARPGROUP, Plan, can_be_dense, dot_operands, mma_operand, mma_vector
 from tvm_dsm.sparse.product import Product
 from tvm_dsm.sparse.statistics import Statistics
-from tvm_dsm.target import HOPPER, gpu_architecture, usable_cores
-
-from .pins import narrowed, upto
 
 _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30

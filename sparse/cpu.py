@@ -10,10 +10,10 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tvm_dsm.dataflow.expressions import cast
-from tvm_dsm.lower.emit import Code, equal, new_buffer, sequence
-from tvm_dsm.lower.host import Program
-from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.codegen.emit import Code, equal, new_buffer, sequence
+from tvm_dsm.codegen.host import Program
+from tvm_dsm.ir.expressions import cast
+from tvm_dsm.ir.loops import Buffer, Expr
 
 from .notation import accesses
 from .physical import At, Function

@@ -3,7 +3,7 @@
 import bisect
 import math
 
-from tvm_dsm.dataflow.sizes import ceil_div
+from tvm_dsm.ir.arithmetic import ceil_div
 
 from .loads import Loads
 from .packing import BAND

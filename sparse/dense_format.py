@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from tvm_dsm.dataflow.sizes import Matrix
-from tvm_dsm.lower import tile as shared
-from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import tiles_of
-from tvm_dsm.lower.exchange import ReduceScatter
-from tvm_dsm.lower.host import DEPENDENT_LAUNCH, Program, tensor_map
-from tvm_dsm.lower.launch import tile_index
-from tvm_dsm.lower.mma import Sums, accumulate, left_in_shared
-from tvm_dsm.lower.ring import Operand, Ring, Source
-from tvm_dsm.lower.roles import Consumers, feed, specialise
-from tvm_dsm.schedule.nest import Expr
+from tvm_dsm.codegen.cta import Cta
+from tvm_dsm.codegen.emit import tiles_of
+from tvm_dsm.codegen.host import DEPENDENT_LAUNCH, Program, tensor_map
+from tvm_dsm.codegen.sm90 import tile as shared
+from tvm_dsm.codegen.sm90.exchanges import ReduceScatter
+from tvm_dsm.codegen.sm90.launch import tile_index
+from tvm_dsm.codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared
+from tvm_dsm.codegen.sm90.pipeline import Operand, Pipeline, Source
+from tvm_dsm.codegen.sm90.roles import Consumers, feed, specialise
+from tvm_dsm.ir.loops import Expr
+from tvm_dsm.ir.operands import Matrix
 
 from .physical import Function
 from .plan import WARP, Part, dense_footprint, gemm_plan, mma_operand, mma_strip
@@ -32,7 +32,7 @@ def lower_dense_format(function: Function) -> Program:
     # TMA reads zeros beyond the matrix, so a short one can still fill the ring.
     steps = tirx.max(plan.unroll, tiles_of(function.extent(product.col_indices[0]), gemm.depth * gemm.reducers))
     consumers, steps = Consumers(cta, gemm.rows), cta.let("steps", steps)
-    ring = Ring(cta, _operands(function, cta, rows, steps), replace(size.rings[0], steps=steps), consumers.warps, 0)
+    ring = Pipeline(cta, _operands(function, cta, rows, steps), replace(size.rings[0], steps=steps), consumers.warps, 0)
     scatter = None
     if gemm.reducers > 1:
         inbox = ring.memory if size.inbox_in_ring else None
@@ -67,7 +67,7 @@ def _operands(function: Function, cta: Cta, rows: Expr, steps: Expr) -> list[Ope
 class _DenseTile(Tile):
     """The columns that this CTA ends with, after the reduce-scatter."""
 
-    def __init__(self, function: Function, consumers: Consumers, ring: Ring, scatter: ReduceScatter | None) -> None:
+    def __init__(self, function: Function, consumers: Consumers, ring: Pipeline, scatter: ReduceScatter | None) -> None:
         self._consumers, self._ring, self._scatter = consumers, ring, scatter
         cta, plan = consumers.cta, function.plan
         cols = mma_strip(plan) // plan.cluster
@@ -83,7 +83,7 @@ class _DenseTile(Tile):
 
     def walk_with_padding(self, share: Share) -> None:
         cta, ring = self._consumers.cta, self._ring
-        sums = Sums.new(cta, "products", mma_strip(self.plan) // 8)
+        sums = Accumulator.new(cta, "products", mma_strip(self.plan) // 8)
         sums.clear(cta)
         left = left_in_shared(self._consumers, ring.operands[0].tile, functools.partial(ring.tile_address, 0))
         accumulate(cta, sums, left, ring, 0, ring.size.steps, self.product.dtype)

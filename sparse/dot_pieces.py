@@ -3,9 +3,9 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import equal
-from tvm_dsm.schedule.nest import Expr
+from tvm_dsm.codegen.cta import Cta
+from tvm_dsm.codegen.emit import equal
+from tvm_dsm.ir.loops import Expr
 
 from .physical import Function
 from .pieces import Piece

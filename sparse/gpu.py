@@ -5,13 +5,13 @@ import math
 
 from tvm import tirx
 
-from tvm_dsm.dataflow.expressions import cast
-from tvm_dsm.dataflow.sizes import ceil_div
-from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import all_of, tiles_of
-from tvm_dsm.lower.host import DEPENDENT_LAUNCH, Program
-from tvm_dsm.schedule.nest import Expr
-from tvm_dsm.target import HOPPER
+from tvm_dsm.codegen.cta import Cta
+from tvm_dsm.codegen.emit import all_of, tiles_of
+from tvm_dsm.codegen.host import DEPENDENT_LAUNCH, Program
+from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.ir.expressions import cast
+from tvm_dsm.ir.loops import Expr
+from tvm_dsm.runtime.target import HOPPER
 
 from .dot_pieces import DotPiece
 from .joining import Joiner, across_warp, scattered_across

@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from tvm_dsm.cost.analytical import estimate
-from tvm_dsm.dataflow.plan import GlobalPlan, Pipeline
-from tvm_dsm.dataflow.sizes import GemmSize, ceil_div
-from tvm_dsm.hardware import H100
+from tvm_dsm.dense.cost import estimate
+from tvm_dsm.dense.plan import GlobalPlan, Pipelining
+from tvm_dsm.dense.sizes import GemmSize
+from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.runtime.device import H100
 
 from .loads import Loads
 from .plan import WARP, WARPGROUP, Plan, dense_footprint, gemm_plan, mma_strip, sampled_registers
@@ -64,7 +65,7 @@ def _dense_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
     """As a product of a chain, with the dense operand already in L2."""
     depth = max(loads.cols, plan.unroll * plan.cols * plan.cluster)
     size = GemmSize(loads.statistics.rows, loads.product.width, depth, transposed=True)
-    pipeline = Pipeline(ceil_div(dense_footprint(loads.product, plan).shared_bytes, 1024), prefetch=depth)
+    pipeline = Pipelining(ceil_div(dense_footprint(loads.product, plan).shared_bytes, 1024), prefetch=depth)
     return estimate((size,), GlobalPlan((replace(gemm_plan(plan), pipeline=pipeline),)))
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tvm_dsm.dataflow.expressions import dtype_of
-from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import all_of, equal, u32
-from tvm_dsm.lower.exchange import SEND
-from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.codegen.cta import Cta
+from tvm_dsm.codegen.emit import all_of, equal, u32
+from tvm_dsm.codegen.sm90.exchanges import SEND
+from tvm_dsm.ir.expressions import dtype_of
+from tvm_dsm.ir.loops import Buffer, Expr
 
 from .plan import WARP, WARPGROUP, Plan, inbox_bytes
 from .product import Product

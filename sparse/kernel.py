@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tvm_dsm.dataflow.expressions import numpy_dtype
 from tvm_dsm.errors import ArgumentError, ResourceError
-from tvm_dsm.kernel import Kernel
-from tvm_dsm.lower.binary import Binary, export, exported_arrays
+from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.runtime import threads
 from tvm_dsm.runtime.arguments import sized
 from tvm_dsm.runtime.arrays import library_of
+from tvm_dsm.runtime.binary import Binary, export, exported_arrays
+from tvm_dsm.runtime.kernel import Kernel
 from tvm_dsm.runtime.signature import Param, Signature
 
 from .logical import Workload, rounded

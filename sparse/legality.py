@@ -1,8 +1,8 @@
 """Whether a plan can run a product on a device."""
 
-from tvm_dsm.dataflow.footprint import BARRIER_BYTES
+from tvm_dsm.codegen.cta import BARRIER_BYTES
 from tvm_dsm.errors import ResourceError, ScheduleError
-from tvm_dsm.hardware import H100
+from tvm_dsm.runtime.device import H100
 
 from .plan import (
     WARP,

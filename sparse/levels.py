@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 
 from tvm_dsm.errors import ScheduleError
-from tvm_dsm.schedule.nest import Expr, mark, nests
+from tvm_dsm.ir.loops import Expr, mark, nests
 
 from .logical import BLOCK
 from .plan import BLOCKED, FORMATS, Plan

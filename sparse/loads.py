@@ -2,8 +2,8 @@
 
 import math
 
-from tvm_dsm.dataflow.sizes import round_up
 from tvm_dsm.errors import ResourceError
+from tvm_dsm.ir.arithmetic import round_up
 
 from .packing import LINE, slot_limit
 from .plan import Part, Plan, parts

@@ -9,9 +9,9 @@ import numpy as np
 import tvm
 from tvm import te, tirx
 
-from tvm_dsm.dataflow.expressions import cast, numpy_dtype
 from tvm_dsm.errors import ExpressionError, OptionError
-from tvm_dsm.schedule.nest import Expr, entry
+from tvm_dsm.ir.expressions import cast, numpy_dtype
+from tvm_dsm.ir.loops import Expr, entry
 
 from .matrix import Pattern, canonical, is_sparse
 from .notation import Access, Apply, Node, Number, Reduce, accesses, parse, walk

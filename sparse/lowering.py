@@ -3,8 +3,8 @@
 from tvm import tirx
 from tvm.target import Target
 
-from tvm_dsm.lower.host import Program
-from tvm_dsm.target import gpu_architecture
+from tvm_dsm.codegen.host import Program
+from tvm_dsm.runtime.target import gpu_architecture
 
 from .cpu import lower_for_cpu
 from .dense_format import lower_dense_format

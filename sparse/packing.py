@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tvm_dsm.dataflow.sizes import ceil_div, round_up
 from tvm_dsm.errors import ResourceError
+from tvm_dsm.ir.arithmetic import ceil_div, round_up
 
 from .matrix import MAX_ENTRIES, Rows
 from .ordering import entries_of

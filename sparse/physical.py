@@ -10,11 +10,11 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tvm_dsm.dataflow.expressions import cast
-from tvm_dsm.lower.emit import Code, new_buffer
-from tvm_dsm.lower.host import VECTOR_PIPELINE, Program
+from tvm_dsm.codegen.emit import Code, new_buffer
+from tvm_dsm.codegen.host import VECTOR_PIPELINE, Program
+from tvm_dsm.ir.expressions import cast
+from tvm_dsm.ir.loops import Buffer, Expr
 from tvm_dsm.runtime.signature import Param, Signature
-from tvm_dsm.schedule.nest import Buffer, Expr
 
 from .notation import Access, Apply, Node, Number, Reduce, accesses
 from .plan import Plan

@@ -2,10 +2,10 @@
 
 from tvm import tirx
 
-from tvm_dsm.dataflow.expressions import cast
-from tvm_dsm.dataflow.sizes import ceil_div
-from tvm_dsm.lower.emit import Code, all_of
-from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.codegen.emit import Code, all_of
+from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.ir.expressions import cast
+from tvm_dsm.ir.loops import Buffer, Expr
 
 from .notation import Node, accesses
 from .physical import At, Function

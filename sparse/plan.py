@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from tvm_dsm.dataflow.footprint import Footprint, gemm_footprint
-from tvm_dsm.dataflow.plan import GemmPlan
-from tvm_dsm.dataflow.sizes import GemmSize
-from tvm_dsm.target import HOPPER
+from tvm_dsm.codegen.sm90.resources import Footprint
+from tvm_dsm.dense.footprint import gemm_footprint
+from tvm_dsm.dense.plan import GemmPlan
+from tvm_dsm.dense.sizes import GemmSize
+from tvm_dsm.runtime.target import HOPPER
 
 from .notation import Access, Apply
 from .product import Product

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tvm_dsm.dataflow.expressions import numpy_dtype
 from tvm_dsm.errors import ExpressionError
+from tvm_dsm.ir.expressions import numpy_dtype
 
 from .notation import Access, Apply, Node, Number, Reduce, accesses, children, mistake, parse, walk
 

@@ -2,9 +2,9 @@
 
 from tvm import tirx
 
-from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import all_of
-from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.codegen.cta import Cta
+from tvm_dsm.codegen.emit import all_of
+from tvm_dsm.ir.loops import Buffer, Expr
 
 from .notation import Access, Node
 from .physical import At, Function

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tvm_dsm.dataflow.expressions import cast
-from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import u32
-from tvm_dsm.lower.mma import PTX_TYPES
-from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.codegen.cta import Cta
+from tvm_dsm.codegen.emit import u32
+from tvm_dsm.codegen.sm90.mainloop import PTX_TYPES
+from tvm_dsm.ir.expressions import cast
+from tvm_dsm.ir.loops import Buffer, Expr
 
 from .packing import fragment_slot
 from .physical import Function

@@ -10,8 +10,8 @@ import numpy as np
 import scipy.special
 from tvm import tirx
 
-from tvm_dsm.dataflow.expressions import dtype_of
-from tvm_dsm.schedule.nest import Expr
+from tvm_dsm.ir.expressions import dtype_of
+from tvm_dsm.ir.loops import Expr
 
 IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 

@@ -3,11 +3,11 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tvm_dsm.lower import tile as shared
-from tvm_dsm.lower.cta import Cta
-from tvm_dsm.lower.emit import equal, u32
-from tvm_dsm.lower.mma import Sums, descriptor, left_in_registers, multiply, pin
-from tvm_dsm.schedule.nest import Buffer, Expr
+from tvm_dsm.codegen.cta import Cta
+from tvm_dsm.codegen.emit import equal, u32
+from tvm_dsm.codegen.sm90 import tile as shared
+from tvm_dsm.codegen.sm90.mainloop import Accumulator, descriptor, left_in_registers, multiply, pin
+from tvm_dsm.ir.loops import Buffer, Expr
 
 from .physical import Function
 from .plan import WARP, WARPGROUP, Part, mma_strip
@@ -49,7 +49,7 @@ class WarpgroupTile(FragmentTile):
 
     def walk_with_padding(self, share: Share) -> None:
         cta, stride = self.cta, share.count * self.plan.unroll
-        sums = Sums.new(cta, "products", self._staged.rows // 8)
+        sums = Accumulator.new(cta, "products", self._staged.rows // 8)
         sums.clear(cta)
         right = descriptor(cta, self._staged, self._memory)
         groups = cta.uniform("groups", (self.end - self.start) // _GROUP - share.me)
@@ -108,7 +108,7 @@ def paired_strip(cta: Cta, first: Expr, cols: int, batch: Expr) -> Strip:
     return Strip(first + cta.lane % 2 * 8 + cta.lane % 4 // 2 * 4, 16, cols // 16, 4, batch)
 
 
-def pair_up(cta: Cta, sums: Sums, into: Buffer) -> None:
+def pair_up(cta: Cta, sums: Accumulator, into: Buffer) -> None:
     """Neighbouring lanes swap halves, so that each has four columns in a row and stores fill whole sectors."""
     is_even, repeat = equal(cta.lane % 2, 0), sums.groups // 2
     with cta.loop("u", repeat, unroll=True) as u:

@@ -10,8 +10,8 @@ import tvm
 from tvm import te, topi
 
 import tvm_dsm
+from tvm_dsm.ir.loops import entry
 from tvm_dsm.schedule import as_serial
-from tvm_dsm.schedule.nest import entry
 
 HOPPER = "cuda -arch=sm_90a"
 

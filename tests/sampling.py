@@ -5,11 +5,11 @@ import random
 import programs
 from tvm.s_tir import Schedule
 
-from tvm_dsm.dataflow.chain import read_chain
+from tvm_dsm.dense.chain import read_chain
 from tvm_dsm.errors import ScheduleError
+from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
-from tvm_dsm.schedule.nest import private_copy
-from tvm_dsm.search.space import Choice, apply
+from tvm_dsm.space.choice import Choice, apply
 
 
 def sample(seed, largest=700):

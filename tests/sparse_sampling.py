@@ -12,11 +12,11 @@ from tvm.s_tir import Schedule
 
 import tvm_dsm
 from tvm_dsm.errors import ScheduleError
+from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.meta_schedule_rules import SparseFormats
-from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
-from tvm_dsm.search.space import Choice, apply
-from tvm_dsm.target import parse_target
+from tvm_dsm.space.choice import Choice, apply
 
 
 def extreme(function, start, terms, stored):

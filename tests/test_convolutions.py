@@ -12,18 +12,19 @@ from sampling import random_plan
 from tvm import te, topi
 
 import tvm_dsm
-from tvm_dsm.dataflow.analyzer import analyze
-from tvm_dsm.dataflow.chain import read_chain
-from tvm_dsm.dataflow.expressions import dtype_of
-from tvm_dsm.dataflow.graph import shape_of
-from tvm_dsm.dataflow.patches import Patches
-from tvm_dsm.dataflow.reference import chain_reference
-from tvm_dsm.dataflow.sizes import Matrix, ceil_div
+from tvm_dsm.codegen.compiler import generate
+from tvm_dsm.codegen.host import Host
+from tvm_dsm.codegen.sm90.copies import padded_matrix, readable
+from tvm_dsm.dense.analyzer import analyze
+from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.reference import chain_reference
 from tvm_dsm.errors import OptionError
-from tvm_dsm.lower.binary import generate
-from tvm_dsm.lower.copies import padded_matrix, readable
-from tvm_dsm.lower.host import Host
-from tvm_dsm.target import parse_target
+from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.ir.expressions import dtype_of
+from tvm_dsm.ir.graph import shape_of
+from tvm_dsm.ir.operands import Matrix
+from tvm_dsm.ir.patches import Patches
+from tvm_dsm.runtime.target import parse_target
 
 POINTWISE, SQUARE = (32, 1, 1, 0), (32, 3, 1, 1)
 

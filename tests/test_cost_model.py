@@ -16,14 +16,14 @@ from tvm.s_tir.meta_schedule import _ffi_api
 
 import tvm_dsm
 from tvm_dsm.cost import MultimodalModel, storage
-from tvm_dsm.cost.model import PRETRAINED, first_belief, pretrained_prior
+from tvm_dsm.cost.model import PRETRAINED, first_surrogate, pretrained_prior
 from tvm_dsm.cost.prior import Guesser, Prior
 from tvm_dsm.errors import FormatError, OptionError
 from tvm_dsm.meta_schedule_rules import FuseChain
+from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
-from tvm_dsm.search.space import apply
-from tvm_dsm.search.task import Task, announce
-from tvm_dsm.target import parse_target
+from tvm_dsm.space.choice import apply
+from tvm_dsm.space.task import Task, announce
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "training"))
 import measurements
@@ -71,15 +71,15 @@ def test_for_a_newer_space_it_falls_back_to_the_estimates():
     space = chain_space()
     choices = space.starts()[::40]
     estimates = np.log([space.estimate(choice).time_us for choice in choices])
-    assert not np.allclose(first_belief(None, space).guess(choices), estimates)
+    assert not np.allclose(first_surrogate(None, space).guess(choices), estimates)
     space.version = "later"
-    assert first_belief(None, space).guess(choices) == pytest.approx(estimates)
+    assert first_surrogate(None, space).guess(choices) == pytest.approx(estimates)
 
 
 def test_a_knob_that_it_has_not_seen_changes_nothing():
     space = chain_space()
     choice = space.starts()[0]
-    known, extended = first_belief(None, space).guess([choice, choice.but({"colour": 3})])
+    known, extended = first_surrogate(None, space).guess([choice, choice.but({"colour": 3})])
     assert known == extended
 
 
@@ -105,7 +105,7 @@ def test_it_learns_online_and_its_file_keeps_that(tmp_path):
 
 def test_fine_tuning_carries_over_to_another_task():
     def dislike_of_clusters(model, space):
-        guesses = first_belief(model, space).guess(space.starts())
+        guesses = first_surrogate(model, space).guess(space.starts())
         return np.polyfit(np.log([space.plan(choice).cluster for choice in space.starts()]), guesses, 1)[0]
 
     space, other, model = chain_space(), chain_space(768), MultimodalModel()

@@ -10,8 +10,8 @@ from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
 from tvm_dsm.errors import OptionError, ResourceError
-from tvm_dsm.lower.nvrtc import compile_with_log
-from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.ir.loops import private_copy
+from tvm_dsm.runtime.nvrtc import compile_with_log
 from tvm_dsm.sparse.levels import read_plan
 
 

@@ -17,9 +17,9 @@ from tvm.s_tir import meta_schedule as ms
 
 import tvm_dsm
 from tvm_dsm.errors import CacheMissError, FormatError
-from tvm_dsm.record_folder import RECORDS
-from tvm_dsm.records import Records
-from tvm_dsm.target import parse_target
+from tvm_dsm.runtime.target import parse_target
+from tvm_dsm.tuner.records.folder import RECORDS
+from tvm_dsm.tuner.records.store import Records
 
 ADD_ONE = """
 @T.prim_func(s_tir=True)
@@ -49,7 +49,7 @@ def add_one(loop="range(64)", fault=""):
 
 @pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
 def test_a_hang_a_crash_or_a_lack_of_memory_costs_one_trial(target, monkeypatch):
-    monkeypatch.setattr("tvm_dsm.parts._RUN_TIMEOUT", 3)
+    monkeypatch.setattr("tvm_dsm.tuner.measure.measuring._RUN_TIMEOUT", 3)
     loop = "range(64)" if target == "llvm" else 'T.thread_binding(64, "threadIdx.x")'
     candidates = [add_one(loop, each) for fault in FAULTS[target] for each in (fault, "")]
     with tvm_dsm.measuring(add_one(), target) as (builder, runner):
@@ -64,7 +64,7 @@ def test_a_hang_a_crash_or_a_lack_of_memory_costs_one_trial(target, monkeypatch)
 # Each measurement leaves a mark as it starts. The fifth hangs, after the fourth has taken a while.
 TUNING = """
 import os, sys, time, scipy.sparse, tvm_dsm
-from tvm_dsm.measure import runner
+from tvm_dsm.tuner.measure import runner
 folder, pause = sys.argv[1], float(sys.argv[2])
 def marking(path):
     with open(folder + "/started", "a") as marks:

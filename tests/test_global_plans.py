@@ -12,16 +12,17 @@ from programs import HOPPER, check_on_cpu, check_on_gpu
 from sampling import random_plan
 
 import tvm_dsm
-from tvm_dsm.dataflow.analyzer import analyze
-from tvm_dsm.dataflow.chain import read_chain
-from tvm_dsm.dataflow.footprint import footprints, gemm_footprint
-from tvm_dsm.dataflow.plan import GemmPlan, GlobalPlan
-from tvm_dsm.dataflow.sizes import GemmSize, Matrix
-from tvm_dsm.dataflow.traffic import traffic
+from tvm_dsm.codegen.sm90.tile_schedulers import TileScheduler
+from tvm_dsm.dense.analyzer import analyze
+from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.footprint import footprints, gemm_footprint
+from tvm_dsm.dense.plan import GemmPlan, GlobalPlan
+from tvm_dsm.dense.sizes import GemmSize
+from tvm_dsm.dense.traffic import traffic
 from tvm_dsm.errors import OptionError, ResourceError, ScheduleError
-from tvm_dsm.lower.nvrtc import compile_with_log
-from tvm_dsm.lower.tours import Tour
+from tvm_dsm.ir.operands import Matrix
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
+from tvm_dsm.runtime.nvrtc import compile_with_log
 from tvm_dsm.schedule import cluster_bind, dsm_reduce_scatter
 
 WAYS = {
@@ -81,7 +82,7 @@ def test_a_persistent_kernel_needs_fixed_rows_and_an_input_that_is_a_matrix():
 
 def test_each_tile_is_made_once():
     size, plan = GemmSize(rows=300, cols=1000, depth=64), GemmPlan(64, 48, cluster_rows=2, cluster_cols=2, turns=3)
-    tour, made = Tour(Matrix(0, 300, 64, 64), plan, gemm_footprint(size, plan)), []
+    tour, made = TileScheduler(Matrix(0, 300, 64, 64), plan, gemm_footprint(size, plan)), []
     for row, col, down, across, turn in itertools.product(*map(range, (tour.grid["row"], tour.grid["col"], 2, 2, 3))):
         places = {"in_grid": (row, col), "in_cluster": (down, across), "cluster": (2, 2)}
         stop = tour.stop(SimpleNamespace(**{k: {"row": v[0], "col": v[1]} for k, v in places.items()}), turn)

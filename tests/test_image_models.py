@@ -12,7 +12,7 @@ from test_relax import function_of, imported, layers, on  # noqa: E402
 from test_torch import rewritten_on_cpu  # noqa: E402
 
 from tvm_dsm.layers.nodes import Nodes  # noqa: E402
-from tvm_dsm.pytorch.racing import product_in_pytorch  # noqa: E402
+from tvm_dsm.pytorch.comparison import product_in_pytorch  # noqa: E402
 
 TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")

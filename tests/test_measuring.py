@@ -17,19 +17,19 @@ from tvm.s_tir import meta_schedule as ms
 
 import tvm_dsm
 from tvm_dsm.errors import TuningError
-from tvm_dsm.folders import cache_folder, trim
-from tvm_dsm.measure import forker
-from tvm_dsm.measure.bench import Bench
-from tvm_dsm.measure.difference import GpuDifference
-from tvm_dsm.measure.problem import AnyFunction, Expected
-from tvm_dsm.measure.workers import Workers
+from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.meta_schedule_rules import FuseChain, MutateDecision, VerifyPlan
-from tvm_dsm.records import Record, Records
+from tvm_dsm.runtime.folders import cache_folder, trim
 from tvm_dsm.runtime.signature import Param
-from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
-from tvm_dsm.search.space import apply, recorded
-from tvm_dsm.target import parse_target
+from tvm_dsm.space.choice import apply, recorded
+from tvm_dsm.tuner.measure import forker
+from tvm_dsm.tuner.measure.bench import Bench
+from tvm_dsm.tuner.measure.difference import GpuDifference
+from tvm_dsm.tuner.measure.reference import AnyFunction, Expected
+from tvm_dsm.tuner.measure.workers import Workers
+from tvm_dsm.tuner.records.store import Record, Records
 
 TARGET = parse_target(HOPPER)
 
@@ -142,7 +142,7 @@ def test_an_error_in_a_run_leaves_no_process_behind():
 
 
 def test_a_full_cache_keeps_its_newer_half(tmp_path, monkeypatch):
-    monkeypatch.setattr("tvm_dsm.folders.MAX_CACHED", 3)
+    monkeypatch.setattr("tvm_dsm.runtime.folders.MAX_CACHED", 3)
     for age, name in enumerate("abcd"):
         (tmp_path / name).mkdir() if age % 2 else (tmp_path / name).touch()
         os.utime(tmp_path / name, (0, 100 - age))

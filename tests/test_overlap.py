@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from programs import HOPPER
 
+from tvm_dsm.codegen.compiler import generate
 from tvm_dsm.errors import OptionError, RankError, ScheduleError
-from tvm_dsm.lower.binary import generate
-from tvm_dsm.lower.nvrtc import compile_with_log
-from tvm_dsm.search.space import Choice
-from tvm_dsm.target import parse_target
+from tvm_dsm.runtime.nvrtc import compile_with_log
+from tvm_dsm.runtime.target import parse_target
+from tvm_dsm.space.choice import Choice
 
 pytest.importorskip("torch")
 

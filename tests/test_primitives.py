@@ -5,9 +5,10 @@ from programs import HOPPER, check_on_cpu, check_on_gpu
 from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
-from tvm_dsm.dataflow.analyzer import analyze
-from tvm_dsm.dataflow.chain import read_chain
+from tvm_dsm.dense.analyzer import analyze
+from tvm_dsm.dense.chain import read_chain
 from tvm_dsm.errors import PatternError, ResourceError, ScheduleError, TargetError
+from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.schedule import (
     cluster_bind,
     dsm_all_exchange,
@@ -17,7 +18,6 @@ from tvm_dsm.schedule import (
     multicast,
     place,
 )
-from tvm_dsm.schedule.nest import private_copy
 
 each_schedule = pytest.mark.parametrize("name", by_hand.SCHEDULES)
 

@@ -7,10 +7,10 @@ from sampling import sample
 from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
-from tvm_dsm.dataflow.analyzer import analyze
-from tvm_dsm.dataflow.chain import read_chain
-from tvm_dsm.lower.nvrtc import compile_with_log
-from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.dense.analyzer import analyze
+from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.ir.loops import private_copy
+from tvm_dsm.runtime.nvrtc import compile_with_log
 
 
 @pytest.mark.parametrize("seed", range(100))

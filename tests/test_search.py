@@ -15,17 +15,17 @@ from tvm.s_tir.meta_schedule import _ffi_api
 
 import tvm_dsm
 from tvm_dsm.cost import MultimodalModel
-from tvm_dsm.cost.model import first_belief
+from tvm_dsm.cost.model import first_surrogate
 from tvm_dsm.errors import OptionError
 from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats, VerifyPlan
+from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search import DQNAnnealing
 from tvm_dsm.search.annealer import Annealer
 from tvm_dsm.search.choices import ChoiceSearch
-from tvm_dsm.search.decisions import decisions_of, moved
 from tvm_dsm.search.family import Options
 from tvm_dsm.search.qnetwork import QNetwork
-from tvm_dsm.search.space import recorded
-from tvm_dsm.target import parse_target
+from tvm_dsm.space.choice import recorded
+from tvm_dsm.space.decisions import decisions_of, moved
 
 
 def spmv():
@@ -85,14 +85,14 @@ def test_it_stops_early_when_nothing_more_is_gained():
 
 def test_it_follows_times_that_contradict_the_model():
     space = FuseChain().family(tvm_dsm.workloads.ffn(128, 256, 512), parse_target(HOPPER), Options()).space
-    belief = first_belief(None, space)
-    searcher, plans = ChoiceSearch(belief, 0), []
+    surrogate = first_surrogate(None, space)
+    searcher, plans = ChoiceSearch(surrogate, 0), []
     for _ in range(4):
         for choice in searcher.propose(16):
             plans.append(space.plan(choice))
             searcher.note(choice, space.estimate(choice).time_us * plans[-1].cluster ** 0.5)
     assert len(set(plans)) == 64
-    assert min(belief.times_us.values()) < 0.8 * next(iter(belief.times_us.values()))
+    assert min(surrogate.times_us.values()) < 0.8 * next(iter(surrogate.times_us.values()))
 
 
 def test_on_any_trace_it_beats_its_own_random_start():
@@ -160,7 +160,7 @@ def test_learned_moves_descend_faster_than_random_ones():
 def test_a_search_that_has_ended_by_itself_is_not_started_again(tmp_path):
     options = {"space": {"format": "csr", "threads": 1}, "work_dir": tmp_path}
     assert tvm_dsm.tune(spmv(), "llvm", **options).trials == 2
-    with mock.patch("tvm_dsm.jobs.workers_for", side_effect=AssertionError):
+    with mock.patch("tvm_dsm.tuner.jobs.workers_for", side_effect=AssertionError):
         assert tvm_dsm.tune(spmv(), "llvm", **options).trials == 2
 
 

@@ -8,7 +8,7 @@ from sparse_sampling import EXPRESSIONS, Sample, sample
 from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
-from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import workload_of
 from tvm_dsm.sparse.reference import reference

@@ -20,8 +20,8 @@ from tvm import te
 
 import tvm_dsm
 from tvm_dsm.errors import BuildError, FormatError
-from tvm_dsm.lower.nvrtc import include_folders
 from tvm_dsm.runtime.driver import can_run
+from tvm_dsm.runtime.nvrtc import include_folders
 
 HERE = Path(__file__).parent
 PYTHON = os.environ.get("STANDALONE_PYTHON", sys.executable)

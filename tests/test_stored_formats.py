@@ -21,8 +21,8 @@ from tvm import relax
 
 import tvm_dsm
 from tvm_dsm.errors import FormatError
-from tvm_dsm.records import Records
-from tvm_dsm.target import parse_target
+from tvm_dsm.runtime.target import parse_target
+from tvm_dsm.tuner.records.store import Records
 
 RELEASES = sorted(Path(__file__).parent.glob("samples/[0-9]*"))
 
@@ -95,8 +95,8 @@ import itertools, os, signal, sys
 sys.modules["torch"] = None
 from pathlib import Path
 import tvm, tvm_dsm
-from tvm_dsm.records import Record, Records
-from tvm_dsm.target import parse_target
+from tvm_dsm.tuner.records.store import Record, Records
+from tvm_dsm.runtime.target import parse_target
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 store = Records(Path(sys.argv[1]), tvm_dsm.workloads.linear(4, 4, 4), parse_target("llvm"))
 for line in sys.stdin:

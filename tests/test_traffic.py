@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tvm_dsm.dataflow.footprint import footprints
-from tvm_dsm.dataflow.plan import FusedPlan, GemmPlan, GlobalPlan, Pipeline
-from tvm_dsm.dataflow.sizes import GemmSize
-from tvm_dsm.dataflow.traffic import floor_us, traffic
+from tvm_dsm.dense.footprint import footprints
+from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining
+from tvm_dsm.dense.sizes import GemmSize
+from tvm_dsm.dense.traffic import floor_us, traffic
 from tvm_dsm.errors import ResourceError
 
 CHAIN = (GemmSize(rows=128, cols=512, depth=256), GemmSize(rows=128, cols=64, depth=512))
@@ -32,7 +32,7 @@ def test_the_floor_is_the_slower_of_memory_and_arithmetic():
 
 def test_the_ring_takes_the_shared_memory_that_is_left():
     size = (GemmSize(128, 4096, 4096),)
-    (half,) = footprints(size, GlobalPlan((GemmPlan(128, 128, pipeline=Pipeline(shared_kb=113)),)))
+    (half,) = footprints(size, GlobalPlan((GemmPlan(128, 128, pipeline=Pipelining(shared_kb=113)),)))
     (whole,) = footprints(size, GlobalPlan((GemmPlan(128, 128),)))
     assert (half.rings[0].stages, half.per_sm, whole.rings[0].stages, whole.per_sm) == (3, 2, 7, 1)
 

@@ -9,12 +9,12 @@ from sampling import random_plan
 from tvm import te, topi
 
 import tvm_dsm
-from tvm_dsm.dataflow.chain import read_chain
-from tvm_dsm.dataflow.varying import RANGES, read_varying
-from tvm_dsm.kernel import Kernel
-from tvm_dsm.lower.binary import generate
-from tvm_dsm.lower.chain import lower_ranges
-from tvm_dsm.target import parse_target
+from tvm_dsm.codegen.compiler import generate
+from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.kernels.chain import lower_ranges
+from tvm_dsm.dense.varying import RANGES, read_varying
+from tvm_dsm.runtime.kernel import Kernel
+from tvm_dsm.runtime.target import parse_target
 
 M = tvm.ir.Var("M", "int32")
 VARIANTS = [

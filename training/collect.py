@@ -25,16 +25,16 @@ import numpy as np
 import patterns
 import tasks
 
-from tvm_dsm.cost.model import first_belief
+from tvm_dsm.cost.model import first_surrogate
+from tvm_dsm.dense.kernels.chain import lower_chain
 from tvm_dsm.errors import BuildError, OptionError, ResourceError, TuningError
-from tvm_dsm.lower.binary import unstash
-from tvm_dsm.lower.chain import lower_chain
-from tvm_dsm.measure.artifacts import artifact_folder, artifact_name, build_artifact
-from tvm_dsm.measure.bench import new_bench
+from tvm_dsm.runtime.binary import unstash
+from tvm_dsm.runtime.target import gpu_architecture, parse_target
 from tvm_dsm.search.choices import ChoiceSearch
-from tvm_dsm.search.space import Choice, allows
+from tvm_dsm.space.choice import Choice, allows
 from tvm_dsm.sparse.lowering import lower_plan, plan_identity
-from tvm_dsm.target import gpu_architecture, parse_target
+from tvm_dsm.tuner.measure.artifacts import artifact_folder, artifact_name, build_artifact
+from tvm_dsm.tuner.measure.bench import new_bench
 
 HANG_SECONDS = 30
 loaded = functools.cache(unstash)
@@ -50,7 +50,7 @@ class Sampler:
             self.space.sketches = {k: v for k, v in self.space.sketches.items() if k in options.sketches}
             self.space.starts()  # before the bench is made for nothing
         self.bench = new_bench(family.problem, name.device == "gpu")
-        self.search = ChoiceSearch(first_belief(None, self.space), int(self.random.integers(1 << 30)))
+        self.search = ChoiceSearch(first_surrogate(None, self.space), int(self.random.integers(1 << 30)))
         self.compiled, self.seen = scratch / str(name._replace(case="")), set()
         self.compiled.touch()
         for choice, time_us in known.items():
@@ -58,15 +58,15 @@ class Sampler:
                 self.note(choice, time_us)
 
     def note(self, choice, time_us):
-        self.seen.add(self.search.belief.kernel_of(choice))
+        self.seen.add(self.search.surrogate.kernel_of(choice))
         self.search.note(choice, time_us)
 
     def is_new(self, choice):
-        return allows(self.space, choice) and self.search.belief.kernel_of(choice) not in self.seen
+        return allows(self.space, choice) and self.search.surrogate.kernel_of(choice) not in self.seen
 
     def changes(self, count):
         """Plans near the fastest or a start, which the model may rate too low ever to propose."""
-        times, found = self.search.belief.times_us, []
+        times, found = self.search.surrogate.times_us, []
         for _ in range(50 * count):
             parents = sorted(times, key=times.get)[:8] if times and self.random.random() < 0.7 else self.space.starts()
             choice = parents[self.random.integers(len(parents))]
@@ -81,7 +81,7 @@ class Sampler:
         """Mostly the promising ones."""
         lines = sorted(set(self.compiled.read_text().split("\n")[:-1])) if count else []
         choices = [choice for choice in (Choice.of(*json.loads(line)) for line in lines) if self.is_new(choice)]
-        hopes = self.search.belief.marginal(choices)[0] - 0.25 * self.random.gumbel(size=len(choices))
+        hopes = self.search.surrogate.marginal(choices)[0] - 0.25 * self.random.gumbel(size=len(choices))
         return [choices[i] for i in np.argsort(hopes)[:count]]
 
     def binary(self, choice, is_own):

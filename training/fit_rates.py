@@ -11,7 +11,7 @@ import measurements
 import numpy as np
 import scipy.optimize
 
-from tvm_dsm.cost.analytical import Rates, predict_us
+from tvm_dsm.dense.cost import Rates, predict_us
 
 PULL_TO_CURRENT = 0.1  # keeps a rate that the data says little about where it is
 

@@ -20,8 +20,8 @@ import tasks
 from folds import FOLDS, SEEDS, as_shipped, fold_of
 
 from tvm_dsm.cost import storage
-from tvm_dsm.cost.belief import Belief
 from tvm_dsm.cost.prior import Prior
+from tvm_dsm.cost.surrogate import Surrogate
 from tvm_dsm.search.choices import ChoiceSearch
 
 ROUNDS = (8, 8)
@@ -42,7 +42,7 @@ def gaps(name, options, stored):
         sampler = collect.Sampler(name, options, {}, pathlib.Path(scratch))
         prior, times, runs = storage.read(options.models / f"{fold_of(name)}.zip")[0], {}, []
         for seed in SEEDS:
-            search, tried = ChoiceSearch(Belief(sampler.space, prior), seed), []
+            search, tried = ChoiceSearch(Surrogate(sampler.space, prior), seed), []
             for count in ROUNDS:
                 for choice in search.propose(count):
                     times[choice] = times.get(choice) or sampler.time_us(choice)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import patterns
 import tasks
 
-from tvm_dsm.search.space import Choice, allows
+from tvm_dsm.space.choice import Choice, allows
 from tvm_dsm.sparse.logical import workload_of
 from tvm_dsm.sparse.matrix import Rows
 from tvm_dsm.sparse.statistics import Statistics

@@ -8,12 +8,12 @@ import tasks
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 
-from tvm_dsm.cost.belief import Belief
+from tvm_dsm.cost.surrogate import Surrogate
+from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.meta_schedule_rules import FuseChain, MutateDecision, SparseFormats, VerifyPlan
-from tvm_dsm.schedule.nest import private_copy
+from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.choices import ChoiceSearch, Effort
-from tvm_dsm.search.space import recorded
-from tvm_dsm.target import parse_target
+from tvm_dsm.space.choice import recorded
 
 ROUNDS = (8, 8, 16, 16, 16)
 POPULATION = 128  # a quarter of the stock default, as each member is scheduled in Python
@@ -50,21 +50,21 @@ class TableSpace:
 
 
 class TableSearch(ChoiceSearch):
-    def __init__(self, belief, seed, effort, draws):
+    def __init__(self, surrogate, seed, effort, draws):
         """It starts from `draws` random plans, or from all. With no walkers, it draws as many in each round."""
-        super().__init__(belief, seed, effort=effort)
-        self.moved, self.draws, self.is_walking = belief.space.moved, draws, effort.walkers > 0
+        super().__init__(surrogate, seed, effort=effort)
+        self.moved, self.draws, self.is_walking = surrogate.space.moved, draws, effort.walkers > 0
 
     def newcomers(self):
-        choices = self.belief.space.choices
-        if self.draws and self.is_walking and self.belief.times_us:
+        choices = self.surrogate.space.choices
+        if self.draws and self.is_walking and self.surrogate.times_us:
             return []
         return [choices[i] for i in self._random.permutation(len(choices))[: self.draws]]
 
 
 def ours(space, prior, seed, trials, effort=Effort(walkers=0), draws=None):  # noqa: B008
     """The best time after each trial over the table's best, and the trial at which it would have stopped early."""
-    search, times, stop = TableSearch(Belief(space, prior), seed, effort, draws), [], trials
+    search, times, stop = TableSearch(Surrogate(space, prior), seed, effort, draws), [], trials
     for count in ROUNDS:
         if len(times) < trials:
             choices = search.propose(count)

@@ -16,7 +16,7 @@ import tasks
 from folds import SEEDS, as_shipped, fold_of
 
 from tvm_dsm.cost.modalities import MODALITIES
-from tvm_dsm.cost.model import first_belief
+from tvm_dsm.cost.model import first_surrogate
 from tvm_dsm.cost.prior import Prior
 from tvm_dsm.search.choices import ChoiceSearch, Effort
 
@@ -155,10 +155,10 @@ def full_space():
     ]
     marks, found = (5, 10, 20, 40), []
     for name in names:
-        belief = first_belief(None, tasks.family(name, None).space)
+        surrogate = first_surrogate(None, tasks.family(name, None).space)
         efforts = [Effort(first_steps=steps, learns=learns) for learns in (False, True) for steps in marks]
-        picks = [ChoiceSearch(belief, seed, effort=effort).propose(1)[0] for seed in SEEDS for effort in efforts]
-        logs = belief.guess(picks).reshape(len(SEEDS), 2, len(marks))
+        picks = [ChoiceSearch(surrogate, seed, effort=effort).propose(1)[0] for seed in SEEDS for effort in efforts]
+        logs = surrogate.guess(picks).reshape(len(SEEDS), 2, len(marks))
         found.append(np.exp(logs - logs.min()))
     for label, each in zip(("Annealing", "DQN + annealing"), np.transpose(found, (2, 1, 0, 3)), strict=True):
         row(label, *(gap(each, m + 1) for m in range(len(marks))))

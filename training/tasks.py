@@ -11,14 +11,14 @@ import patterns
 import scipy.sparse
 
 import tvm_dsm
-from tvm_dsm.dataflow.chain import read_chain
+from tvm_dsm.dense.chain import read_chain
 from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
 from tvm_dsm.meta_schedule_rules.sparse_space import SparseSpace
+from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
 from tvm_dsm.sparse.product import analyze
 from tvm_dsm.sparse.statistics import Statistics
-from tvm_dsm.target import parse_target
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "benchmarks"))
 import chain_cases

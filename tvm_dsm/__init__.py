@@ -7,10 +7,11 @@ from .errors import Error
 
 if TYPE_CHECKING:
     from . import cost, meta_schedule_rules, overlap, relax, schedule, search, sparse, workloads
-    from .building import build, load
-    from .kernel import Kernel
-    from .parts import measuring
-    from .result import Result
+    from .loading import load
+    from .runtime.kernel import Kernel
+    from .tuner.building import build
+    from .tuner.measure.measuring import measuring
+    from .tuner.result import Result
     from .tuning import tune
 
 __all__ = [
@@ -32,11 +33,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Kernel": "kernel",
-    "Result": "result",
-    "build": "building",
-    "load": "building",
-    "measuring": "parts",
+    "Kernel": "runtime.kernel",
+    "Result": "tuner.result",
+    "build": "tuner.building",
+    "load": "loading",
+    "measuring": "tuner.measure.measuring",
     "tune": "tuning",
 }
 

@@ -9,11 +9,11 @@ from tvm import tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from .building import as_module
-from .result import Result
-from .settings import Settings
-from .target import parse_target
-from .units import Unit
+from .runtime.target import parse_target
+from .tuner.building import as_module
+from .tuner.result import Result
+from .tuner.settings import Settings
+from .tuner.units import Unit
 
 
 def tune(

@@ -9,7 +9,7 @@ import scipy.sparse
 from tvm import relax
 
 import tvm_dsm
-from tvm_dsm.records import Record, Records
+from tvm_dsm.tuner.records.store import Record, Records
 
 CPU, GPU = "llvm -mcpu=x86-64 -num-cores=2", "cuda -arch=sm_90a"
 MATRIX = scipy.sparse.csr_array(np.tril(np.arange(1, 37, dtype=np.float32).reshape(6, 6)))

@@ -145,8 +145,8 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Runs a TVM RPC server that builds and times candidates for other hosts."""
-    from ..remote.address import Address
-    from ..remote.serving import start_server
+    from ..tuner.remote.address import Address
+    from ..tuner.remote.serving import start_server
 
     server = start_server(Address.of(tracker), host, port)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from ..folders import cache_folder
+from ..runtime.folders import cache_folder
 
 PINS = {
     "apache-tvm==0.27.0.post1": "The lowering is written for this one release.",

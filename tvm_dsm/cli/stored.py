@@ -8,11 +8,11 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import FormatError
-from ..folders import cache_folder
-from ..record_folder import WORKLOADS, RecordFolder
-from ..records import trial_of
-from ..schedule.nest import entry, params_in_words
+from ..ir.loops import entry, params_in_words
+from ..runtime.folders import cache_folder
 from ..sparse.logical import is_sparse_function, product_of
+from ..tuner.records.folder import WORKLOADS, RecordFolder
+from ..tuner.records.store import trial_of
 
 
 def summaries(path: Path | None) -> list[dict[str, Any]]:

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..dataflow.sizes import ceil_div
 from ..errors import DeviceError, OptionError
-from ..hardware import H100
-from ..kernel import Kernel
+from ..ir.arithmetic import ceil_div
+from ..runtime.device import H100
+from ..runtime.kernel import Kernel
 
 _CALLS = 20
 
@@ -59,7 +59,7 @@ def _operands(kernel: Kernel) -> tuple[Any, list[Any]]:
 
 
 def _race(vendor: str, on_gpu: bool, *contenders: Sequence[Callable[[], Any]]) -> dict[str, Any]:
-    from ..pytorch.racing import replayed_us
+    from ..pytorch.comparison import replayed_us
 
     ours, theirs = map(replayed_us if on_gpu else _on_cpu_us, contenders)
     return {"vendor": vendor, "vendor_us": theirs, "ours_us": ours, "ratio": theirs / ours}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..search.space import Choice, Estimate, Surroundings
+from ..space.choice import Choice, Estimate, Surroundings
 
 MODALITIES = ("pattern", "decision", "program", "hardware")
 _EMBEDDING_SIZE = 6

@@ -13,13 +13,13 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import FormatError, OptionError
-from ..search.space import Choice, Space, allowed_choice, allows
-from ..search.task import Task, task_of
-from ..target import identity
+from ..runtime.target import identity
+from ..space.choice import Choice, Space, allowed_choice, allows
+from ..space.task import Task, task_of
 from . import storage
-from .belief import Belief
 from .prior import Prior
 from .programs import ProgramRanker, program_rows
+from .surrogate import Surrogate
 
 PRETRAINED = Path(__file__).with_name("pretrained.zip")
 _FINE_TUNING = {"trees": 60, "max_depth": 5, "min_child_weight": 2}
@@ -34,7 +34,7 @@ class _Model(ms.cost_model.PyCostModel):
         self._loaded: Prior | None = None if pretrained else Prior()
         self._programs = ProgramRanker()
         self._times_us: dict[str, dict[Choice, float]] = {}
-        self._beliefs: weakref.WeakKeyDictionary[Task, Belief] = weakref.WeakKeyDictionary()
+        self._surrogates: weakref.WeakKeyDictionary[Task, Surrogate] = weakref.WeakKeyDictionary()
         _models.add(self)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -50,7 +50,7 @@ class _Model(ms.cost_model.PyCostModel):
         except (AttributeError, TypeError, ValueError) as error:
             raise FormatError(f"{path} has damaged trials: {error}") from None
         self._loaded, self._programs, self._times_us = prior, programs, times
-        self._beliefs.clear()
+        self._surrogates.clear()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         choices = {
@@ -68,24 +68,26 @@ class _Model(ms.cost_model.PyCostModel):
         if not (tasks := [each for each in tasks if each and len(each[1]) > 1]):
             raise OptionError("fine_tune needs a result with two or more measured plans of tvm_dsm's own rules.")
         self._loaded = self._prior.trained(tasks, **_FINE_TUNING)  # type: ignore[arg-type]
-        self._beliefs.clear()
+        self._surrogates.clear()
 
     def update(
         self, context: ms.TuneContext, candidates: Sequence[ms.MeasureCandidate], results: Sequence[Any]
     ) -> None:
         timed = [(each, time_us) for each, time_us in zip(candidates, map(time_of, results), strict=True) if time_us]
-        belief, choices = self._split(context, [each for each, _ in timed])
-        if belief:
-            belief.times_us |= {choice: time_us for choice, (_, time_us) in zip(choices, timed, strict=True) if choice}
+        surrogate, choices = self._split(context, [each for each, _ in timed])
+        if surrogate:
+            surrogate.times_us |= {
+                choice: time_us for choice, (_, time_us) in zip(choices, timed, strict=True) if choice
+            }
         if others := [pair for choice, pair in zip(choices, timed, strict=True) if not choice]:
             rows = program_rows(context, [each for each, _ in others])
             self._programs.add(_name(context), rows, [time_us for _, time_us in others])
 
     def predict(self, context: ms.TuneContext, candidates: Sequence[ms.MeasureCandidate]) -> np.ndarray:
-        belief, choices = self._split(context, candidates)
+        surrogate, choices = self._split(context, candidates)
         logs, ours = np.zeros(len(candidates)), np.array([choice is not None for choice in choices], bool)
-        if belief and ours.any():
-            logs[ours] = belief.marginal([choice for choice in choices if choice])[0]
+        if surrogate and ours.any():
+            logs[ours] = surrogate.marginal([choice for choice in choices if choice])[0]
         if others := [each for choice, each in zip(choices, candidates, strict=True) if not choice]:
             logs[~ours] = self._programs.log_times(_name(context), program_rows(context, others))
         return np.exp(-logs)
@@ -94,20 +96,22 @@ class _Model(ms.cost_model.PyCostModel):
     def _prior(self) -> Prior:
         return self._loaded or pretrained_prior()
 
-    def _belief(self, context: ms.TuneContext, task: Task) -> Belief:
-        if task not in self._beliefs:
-            belief = self._beliefs[task] = Belief(task.space, self._prior)
+    def _surrogate(self, context: ms.TuneContext, task: Task) -> Surrogate:
+        if task not in self._surrogates:
+            surrogate = self._surrogates[task] = Surrogate(task.space, self._prior)
             name = f"{_name(context)} {task.space.version}"
             known = self._times_us.get(name, {})
-            belief.times_us = {choice: time_us for choice, time_us in known.items() if allows(task.space, choice)}
-            self._times_us[name] = belief.times_us
-        return self._beliefs[task]
+            surrogate.times_us = {choice: time_us for choice, time_us in known.items() if allows(task.space, choice)}
+            self._times_us[name] = surrogate.times_us
+        return self._surrogates[task]
 
-    def _split(self, context: ms.TuneContext, candidates: Sequence[Any]) -> tuple[Belief | None, list[Choice | None]]:
+    def _split(
+        self, context: ms.TuneContext, candidates: Sequence[Any]
+    ) -> tuple[Surrogate | None, list[Choice | None]]:
         """The choice of each candidate, or None for one from another rule."""
         task = task_of(context)
         choices = [allowed_choice(task.space, each.sch.trace) if task else None for each in candidates]
-        return (self._belief(context, task) if task and any(choices) else None), choices
+        return (self._surrogate(context, task) if task and any(choices) else None), choices
 
 
 class MultimodalModel(_Model):
@@ -127,16 +131,16 @@ def pretrained_prior() -> Prior:
     return storage.read(PRETRAINED)[0]
 
 
-def belief_in(model: ms.CostModel | None, context: ms.TuneContext, task: Task) -> Belief | None:
-    """The task's belief, if `model` is a handle of a MultimodalModel. It scores choices with no scheduling."""
+def surrogate_in(model: ms.CostModel | None, context: ms.TuneContext, task: Task) -> Surrogate | None:
+    """The task's surrogate, if `model` is a handle of a MultimodalModel. It scores choices with no scheduling."""
     ours = _behind(model)
-    return ours._belief(context, task) if ours else None
+    return ours._surrogate(context, task) if ours else None
 
 
-def first_belief(model: ms.CostModel | None, space: Space) -> Belief:
+def first_surrogate(model: ms.CostModel | None, space: Space) -> Surrogate:
     """With no trials. A model of another kind cannot score without them, so the pretrained one stands in."""
     ours = _behind(model)
-    return Belief(space, ours._prior if ours else pretrained_prior())
+    return Surrogate(space, ours._prior if ours else pretrained_prior())
 
 
 def time_of(result: Any) -> float | None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..errors import ScheduleError
-from ..search.space import Choice, Space
+from ..space.choice import Choice, Space
 from .modalities import MODALITIES, Embedding, of_choice, of_task
-from .ranker import Group, Ranker, fit
+from .ranker import Query, Ranker, fit
 
 Measured = tuple[Space, Mapping[Choice, float]]
 """A task, and the microseconds of its choices."""
@@ -19,7 +19,7 @@ _log = logging.getLogger("tvm_dsm")
 
 
 @dataclass(frozen=True)
-class Stage:
+class Correction:
     ranker: Ranker
     versions: tuple[str, ...]
     """Of the spaces that it was trained on. It says nothing about any other."""
@@ -29,7 +29,7 @@ class Stage:
 class Prior:
     """Each stage corrects those before it. With none, it is the analytical estimate."""
 
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[Correction, ...] = ()
     embedding: Embedding = field(default_factory=lambda: Embedding.learn([]))
 
     def trained(
@@ -47,8 +47,8 @@ class Prior:
             guesses = Guesser(prior, space)(choices) if prior.stages else np.log([row["program.us"] for row in rows])
             if set(modalities) != set(MODALITIES):
                 rows = [{name: value for name, value in row.items() if name.startswith(prefixes)} for row in rows]
-            groups.append(Group(rows, np.log(list(times.values())), guesses))
-        stage = Stage(fit(groups, trees, **options), tuple(sorted({space.version for space, _ in tasks})))  # type: ignore[arg-type]
+            groups.append(Query(rows, np.log(list(times.values())), guesses))
+        stage = Correction(fit(groups, trees, **options), tuple(sorted({space.version for space, _ in tasks})))  # type: ignore[arg-type]
         return replace(prior, stages=(*prior.stages, stage))
 
 

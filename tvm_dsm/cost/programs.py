@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from tvm.s_tir import meta_schedule as ms
 
-from ..search.decisions import decisions_of
-from .ranker import Group, Ranker, Row, fit
+from ..space.decisions import decisions_of
+from .ranker import Query, Ranker, Row, fit
 
 _TREES = 60
 
@@ -30,7 +30,7 @@ class ProgramRanker:
             return np.zeros(len(rows))
         if self._ranker is None:
             groups = [
-                Group([row for row, _ in self.trials[name]], each, np.full(len(each), each.mean()))
+                Query([row for row, _ in self.trials[name]], each, np.full(len(each), each.mean()))
                 for name, each in logs.items()
             ]
             self._ranker = fit(groups, _TREES, eta=0.25, max_depth=5, min_child_weight=1)

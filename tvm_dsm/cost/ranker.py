@@ -14,7 +14,7 @@ _OUTLIER = 0.3
 _TREES = {"eta": 0.08, "max_depth": 8, "min_child_weight": 4, "subsample": 0.8, "colsample_bynode": 0.35, "lambda": 3}
 
 
-class Group(NamedTuple):
+class Query(NamedTuple):
     """The measured candidates of one task."""
 
     rows: Sequence[Row]
@@ -47,7 +47,7 @@ class Ranker:
         return Ranker(tuple(names), booster)
 
 
-def fit(groups: Sequence[Group], trees: int, seed: int = 0, threads: int = 1, **options: float) -> Ranker:
+def fit(groups: Sequence[Query], trees: int, seed: int = 0, threads: int = 1, **options: float) -> Ranker:
     """The loss is pairwise: for two candidates of a task, the error in the log of the ratio of their times.
 
     So it ranks, and a gap in its scores is still a speed-up. Pairs of fast candidates weigh the most.

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import FormatError
 from .modalities import Embedding
-from .prior import Prior, Stage
+from .prior import Correction, Prior
 from .ranker import Ranker
 
 FORMAT = 1
@@ -54,7 +54,7 @@ def read(path: Path) -> tuple[Prior, dict[str, Any]]:
                     f"{path} has format {manifest['format']}, and this release reads {FORMAT}. Upgrade tvm_dsm."
                 )
             stages = tuple(
-                Stage(Ranker.from_bytes(stage["features"], archive.read(f"stage{i}.ubj")), tuple(stage["spaces"]))
+                Correction(Ranker.from_bytes(stage["features"], archive.read(f"stage{i}.ubj")), tuple(stage["spaces"]))
                 for i, stage in enumerate(manifest["stages"])
             )
             return Prior(stages, Embedding(*(np.array(each, float) for each in manifest["embedding"]))), manifest

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from ..dataflow.expressions import unflatten
-from ..schedule.nest import Expr
+from ..ir.expressions import unflatten
+from ..ir.loops import Expr
 
 Pair = tuple[int, int]
 

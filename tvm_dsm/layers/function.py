@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import te, tirx
 
-from ..dataflow.expressions import cast, dtype_of, numpy_dtype
-from ..schedule.nest import Expr
+from ..ir.expressions import cast, dtype_of, numpy_dtype
+from ..ir.loops import Expr
 from .filters import Filter
 from .matching import Layer, Tail
 from .nodes import ELEMENTWISE, Node

@@ -7,8 +7,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ..dataflow.expressions import HALVES, dtype_of
-from ..schedule.nest import Expr
+from ..ir.expressions import HALVES, dtype_of
+from ..ir.loops import Expr
 from ..sparse.terms import IN_TIR
 from .filters import Filter
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..kernel import Kernel
+from ..runtime.kernel import Kernel
 from ..tuning import tune
 from .dispatch import EXPERT, AwaitBlock, Dispatch, ShareRouting
 from .plan import Operation, Order

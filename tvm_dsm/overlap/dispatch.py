@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from ..lower.emit import new_buffer
-from ..lower.host import Program
-from ..schedule.nest import Expr
+from ..codegen.emit import new_buffer
+from ..codegen.host import Program
+from ..ir.loops import Expr
 from .layout import Layout
 from .link import Team
 from .mappings import AffineMapping, TableMapping

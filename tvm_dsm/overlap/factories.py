@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..dataflow.expressions import HALVES
-from ..dataflow.graph import MAX_ELEMENTS
 from ..errors import OptionError
-from ..settings import Settings
+from ..ir.expressions import HALVES
+from ..ir.graph import MAX_ELEMENTS
+from ..tuner.settings import Settings
 from .operators import FeedForward, Operator
 from .plan import Operation
 from .ranks import Ranks

@@ -7,9 +7,9 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..dataflow.expressions import cast
-from ..lower.emit import Code, new_buffer, sequence, u32
-from ..schedule.nest import Buffer, Expr
+from ..codegen.emit import Code, new_buffer, sequence, u32
+from ..ir.expressions import cast
+from ..ir.loops import Buffer, Expr
 
 # TensorIR has no atomics for a CPU.
 _ATOMICS = """

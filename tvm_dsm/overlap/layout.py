@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from ..dataflow.expressions import numpy_dtype
-from ..dataflow.graph import MAX_ELEMENTS
-from ..dataflow.sizes import round_up
 from ..errors import OptionError
+from ..ir.arithmetic import round_up
+from ..ir.expressions import numpy_dtype
+from ..ir.graph import MAX_ELEMENTS
 
 CELL = 4
 """A signal is a 32-bit counter that only grows. In the n-th call it is due to reach n times its arrivals."""

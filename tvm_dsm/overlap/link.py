@@ -9,10 +9,10 @@ from tvm.script import tirx as T
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder.ir import add_to_parent
 
-from ..dataflow.expressions import cast
+from ..codegen.emit import Code, equal, u32
 from ..errors import OptionError
-from ..lower.emit import Code, equal, u32
-from ..schedule.nest import Buffer, Expr
+from ..ir.expressions import cast
+from ..ir.loops import Buffer, Expr
 from .instructions import Instructions
 from .layout import CELL, Awaited, Field, Layout
 

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 from tvm import tirx
 
-from ..dataflow.expressions import cast, dtype_of
-from ..dataflow.sizes import ceil_div
 from ..errors import OptionError
-from ..schedule.nest import Buffer, Expr
+from ..ir.arithmetic import ceil_div
+from ..ir.expressions import cast, dtype_of
+from ..ir.loops import Buffer, Expr
 
 
 class Mapping(Protocol):

@@ -7,8 +7,8 @@ import torch
 from ..errors import ArgumentError
 from ..runtime.arguments import bind
 from ..runtime.signature import Signature
-from ..settings import Settings
-from ..target import gpu_architecture
+from ..runtime.target import gpu_architecture
+from ..tuner.settings import Settings
 from .calls import Call
 from .checking import params_of
 from .layout import VECTOR

@@ -7,10 +7,11 @@ from typing import Any
 import tvm
 
 from .. import workloads
-from ..dataflow.expressions import cast
-from ..dataflow.plan import GemmPlan
-from ..dataflow.sizes import GemmSize, ceil_div, round_up
-from ..schedule.nest import Expr
+from ..dense.plan import GemmPlan
+from ..dense.sizes import GemmSize
+from ..ir.arithmetic import ceil_div, round_up
+from ..ir.expressions import cast
+from ..ir.loops import Expr
 from .layout import Layout, Region
 from .mappings import AffineMapping
 

@@ -5,10 +5,10 @@ A notification releases all that those threads wrote before it, and a wait acqui
 
 from tvm import tirx
 
-from ..dataflow.expressions import cast
+from ..codegen.emit import tiles_of
 from ..errors import OptionError
-from ..lower.emit import tiles_of
-from ..schedule.nest import Expr
+from ..ir.expressions import cast
+from ..ir.loops import Expr
 from .instructions import pointer
 from .layout import RANK_SLOTS, VECTOR, Awaited
 from .link import Link

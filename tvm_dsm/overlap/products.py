@@ -1,22 +1,24 @@
-"""The GPU's GEMM on a tour that follows the communication: it stays on its SMs, and takes the tiles in order."""
+"""The GPU's GEMM with a persistent tile scheduler, which takes the tiles in the order of the communication."""
 
 from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from ..dataflow.chain import read_chain
-from ..dataflow.expressions import cast
-from ..dataflow.footprint import Footprint, gemm_footprint
-from ..dataflow.plan import GemmPlan
-from ..dataflow.sizes import Matrix, Window, ceil_div
-from ..lower.cta import Cta
-from ..lower.emit import all_of
-from ..lower.gemm import Gemm, gemm_kernel
-from ..lower.host import Host, Program
-from ..lower.output import Output
-from ..lower.roles import Consumers
-from ..lower.tours import Stop, Tour
-from ..schedule.nest import Buffer, Expr, entry
+from ..codegen.cta import Cta
+from ..codegen.emit import all_of
+from ..codegen.host import Host, Program
+from ..codegen.sm90.resources import Footprint
+from ..codegen.sm90.roles import Consumers
+from ..codegen.sm90.tile_schedulers import TileScheduler, WorkTile
+from ..dense.chain import read_chain
+from ..dense.footprint import gemm_footprint
+from ..dense.kernels.gemm import Gemm, gemm_kernel
+from ..dense.kernels.output import Output
+from ..dense.plan import GemmPlan
+from ..ir.arithmetic import ceil_div
+from ..ir.expressions import cast
+from ..ir.loops import Buffer, Expr, entry
+from ..ir.operands import Matrix, Window
 from .dispatch import EXPERT, TABLE_COLUMNS, sorted_blocks
 from .layout import Field
 from .link import Link, Team
@@ -73,15 +75,15 @@ class Product:
         if operation.experts:
             cells = operation.blocks(self.order.plan.block) * TABLE_COLUMNS
             tables.append(host.arrays[host.scratch("blocks", cells, "int32")])
-        tour = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
+        scheduler = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
         output = Output(host, stage, Matrix(chain.output, stage.rows, stage.cols, stage.cols), self.gemm)
         assert isinstance(stage.x, Matrix)
-        gemm_kernel(host, Gemm(host, stage, (stage.x, weights), output, self.gemm, self.footprint(), tour))
+        gemm_kernel(host, Gemm(host, stage, (stage.x, weights), output, self.gemm, self.footprint(), scheduler))
         # A kernel that started early would hold SMs while it waits, which the movers may need.
         return host.program(starts_early=False)
 
 
-class _InBands(Tour):
+class _InBands(TileScheduler):
     def __init__(self, product: Product, tables: list[Buffer]) -> None:
         self.product, self.order, self.tables, self.plan = product, product.order, tables, product.gemm
         self.grid, self.turns = {"split": 1, "cluster": product.clusters}, product.turns
@@ -100,7 +102,7 @@ class _InBands(Tour):
     def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
         raise NotImplementedError
 
-    def stop(self, cta: Cta, turn: Expr) -> Stop:
+    def work_tile(self, cta: Cta, turn: Expr) -> WorkTile:
         block, col = self._block_and_col(cta, turn)
         band, within = block // self.product.blocks_per_band, block % self.product.blocks_per_band
         row = (within * self.plan.cluster_rows + cta.in_cluster["row"]) * self.plan.rows
@@ -108,7 +110,7 @@ class _InBands(Tour):
         window = Window(
             first, count if is_real is True else tirx.Select(is_real, cast("int32", count), cast("int32", 0))
         )
-        return Stop(row, col * self.plan.cols, window)
+        return WorkTile(row, col * self.plan.cols, window)
 
     def _block_and_col(self, cta: Cta, turn: Expr) -> tuple[Expr, Expr]:
         """Within a run of bands the rows go fastest, so that its weights are read once."""
@@ -152,9 +154,9 @@ class _Mixture(_InBands):
     def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
         return sorted_blocks(self.order).rows(band)
 
-    def stop(self, cta: Cta, turn: Expr) -> Stop:
+    def work_tile(self, cta: Cta, turn: Expr) -> WorkTile:
         expert = self.tables[1][self.band(cta, turn) * TABLE_COLUMNS + EXPERT]
-        return replace(super().stop(cta, turn), weights_offset=expert * self.order.operation.out_width)
+        return replace(super().work_tile(cta, turn), weights_offset=expert * self.order.operation.out_width)
 
     def before_loads(self, cta: Cta, turn: Expr) -> None:
         consumer_tile_wait(

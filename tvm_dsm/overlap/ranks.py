@@ -11,9 +11,9 @@ import torch.distributed
 from tvm.target import Target
 
 from ..errors import DeviceError, OptionError, RankError
-from ..hardware import H100
+from ..runtime.device import H100
 from ..runtime.driver import can_run
-from ..target import HOPPER, parse_target
+from ..runtime.target import HOPPER, parse_target
 from .layout import Awaited
 
 _SPARE_SMS = 12  # where ranks share a process and a GPU, a spinning kernel must leave the others room

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..dataflow.expressions import cast, numpy_dtype
-from ..lower.host import Program
+from ..codegen.host import Program
+from ..ir.expressions import cast, numpy_dtype
 from .instructions import array_at
 from .layout import VECTOR
 from .plan import Order

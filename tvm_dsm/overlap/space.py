@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from tvm.s_tir import Schedule
 
-from ..dataflow.expressions import numpy_dtype
-from ..dataflow.plan import GemmPlan, Pipeline
+from ..dense.plan import GemmPlan, Pipelining
 from ..errors import OptionError, ScheduleError
-from ..hardware import H100
-from ..meta_schedule_rules.pins import narrowed, upto
-from ..schedule.nest import Expr
-from ..search.space import Choice, Estimate, Knobs, Surroundings
+from ..ir.expressions import numpy_dtype
+from ..ir.loops import Expr
+from ..runtime.device import H100
+from ..space.choice import Choice, Estimate, Knobs, Surroundings
+from ..space.pins import narrowed, upto
 from .plan import SMALLEST_TILE, Operation, Order, Plan
 from .products import Product
 
@@ -60,7 +60,7 @@ class OverlapSpace:
         ctas = self._sms - (_SIGNALLING_SMS if copies else movers) - (movers if operation.experts else 0)
         if operation.on_gpu:
             tiles, sharers = (v["rows"], v["cols"], v["depth"]), v["cluster_rows"]
-            gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipeline(prefetch=0))
+            gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipelining(prefetch=0))
         plan = Plan(v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas, v.get("taper", 0))
         order = Order(operation, plan)
         if plan.interleaved and (operation.ranks < 3 or order.per_shard == 1) and self._has_another_order(choice):

@@ -14,16 +14,16 @@ from tvm import tirx
 from tvm.script import tirx as T
 from tvm.target import Target
 
-from ..dataflow.expressions import cast
-from ..lower.binary import unstash
-from ..lower.cta import Cta
-from ..lower.emit import Code, new_buffer, tiles_of, u32
-from ..lower.host import VECTOR_PIPELINE, Program
-from ..measure.artifacts import artifact_folder, artifact_name, build_artifact
-from ..measure.workers import Workers
+from ..codegen.cta import Cta
+from ..codegen.emit import Code, new_buffer, tiles_of, u32
+from ..codegen.host import VECTOR_PIPELINE, Program
+from ..ir.expressions import cast
+from ..ir.loops import Buffer, Expr
+from ..runtime.binary import unstash
 from ..runtime.signature import Signature
-from ..schedule.nest import Buffer, Expr
-from ..target import HOPPER, gpu_architecture, usable_cores
+from ..runtime.target import HOPPER, gpu_architecture, usable_cores
+from ..tuner.measure.artifacts import artifact_folder, artifact_name, build_artifact
+from ..tuner.measure.workers import Workers
 from .layout import Field, Layout
 from .link import Link, Team
 from .primitives import rank_notify, rank_wait

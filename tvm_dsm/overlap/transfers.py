@@ -6,8 +6,8 @@ from typing import Any, Literal
 import tvm
 from tvm import tirx
 
-from ..lower.host import Program
-from ..schedule.nest import Expr
+from ..codegen.host import Program
+from ..ir.loops import Expr
 from .layout import Layout
 from .link import Link, Team
 from .plan import Order

@@ -14,13 +14,13 @@ import torch
 import tvm
 from tvm.s_tir import Schedule
 
-from ..cost.model import first_belief
+from ..cost.model import first_surrogate
 from ..errors import CacheMissError, Error, TuningError
-from ..records import Record, Records
-from ..schedule.nest import entry, private_copy
+from ..ir.loops import entry, private_copy
 from ..search.choices import ChoiceSearch
-from ..search.space import Choice, allowed_choice, apply
-from ..settings import Settings
+from ..space.choice import Choice, allowed_choice, apply
+from ..tuner.records.store import Record, Records
+from ..tuner.settings import Settings
 from .calls import Call, steps_of
 from .checking import example, expected, verify
 from .plan import Operation, Order, Plan
@@ -60,7 +60,7 @@ class Tuner:
         func = entry(self._operation.product(self._operation.tokens)).with_attr("tvm_dsm.overlap", repr(about))
         self._mod = private_copy(tvm.IRModule({"main": func}))
         self._store = Records(None if settings.work_dir is None else Path(settings.work_dir), self._mod, ranks.target)
-        self._search = ChoiceSearch(first_belief(settings.cost_model, self._space), settings.seed)
+        self._search = ChoiceSearch(first_surrogate(settings.cost_model, self._space), settings.seed)
         for record in self._store.stored() if settings.cache != "refresh" or not settings.max_trials else ():
             if record.time_us and (choice := allowed_choice(self._space, record.trace)):
                 self._search.note(choice, self._times_us.setdefault(choice, record.time_us))

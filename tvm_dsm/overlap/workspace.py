@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..dataflow.expressions import numpy_dtype
 from ..errors import ArgumentError, OptionError
+from ..ir.expressions import numpy_dtype
+from ..ir.loops import Buffer
 from ..runtime.driver import api, checked, first_launch
-from ..schedule.nest import Buffer
 from .layout import Layout, Region
 from .link import Link, Team
 from .memory import Shared

@@ -11,15 +11,15 @@ from torch import fx
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from tvm import tirx
 
-from ..dataflow.expressions import HALVES
 from ..errors import BuildError, OptionError, ScheduleError, TuningError
+from ..ir.expressions import HALVES
 from ..layers.matching import Layer
 from ..runtime.driver import can_run
-from ..settings import Settings
-from ..target import HOPPER, parse_target
-from ..units import Unit
+from ..runtime.target import HOPPER, parse_target
+from ..tuner.settings import Settings
+from ..tuner.units import Unit
+from .comparison import compare
 from .operators import custom_op
-from .racing import race
 from .reading import is_dense, op_name
 from .reports import Outcome, note
 from .rewriting import replace_layers
@@ -80,7 +80,7 @@ def _contest(settings: Settings, func: tirx.PrimFunc, layer: Layer) -> tuple[str
         if result.fallback_reason:
             return result.fallback_reason, None, (None, None)
         kernel = result.build()
-        ours, theirs = times = race(kernel, layer)
+        ours, theirs = times = compare(kernel, layer)
     except (BuildError, ScheduleError, TuningError, torch.OutOfMemoryError) as error:
         return f"it could not be tuned: {error}", None, (None, None)
     return (None, custom_op(kernel), times) if ours < theirs else ("that is faster", None, times)

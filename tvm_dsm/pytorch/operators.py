@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ..errors import OptionError
-from ..kernel import Kernel
+from ..runtime.kernel import Kernel
 from ..runtime.signature import Param
-from ..settings import Settings
 from ..sparse.kernel import SparseKernel
+from ..tuner.settings import Settings
 from .sparse_gradients import Gradients, with_device_values
 
 NAMESPACE = "tvm_dsm"

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from ..errors import ArgumentError
-from ..jobs import Job
-from ..kernel import Kernel
-from ..settings import Settings
+from ..runtime.kernel import Kernel
+from ..runtime.target import parse_target
 from ..sparse.derivatives import derivative
 from ..sparse.kernel import SparseKernel
 from ..sparse.logical import Workload, module_of
-from ..target import parse_target
+from ..tuner.jobs import Job
+from ..tuner.settings import Settings
 
 _on_device: weakref.WeakKeyDictionary[SparseKernel, dict[Any, tuple[Kernel, Any]]] = weakref.WeakKeyDictionary()
 

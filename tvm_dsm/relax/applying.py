@@ -7,8 +7,8 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..settings import Settings
-from ..target import parse_target
+from ..runtime.target import parse_target
+from ..tuner.settings import Settings
 from .callees import find_callees, with_kernels
 
 

@@ -10,15 +10,16 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.target import Target
 
-from ..dataflow.chain import read_chain
-from ..dataflow.varying import is_varying, read_varying
+from ..codegen.compiler import generate
+from ..dense.chain import read_chain
+from ..dense.varying import is_varying, read_varying
 from ..errors import PatternError
-from ..lower.binary import Binary, generate
-from ..result import Result
-from ..settings import Settings
+from ..runtime.binary import Binary
 from ..sparse.kernel import SparseKernel
 from ..sparse.logical import module_of
-from ..units import Unit
+from ..tuner.result import Result
+from ..tuner.settings import Settings
+from ..tuner.units import Unit
 from .fusing import LAYER
 from .reading import op_name
 from .rewriting import Replacements, rewritten

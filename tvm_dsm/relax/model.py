@@ -11,8 +11,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from ..errors import ArgumentError
-from ..lower import binary
-from ..runtime import driver, threads
+from ..runtime import binary, driver, threads
 from ..runtime.arguments import bind
 from ..runtime.arrays import Library
 from ..runtime.signature import Param, Signature

@@ -11,16 +11,16 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from ..dataflow.expressions import numpy_dtype
-from ..hardware import H100
-from ..jobs import Job
+from ..ir.expressions import numpy_dtype
 from ..layers.function import function_of
 from ..layers.matching import Layer, Tail
 from ..layers.nodes import Node
-from ..measure.bench import unchecked_time_us
-from ..settings import Settings
+from ..runtime.device import H100
+from ..runtime.target import gpu_architecture, parse_target
 from ..sparse.logical import compute
-from ..target import gpu_architecture, parse_target
+from ..tuner.jobs import Job
+from ..tuner.measure.bench import unchecked_time_us
+from ..tuner.settings import Settings
 from .reading import is_constant, read_block
 from .rewriting import Replacements, as_matrix, rewritten, shaped_like
 from .sparse_calls import call_sparse

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from ..dataflow.expressions import numpy_dtype
+from ..ir.expressions import numpy_dtype
 from ..layers.nodes import FLOATS, Node, Nodes
 
 _SAME_NAME = "abs erf exp log rsqrt sigmoid sqrt square tanh where nn.gelu nn.gelu_tanh nn.relu nn.silu"

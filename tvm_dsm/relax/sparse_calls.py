@@ -4,9 +4,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ..dataflow.expressions import numpy_dtype
 from ..errors import ArgumentError, OptionError
-from ..schedule.nest import entry
+from ..ir.expressions import numpy_dtype
+from ..ir.loops import entry
 from ..sparse.logical import Workload, is_sparse_function, workload_of
 from ..sparse.matrix import Pattern
 from ..sparse.product import Product

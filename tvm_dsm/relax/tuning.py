@@ -8,15 +8,15 @@ from tvm import relax, tirx
 from tvm.relax.backend import cpu_generic, cuda
 from tvm.target import Target
 
+from ..codegen.stock import has_threads, stock_schedule, with_plain_names
 from ..errors import BuildError, Error
-from ..jobs import Job
-from ..lower.binary import Binary, compiling_for, describer
-from ..lower.stock import has_threads, stock_schedule, with_plain_names
-from ..result import Combined, Result
-from ..schedule.nest import entry
-from ..settings import Settings
-from ..target import gpu_architecture
-from ..units import tune_all
+from ..ir.loops import entry
+from ..runtime.binary import Binary, compiling_for, describer
+from ..runtime.target import gpu_architecture
+from ..tuner.jobs import Job
+from ..tuner.result import Combined, Result
+from ..tuner.settings import Settings
+from ..tuner.units import tune_all
 from .callees import find_callees, with_kernels
 from .fusing import fuse_chains
 from .model import Model, signature_of

@@ -6,14 +6,14 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..dataflow.chain import read_chain
-from ..dataflow.footprint import footprints
-from ..dataflow.plan import FusedPlan
-from ..dataflow.traffic import Traffic, unfused_traffic
+from ..dense.chain import read_chain
+from ..dense.footprint import footprints
+from ..dense.plan import FusedPlan
+from ..dense.traffic import Traffic, unfused_traffic
 from ..errors import FormatError
-from ..schedule.nest import entry, params_in_words
+from ..ir.loops import entry, params_in_words
+from ..runtime.target import identity
 from ..sparse.logical import is_sparse_function, workload_of
-from ..target import identity
 from . import figures
 
 _HEAD = """<!doctype html>

@@ -8,8 +8,8 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from ..dataflow.expressions import numpy_dtype
 from ..errors import ArgumentError
+from ..ir.expressions import numpy_dtype
 
 
 class Layout(NamedTuple):

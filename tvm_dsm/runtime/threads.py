@@ -9,7 +9,7 @@ from typing import Any
 
 import tvm
 
-from ..target import usable_cores
+from .target import usable_cores
 
 _SHARE_ALL_CORES = -3  # TVM's affinity mode that takes its number of threads from a list of cores
 

@@ -12,16 +12,17 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from ..errors import ScheduleError
-from ..hardware import H100
+from ..ir.loops import Expr, Nest, contains, entry, mark, nests
+from ..runtime.device import H100
 from . import marks
-from .nest import Expr, Nest, contains, entry, mark, nests
 
 
 def cluster_bind(sch: Schedule, loop: LoopRV) -> None:
     """The iterations of `loop` become CTAs of one cluster. Nested cluster loops multiply."""
     node = _free_loop("cluster_bind", sch, loop)
     under = [nest for nest in nests(entry(sch.mod)) if nest.is_under(node)]
-    others = max((math.prod(int(each.extent) for each in nest.cluster_loops) for nest in under), default=1)
+    clusters = (math.prod(int(each.extent) for each in nest.loops if mark(each, marks.CLUSTER)) for nest in under)
+    others = max(clusters, default=1)
     if int(node.extent) * others > H100.max_cluster:
         beside = f", its other cluster loops have {others}" if others > 1 else ""
         raise ScheduleError(

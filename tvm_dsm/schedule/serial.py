@@ -4,8 +4,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from ..ir.loops import entry, private_copy
 from . import marks
-from .nest import entry, private_copy
 
 
 def as_serial(mod: tvm.IRModule) -> tvm.IRModule:

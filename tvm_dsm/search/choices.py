@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cost.belief import Belief
+from ..cost.surrogate import Surrogate
+from ..space.choice import Choice
 from .annealer import Annealer
-from .space import Choice
 
 _PARENTS = 6
 _SHORTLIST, _PER_SKETCH = 400, 24
@@ -31,9 +31,9 @@ _USUAL = Effort()
 
 
 class ChoiceSearch:
-    def __init__(self, belief: Belief, seed: int, hints: Sequence[Choice] = (), effort: Effort = _USUAL) -> None:
+    def __init__(self, surrogate: Surrogate, seed: int, hints: Sequence[Choice] = (), effort: Effort = _USUAL) -> None:
         """The first few `hints` are proposed before anything else."""
-        self.belief, self._space, self._random = belief, belief.space, np.random.default_rng(seed)
+        self.surrogate, self._space, self._random = surrogate, surrogate.space, np.random.default_rng(seed)
         self._annealer, self._hints = Annealer(self, self._random, effort.learns), list(hints[:_PARENTS])
         self._effort = effort
         self._tried: set[Hashable] = set()
@@ -52,7 +52,7 @@ class ChoiceSearch:
         return Choice.of(state.sketch, values | {name: options[at]}) if 0 <= at < len(options) else None
 
     def costs(self, states: Sequence[Choice]) -> np.ndarray:
-        mean, deviation = self.belief.marginal(states)
+        mean, deviation = self.surrogate.marginal(states)
         return mean - deviation
 
     def newcomers(self) -> list[Choice]:
@@ -69,9 +69,9 @@ class ChoiceSearch:
 
     def note(self, choice: Choice, time_us: float | None) -> None:
         """This choice is never proposed again, nor one that gives the same kernel."""
-        self._tried.add(self.belief.kernel_of(choice))
+        self._tried.add(self.surrogate.kernel_of(choice))
         if time_us:
-            self.belief.times_us[choice] = time_us
+            self.surrogate.times_us[choice] = time_us
         self._bests.append(min([time_us or math.inf, *self._bests[-1:]]))
 
     def is_settled(self) -> bool:
@@ -83,7 +83,7 @@ class ChoiceSearch:
         """Each pick is the most promising one, given that those before it will have been measured."""
         if not (choices := self._shortlist()):
             return []
-        mean, covariance = self.belief.joint(choices)
+        mean, covariance = self.surrogate.joint(choices)
         variance, explained = np.diag(covariance).copy(), np.zeros((count, len(choices)))
         self.expected_gain = self._best_gain(mean, variance)
         hinted, picked = [choice in self._hints for choice in choices], list[int]()
@@ -92,13 +92,13 @@ class ChoiceSearch:
             hope = mean - (_OPTIMISM if n % 4 else 0) * spread
             hope[hinted], hope[picked] = -np.inf, np.inf
             picked.append(best := int(hope.argmin()))
-            total = math.hypot(spread[best], self.belief.noise)
+            total = math.hypot(spread[best], self.surrogate.noise)
             explained[n] = (covariance[best] - explained[:, best] @ explained) / total
             variance -= explained[n] ** 2
         return [choices[i] for i in picked]
 
     def _best_gain(self, mean: np.ndarray, variance: np.ndarray) -> float:
-        if not (times := self.belief.times_us):
+        if not (times := self.surrogate.times_us):
             return math.inf
         spread = np.sqrt(np.maximum(variance, 1e-9))
         ahead = (math.log(min(times.values())) - mean) / spread
@@ -106,7 +106,7 @@ class ChoiceSearch:
         return float((spread * (ahead * chance + np.exp(-(ahead**2) / 2) / (2 * math.pi) ** 0.5)).max())
 
     def _parents(self) -> list[Choice]:
-        return sorted(self.belief.times_us, key=self.belief.times_us.__getitem__)[:_PARENTS]
+        return sorted(self.surrogate.times_us, key=self.surrogate.times_us.__getitem__)[:_PARENTS]
 
     def _shortlist(self) -> list[Choice]:
         parents, is_first = self._parents(), not self._found
@@ -119,7 +119,7 @@ class ChoiceSearch:
         )
         distinct: dict[Hashable, Choice] = {}
         for choice in (*self._hints, *self._leaders(_SHORTLIST + len(self._tried))):
-            if (kernel := self.belief.kernel_of(choice)) not in self._tried:
+            if (kernel := self.surrogate.kernel_of(choice)) not in self._tried:
                 distinct.setdefault(kernel, choice)
         return list(distinct.values())
 

@@ -9,8 +9,8 @@ from tvm import tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..measure.problem import Problem
-from .space import Space
+from ..space.choice import Space
+from .problem import Problem
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir import meta_schedule as ms
 
-from ..cost.model import belief_in, first_belief, time_of
+from ..cost.model import first_surrogate, surrogate_in, time_of
 from ..errors import OptionError
-from ..schedule.nest import private_copy
-from ..target import identity, usable_cores
+from ..ir.loops import private_copy
+from ..runtime.target import identity, usable_cores
+from ..space.choice import Choice, Space, allowed_choice, apply, recorded, with_choice
+from ..space.task import Task, task_of
 from .choices import ChoiceSearch
-from .space import Choice, Space, allowed_choice, apply, recorded, with_choice
-from .task import Task, task_of
 from .traces import TraceSearch
 
 _FIRST_ROUNDS = (8, 8)  # short, since the model learns the most from its first mistakes
@@ -86,9 +86,9 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
         return DQNAnnealing(seed=self._seed, stop_early=self._stop_early)
 
     def _search_of(self, task: Task, database: Any) -> ChoiceSearch:
-        shared = belief_in(self._model, self._context, task)
+        shared = surrogate_in(self._model, self._context, task)
         self._reranks = shared is None and self._model is not None
-        search = ChoiceSearch(shared or first_belief(None, task.space), self._seed, task.hints)
+        search = ChoiceSearch(shared or first_surrogate(None, task.space), self._seed, task.hints)
         stored = self._stored(database) if task.past is None else ()
         past = task.past or {choice: us for trace, us in stored if (choice := allowed_choice(task.space, trace))}
         # The slowest first, so that the records' order does not look like a search that has stalled.
@@ -111,7 +111,7 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
         found = []
         # TVM replays a trace without Python's lock.
         with ThreadPoolExecutor(usable_cores()) as threads:
-            schedules = list(threads.map(functools.partial(self._scheduled, search.belief.space), choices))
+            schedules = list(threads.map(functools.partial(self._scheduled, search.surrogate.space), choices))
         for choice, sch in zip(choices, schedules, strict=True):
             if self._passes(sch):
                 found.append(sch)

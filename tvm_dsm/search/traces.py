@@ -7,8 +7,8 @@ import numpy as np
 import tvm_ffi
 from tvm.s_tir import Schedule, Trace
 
+from ..space.decisions import Decision, decisions_of, moved
 from .annealer import Annealer
-from .decisions import Decision, decisions_of, moved
 
 _PARENTS, _DRAWS, _STEPS = 8, 2, 6
 _ATTEMPTS = 8

@@ -1,0 +1,1 @@
+"""Writes TIRx from Python, and has TVM compile it."""

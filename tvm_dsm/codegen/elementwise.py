@@ -1,0 +1,71 @@
+"""The user's elementwise expressions, rewritten to run on registers."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import tirx
+from tvm.script import tirx as T
+
+from ..ir.expressions import BINARY, HALVES, cast, dtype_of, function_name
+from ..ir.loops import Expr
+
+Load = Callable[[Expr], Expr]
+
+
+def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
+    """The expression with its 16-bit arithmetic widened; explicit casts still round.
+
+    `load` replaces each load, whose indices are already rewritten. With `approximate`, exp and division
+    use the special-function unit, which errs by about 1e-6: far below a 16-bit result's rounding.
+    """
+
+    def rewrite(node: Expr) -> Expr:
+        if isinstance(node, tirx.FloatImm) and dtype_of(node) in HALVES:
+            return tirx.const(node.value, "float32")
+        if isinstance(node, tvm.ir.TensorLoad):
+            return _widen(load(tirx.BufferLoad(node.source, [rewrite(index) for index in node.indices])))
+        if isinstance(node, tirx.Cast):
+            value = rewrite(node.value)
+            if dtype_of(node) in HALVES and dtype_of(value) != "float32":
+                value = cast("float32", value)
+            return _widen(cast(dtype_of(node), value))
+        if isinstance(node, tirx.Div):
+            return divide(rewrite(node.a), rewrite(node.b))
+        if type(node) in BINARY:
+            return type(node)(rewrite(node.a), rewrite(node.b))
+        if isinstance(node, tirx.Not):
+            return tirx.Not(rewrite(node.a))
+        if isinstance(node, tirx.Select):
+            return tirx.Select(*map(rewrite, (node.condition, node.true_value, node.false_value)))
+        if isinstance(node, tvm.ir.Call):
+            return call(function_name(node), [rewrite(arg) for arg in node.args])
+        return node
+
+    def divide(a: Expr, b: Expr) -> Expr:
+        return T.cuda.fdividef(a, b) if approximate and dtype_of(a) == "float32" else tirx.Div(a, b)
+
+    def call(name: str, args: list[Expr]) -> Expr:
+        if name == "sigmoid":
+            one = tirx.const(1, dtype_of(args[0]))
+            return divide(one, one + call("exp", [-args[0]]))
+        if name == "exp" and dtype_of(args[0]) == "float32":
+            return tirx.call_pure_extern("float32", "__expf" if approximate else "expf", *args)
+        if name == "pow" and isinstance(args[1], tirx.FloatImm) and args[1].value in (2, 3):
+            return args[0] * args[0] if args[1].value == 2 else args[0] * args[0] * args[0]
+        if name == "tanh" and dtype_of(args[0]) == "float32":
+            return tirx.call_pure_extern("float32", "tanhf", *args)
+        return getattr(tirx, "abs" if name == "fabs" else name)(*args)
+
+    return rewrite(expr)
+
+
+def before_rounding(expr: Expr) -> Expr:
+    """Drops the last casts to a 16-bit type, which the store performs."""
+    dtype = dtype_of(expr)
+    while isinstance(expr, tirx.Cast) and dtype_of(expr) == dtype and dtype in HALVES:
+        expr = expr.value
+    return expr
+
+
+def _widen(value: Expr) -> Expr:
+    return cast("float32", value) if dtype_of(value) in HALVES else value

@@ -1,0 +1,1 @@
+"""The parts that Hopper's kernels are put together from."""

@@ -1,0 +1,45 @@
+"""What the kernels of a chain have in common: their tensor maps, and their grid."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ...ir.loops import Expr
+from ...ir.operands import Weights, first_rows
+from ..cta import Cta
+from ..emit import all_of
+from ..host import Host
+from .gathers import Gathered
+from .pipeline import Source
+from .resources import Footprint
+from .tile import Tile
+
+
+def sources(host: Host, branches: Sequence[Weights | Gathered], tile: Tile) -> list[Source]:
+    """Call it before the launch."""
+    return [
+        Source(host.tensor_map(matrix, tile.box, tile.transposed), i, first_row=first)
+        for i, weights in enumerate(branches)
+        if not isinstance(weights, Gathered)
+        for matrix, first in zip(weights.parts, first_rows(weights), strict=True)
+    ]
+
+
+def holding_row(stacked: list[Source], row: Expr) -> list[Source]:
+    """Of a stack, only the matrix that holds a tile's row is loaded. The last also takes the rows beyond it."""
+    ends = [each.first_row for each in stacked[1:]]
+    return [
+        replace(each, condition=all_of(not each.first_row or row >= each.first_row, not end or row < end))
+        for each, end in zip(stacked, [*ends, 0], strict=True)
+    ]
+
+
+@contextmanager
+def launch(host: Host, grid: dict[str, Expr], size: Footprint, cluster: dict[str, int]) -> Iterator[Cta]:
+    with host.launch(grid, cluster, 32 * size.warps, min(size.per_sm, 2)) as cta:
+        yield cta
+        assert cta.shared_bytes <= size.shared_bytes, "the parts took more than the analyzer counted"
+
+
+def tile_index(cta: Cta, axis: str) -> Expr:
+    return cta.in_grid[axis] * cta.cluster[axis] + cta.in_cluster[axis]

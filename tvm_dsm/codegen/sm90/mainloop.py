@@ -1,0 +1,128 @@
+"""Accumulators in registers, and the wgmma loop that fills one from a ring."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ...ir.expressions import cast
+from ...ir.loops import Buffer, Expr
+from ..cta import Cta
+from ..emit import u32
+from .pipeline import Pipeline
+from .roles import Consumers
+from .tile import Tile
+
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+_SHALLOW_RING = 4
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A thread's float32 sums: four for each group of 8 columns of each branch."""
+
+    registers: Buffer
+    groups: int
+    branches: int = 1
+
+    @staticmethod
+    def new(cta: Cta, name: str, groups: int, branches: int = 1) -> "Accumulator":
+        return Accumulator(cta.registers(name, 4 * groups * branches), groups, branches)
+
+    @property
+    def count(self) -> int:
+        return 4 * self.groups * self.branches
+
+    def quad(self, group: Expr, branch: Expr = 0) -> list[Expr]:
+        return [self.registers[(branch * self.groups + group) * 4 + i] for i in range(4)]
+
+    def clear(self, cta: Cta) -> None:
+        with cta.loop("i", self.count, unroll=True) as i:
+            cta.store(self.registers, i, 0)
+
+
+Left = Callable[[Expr], Callable[[int], list[Expr]]]
+"""The left operand at a step, as the wgmma operands for the 16 terms from a given one."""
+
+
+def left_in_shared(consumers: Consumers, tile: Tile, address: Callable[[Expr], Expr]) -> Left:
+    def at_step(step: Expr) -> Callable[[int], list[Expr]]:
+        at = descriptor(consumers.cta, tile, address(step) + tile.offset(0, consumers.first_mma_row))
+        return lambda term: [at(term)]
+
+    return at_step
+
+
+def left_in_registers(cta: Cta, words: Buffer) -> Left:
+    """An accumulator's layout, packed in pairs, is also that of wgmma's register operand."""
+    with cta.loop("i", int(words.shape[0]), unroll=True) as i:
+        cta.touch(words[i])
+    return lambda step: lambda term: [words[term // 4 + i] for i in range(4)]
+
+
+def accumulate(cta: Cta, sums: Accumulator, left: Left, ring: Pipeline, first: Expr, steps: int, dtype: str) -> None:
+    """Adds `steps` steps of the ring, from `first`. The weights are the ring's last operand."""
+    tile = ring.operands[-1].tile
+    with streaming(cta, [sums], ring, first, steps) as k:
+        a, b = left(k), descriptor(cta, tile, ring.tile_address(len(ring.operands) - 1, first + k))
+        ring.wait(first + k)
+        multiply(cta, sums, a, b, tile, dtype)
+
+
+@contextmanager
+def streaming(cta: Cta, sums: Sequence[Accumulator], ring: Pipeline, first: Expr, steps: int) -> Iterator[Expr]:
+    """A loop whose body waits for a step of the ring, and starts one group of products with it."""
+    # Overlapping two steps holds a stage for longer, which a shallow ring cannot afford.
+    lag = int(ring.size.stages > _SHALLOW_RING)
+    for each in sums:
+        pin(cta, each)
+    with cta.loop("k", steps) as k:
+        yield k
+        if ring.refills:
+            cta.ptx("wgmma.wait_group.sync.aligned", lag)
+            with cta.when(not lag or k > 0):
+                ring.release(first + k - lag)
+    cta.ptx("wgmma.wait_group.sync.aligned", 0)
+    for each in sums:
+        pin(cta, each)
+    if lag:
+        ring.release(first + steps - 1)
+
+
+def multiply(
+    cta: Cta, sums: Accumulator, left: Callable[[int], list[Expr]], right: Callable[[int], Expr], tile: Tile, dtype: str
+) -> None:
+    """Starts the products with all the terms of the right operand's tile, as one group."""
+    with one_group(cta):
+        for term in range(0, tile.depth, 16):
+            wgmma(cta, sums, left(term), right(term), tile.transposed, dtype)
+
+
+@contextmanager
+def one_group(cta: Cta) -> Iterator[None]:
+    cta.ptx("wgmma.fence.sync.aligned")
+    yield
+    cta.ptx("wgmma.commit_group.sync.aligned")
+
+
+def wgmma(cta: Cta, sums: Accumulator, left: list[Expr], right: Expr, transposed: bool, dtype: str) -> None:
+    kind, accumulator = PTX_TYPES[dtype], [sums.registers[i] for i in range(sums.count)]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.count}k16.f32.{kind}.{kind}"
+    transposes = [0] * (len(left) == 1) + [int(transposed)]
+    cta.ptx(instruction, *accumulator, *left, right, cast("bool", 1), 1, 1, *transposes)
+
+
+def pin(cta: Cta, sums: Accumulator) -> None:
+    with cta.loop("i", sums.count, unroll=True) as i:
+        cta.touch(sums.registers[i])
+
+
+def descriptor(cta: Cta, tile: Tile, address: Expr) -> Callable[[int], Expr]:
+    low, high = tile.descriptor_bits
+    start = cta.let("descriptor", u32(((address & 0x3FFFF) >> 4) + low))
+
+    def at(term: int) -> Expr:
+        whole = cta.registers("matrix", 1, "uint64")
+        cta.ptx("mov.b64", whole[0], start + u32(tile.offset(term) >> 4), u32(high))
+        return whole[0]
+
+    return at

@@ -1,0 +1,56 @@
+"""What the parts of a kernel occupy."""
+
+import functools
+from dataclasses import dataclass
+from enum import IntEnum
+
+from ...ir.arithmetic import round_up
+from ...runtime.device import H100
+from ..cta import TILE_ALIGNMENT
+
+MMA_ROWS = 64  # a warpgroup always multiplies this many; with a shorter tile it ignores the rest
+PANEL_COLS = 64  # of a TMA store
+GATHERING_WARPS = 4
+
+
+@dataclass(frozen=True)
+class PipelineSize:
+    steps: int
+    stage_bytes: int
+    stages: int
+    bytes: int
+    """More than its stages need, if a larger inbox takes it over."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one kernel occupies."""
+
+    row_clusters: int
+    col_clusters: int
+    ctas: int
+    warps: int
+    rings: tuple[PipelineSize, ...]
+    inbox_in_ring: bool
+    """Whether the reduce-scatter's inbox reuses the first ring, once that has drained."""
+    shared_bytes: int
+    registers: int
+
+    @functools.cached_property
+    def per_sm(self) -> int:
+        """How many such CTAs fit on one SM."""
+        by_shared = H100.shared_per_sm // (self.shared_bytes + H100.shared_reserved_per_cta)
+        by_registers = H100.registers_per_partition // (32 * round_up(self.registers, 8)) * 4 // self.warps
+        return max(1, min(by_shared, by_registers, 64 // self.warps))
+
+
+def tile_bytes(rows: int, depth: int) -> int:
+    return round_up(2 * rows * depth, TILE_ALIGNMENT)
+
+
+class Release(IntEnum):
+    """When a kernel lets the next launch start its prologue."""
+
+    AT_START = 0
+    AFTER_WAIT = 1
+    AFTER_LOADS = 2

@@ -1,0 +1,79 @@
+"""Warp specialisation: warpgroups that multiply, and a warp that feeds each ring."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from ...ir.arithmetic import ceil_div
+from ...ir.loops import Expr
+from ..cta import Cta
+from ..emit import u32
+from .pipeline import Pipeline
+from .resources import MMA_ROWS, Release
+
+_CONSUMER_BARRIER = 1
+
+
+class Consumers:
+    """The threads that hold a tile of `rows` rows in wgmma's accumulator layout.
+
+    A warp has 16 rows. Of each group of 8 columns, a thread has two neighbours in `row`, and the same
+    two in `row + 8`.
+    """
+
+    def __init__(self, cta: Cta, rows: int) -> None:
+        self.cta = cta
+        self.warps = 4 * ceil_div(rows, MMA_ROWS)
+        self.holders = 2 * rows
+        """The threads that have real rows. In a short tile the other warps only keep wgmma company."""
+        self.row = cta.thread // 32 * 16 + cta.lane // 4
+        self.col = cta.lane % 4 * 2
+        self.first_mma_row: Expr = 0
+        if self.warps > 4:
+            self.first_mma_row = (cta.warp >> 2) * MMA_ROWS
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        with self.cta.when(self.holders == 32 * self.warps or self.cta.thread < self.holders):
+            yield
+
+    def sync(self) -> None:
+        self.cta.ptx("bar.sync", u32(_CONSUMER_BARRIER), u32(self.holders))
+
+
+@contextmanager
+def specialise(consumers: Consumers, release: Release, others: Callable[[], None]) -> Iterator[None]:
+    """Starts the CTA. The body is the consumers' work, and `others` that of the remaining warps."""
+    cta = consumers.cta
+    if release == Release.AT_START:
+        cta.release_next_launch()
+    cta.start()
+    with cta.when(cta.warp >= consumers.warps):
+        others()
+    with cta.otherwise():
+        cta.wait_for_previous_launch()
+        yield
+
+
+def feed(consumers: Consumers, rings: Sequence[Pipeline], release: Release) -> None:
+    """A producer for each ring, and after those the warps that gather the first ring's patches."""
+    cta = consumers.cta
+    for index, ring in enumerate(rings):
+        with cta.one_thread_of(consumers.warps + index):
+            ring.prime()
+            with producing(cta, release, is_last=ring is rings[-1]):
+                ring.produce()
+    if rings[0].gathers:
+        with cta.when(cta.warp >= (first := consumers.warps + len(rings))):
+            cta.wait_for_previous_launch()
+            rings[0].gather(cta.thread - 32 * first)
+
+
+@contextmanager
+def producing(cta: Cta, release: Release, is_last: bool = True) -> Iterator[None]:
+    """Around the loads that must wait for the launch before."""
+    cta.wait_for_previous_launch()
+    if release == Release.AFTER_WAIT:
+        cta.release_next_launch()
+    yield
+    if release == Release.AFTER_LOADS and is_last:
+        cta.release_next_launch()

@@ -1,0 +1,70 @@
+"""Which tiles of a product a CTA computes, and in what order."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ...ir.loops import Expr
+from ...ir.operands import Window
+from ..cta import Cta
+from ..emit import tiles_of
+from .gathers import Input
+from .launch import tile_index
+from .resources import Footprint
+from .roles import Consumers
+
+
+class Tiling(Protocol):
+    """What a tile scheduler needs of a plan."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def cols(self) -> int: ...
+    @property
+    def cluster_rows(self) -> int: ...
+    @property
+    def splits(self) -> int: ...
+    @property
+    def turns(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class WorkTile:
+    """Where a tile starts."""
+
+    row: Expr
+    col: Expr
+    window: Window | None = None
+    """The rows that `row` counts from, and that may be stored, if not all."""
+    weights_offset: Expr = 0
+
+    @property
+    def input_row(self) -> Expr:
+        return self.window.first + self.row if self.window else self.row
+
+    @property
+    def weights_row(self) -> Expr:
+        return self.col + self.weights_offset
+
+
+class TileScheduler:
+    """Each CTA takes neighbouring tiles along the columns. A subclass has its own order, and may wait for signals."""
+
+    waits = False
+    """Whether `before_loads` does anything."""
+
+    def __init__(self, x: Input, plan: Tiling, size: Footprint) -> None:
+        self.plan, self.turns = plan, plan.turns
+        # Rows go fastest, so that the CTAs which read the same weights run at the same time.
+        rows = tiles_of(x.live_rows, plan.rows * plan.cluster_rows)
+        self.grid = {"col": size.col_clusters, "split": plan.splits, "row": rows}
+
+    def work_tile(self, cta: Cta, turn: Expr) -> WorkTile:
+        across = tile_index(cta, "col") * self.turns + turn
+        return WorkTile(tile_index(cta, "row") * self.plan.rows, across * self.plan.cols)
+
+    def before_loads(self, cta: Cta, turn: Expr) -> None:
+        """Runs in the producer's one thread."""
+
+    def after_stores(self, consumers: Consumers, turn: Expr) -> None:
+        """Runs in all consumers."""

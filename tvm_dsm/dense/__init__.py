@@ -1,0 +1,1 @@
+"""Dense functions: their partitions and plans, and what those cost."""

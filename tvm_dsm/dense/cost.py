@@ -1,0 +1,271 @@
+"""The time of a chain's plan, from its byte counts and a few rates and latencies."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from ..codegen.sm90.resources import MMA_ROWS, Footprint, PipelineSize, Release
+from ..ir.arithmetic import ceil_div, round_up
+from ..runtime.device import H100
+from .footprint import footprints, fused_footprint, gemm_footprint
+from .plan import FusedPlan, GemmPlan, Plan
+from .sizes import ChainSize, GemmSize
+from .traffic import floor_us, fused_traffic, gemm_traffic
+
+_TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
+
+
+@dataclass(frozen=True, eq=False)
+class Rates:
+    """Microseconds, bytes for each microsecond, and plain factors, from training/fit_rates.py or single timings."""
+
+    launch: float = 0.519
+    cold_start: float = 0.783
+    cluster: float = 0.0325
+    per_cta: float = 0.00206
+    l2: float = 1.72e07
+    sm_intake: float = 2.92e05
+    dram: float = 3.06e06
+    dram_latency: float = 0.462
+    cycle: float = 0.000516
+    step: float = 0.043
+    tma_box: float = 0.00944
+    refill: float = 0.508
+    refill_from_dram: float = 0.0245
+    refill_in_lockstep: float = 0.177
+    exchange: float = 0.0932
+    exchange_rate: float = 2.26e04
+    exchange_peer: float = 0.00341
+    handover: float = 0.357
+    store_rate: float = 6.67e04
+    finish: float = 2.96
+    second_product: float = 0.0869
+    held: float = 0.151
+    crowding: float = 0.0466
+    narrow: float = 1.17
+    prefetch_window: float = 3.97e06
+    prefetch_excess: float = 0.31
+    early_release: float = 0.312
+    late_release: float = 0.0274
+    fill: float = 6.72
+    full_gpu: float = 0.0152
+    softness: float = 2.87
+    gather_rate: float = 7.62e04
+    transpose: float = 0.0694
+    staged_rate: float = 7.2e04
+    signals: float = 3.0
+    evict_once: float = 1.06
+    evict_reread: float = 0.97
+
+
+_FITTED = Rates()
+
+
+@dataclass(frozen=True, eq=False)
+class _Work:
+    """What a kernel's slowest SM does, with no rates applied."""
+
+    plan: GemmPlan | FusedPlan
+    footprint: Footprint
+    ctas_per_sm: int
+    weight_bytes: int
+    prefetchable: float
+    l2_bytes: float
+    intake_bytes: float
+    preloaded: float
+    """The share of the loads that can come before the wait."""
+    mma_cycles: float
+    boxes: int
+    exchanges: int
+    exchange_bytes: int
+    store_bytes: float
+    partial_bytes: int
+    gathered_bytes: int
+
+
+def predict_us(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> float:
+    return estimate(size, plan, rates)[0]
+
+
+def estimate(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> tuple[float, dict[str, float]]:
+    """The time for each call in a stream of calls with cold weights, and the terms that it comes from.
+
+    Raises ScheduleError for an illegal plan.
+    """
+    if isinstance(plan, FusedPlan):
+        works = [_fused_work(size, plan)]
+    else:
+        if plan.persistent or plan.kernels[0].pipeline.release == Release.AT_START:
+            footprints(size, plan)
+        works = [_gemm_work(stage, each, i > 0) for i, (stage, each) in enumerate(zip(size, plan.kernels, strict=True))]
+    kernels = [_kernel_terms(work, works[i - 1], rates) for i, work in enumerate(works)]
+    total = 0.0
+    if plan.placement == "persistent":
+        kernels[1], total = _terms(works[1], 1.0, rates), rates.signals - rates.launch
+    total += sum(terms["us"] for terms in kernels)
+    total += sum(rates.finish + 2 * stage.repacked_bytes / rates.dram for stage in size if stage.repacked_bytes)
+    floor, counts = floor_us(size), dict[str, float]()
+    for i, terms in enumerate(kernels):
+        counts.update(zip(_numbered(i, tuple(terms)), terms.values(), strict=True))
+    return max(total, floor), counts | {"floor_share": floor / total}
+
+
+@functools.cache
+def _numbered(number: int, names: tuple[str, ...]) -> list[str]:
+    return [f"{number}.{name}" for name in names]
+
+
+def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = _FITTED) -> float:
+    """One kernel of a plan, as if the kernel before it were the same size."""
+    work = _gemm_work(size, plan, second)
+    return _kernel_terms(work, work, rates)["us"]
+
+
+def _kernel_terms(work: _Work, before: _Work, rates: Rates) -> dict[str, float]:
+    return _terms(work, _overlap(work.footprint, before.footprint) if before.plan.splits == 1 else 1.0, rates)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
+    """`hidden` is the share of its start that the kernel before hides."""
+    plan, footprint, load = work.plan, work.footprint, work.ctas_per_sm
+    fetched = min(work.prefetchable, rates.prefetch_window)
+    cold = 1 - fetched / work.weight_bytes
+    early = 1 - hidden * work.preloaded
+    waves = ceil_div(load, footprint.per_sm)
+    steps = sum(ring.steps for ring in footprint.rings)
+    sharers = (plan.cluster_cols if plan.multicast_input else 1) * plan.cluster_rows
+    refill = rates.refill + rates.refill_from_dram * cold + rates.refill_in_lockstep * math.log2(sharers)
+    narrow = 1 + rates.narrow * (plan.depth < 64)
+    dram = rates.dram
+    if isinstance(plan, GemmPlan) and plan.evict:
+        dram *= rates.evict_once if footprint.row_clusters == 1 else rates.evict_reread
+    limits = (
+        cold * work.weight_bytes / dram,
+        early * narrow * work.l2_bytes / rates.l2,
+        early * narrow * load * work.intake_bytes / rates.sm_intake,
+        load * work.mma_cycles * rates.cycle + waves * steps * rates.step,
+        early * waves * work.boxes * rates.tma_box + load * work.gathered_bytes / rates.gather_rate,
+        waves * max(_refills(ring) for ring in footprint.rings) * refill,
+    )
+    stream = sum(limit**rates.softness for limit in limits) ** (1 / rates.softness)
+    tail = work.exchanges * (rates.exchange + rates.exchange_peer * plan.cluster)
+    tail += rates.handover * footprint.inbox_in_ring + rates.transpose * plan.swapped * plan.turns
+    if isinstance(plan, FusedPlan):
+        tail += plan.rounds * plan.col_steps * rates.second_product
+        tail += plan.rounds * plan.strip * rates.held * (plan.placement != "register")
+    store_rate = rates.staged_rate if plan.staging else rates.store_rate
+    tail = waves * tail + load * (work.exchange_bytes / rates.exchange_rate + work.store_bytes / store_rate)
+    start = rates.launch + rates.cluster * (plan.cluster > 1) + rates.per_cta * footprint.ctas
+    start += (waves - hidden) * rates.cold_start + rates.dram_latency * min(1.0, 4 * cold)
+    start += rates.fill * footprint.rings[0].stage_bytes / rates.sm_intake
+    # A cluster starts only when a GPC has room for all of it.
+    start += rates.full_gpu * math.log2(plan.cluster) * min(1.0, footprint.ctas / H100.sms) ** 2 * (1 - hidden / 2)
+    start += rates.prefetch_excess * (work.prefetchable - fetched) / rates.dram
+    if plan.pipeline.release == Release.AFTER_LOADS:
+        start += rates.late_release
+    else:  # the next kernel's CTAs take room, and their prefetches take bandwidth
+        start += rates.early_release * (stream / 10 + (plan.pipeline.release == Release.AT_START))
+    finish = rates.finish * (1 + plan.atomic) + work.partial_bytes / rates.l2 if plan.splits > 1 else 0
+    # Where two CTAs fit on an SM, some land together while other SMs stay idle.
+    crowding = 1 + rates.crowding * (footprint.per_sm > load) * min(1.0, footprint.ctas / H100.sms)
+    total = start + crowding * (stream + tail) + finish
+    shares = {name: each / total for name, each in zip(_TERMS, (*limits, tail, start), strict=True)}
+    fit = {"ctas": footprint.ctas, "per_sm": footprint.per_sm, "load": load, "cluster": plan.cluster}
+    ring = {"stages": footprint.rings[0].stages, "steps": steps, "shared_bytes": footprint.shared_bytes}
+    overlap = {"hidden": hidden, "cold": cold, "prefetched_bytes": work.prefetchable, "weight_bytes": work.weight_bytes}
+    return {"us": total, **shares, **fit, **ring, **overlap}
+
+
+def _refills(ring: PipelineSize) -> float:
+    return (ring.steps - ring.stages) / max(1, ring.stages - 1)
+
+
+def _overlap(footprint: Footprint, before: Footprint) -> float:
+    """The share of a kernel's CTAs that find room while the kernel before still runs."""
+    shared = [each.shared_bytes + H100.shared_reserved_per_cta for each in (footprint, before)]
+    registers = [each.warps * 32 * round_up(each.registers, 8) for each in (footprint, before)]
+    others = ceil_div(before.ctas, H100.sms)
+    beside = min(
+        (H100.shared_per_sm - others * shared[1]) // shared[0],
+        (4 * H100.registers_per_partition - others * registers[1]) // registers[0],
+    )
+    idle = max(0, H100.sms - before.ctas)
+    return min(1.0, (idle * footprint.per_sm + (H100.sms - idle) * max(0, beside)) / footprint.ctas)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
+    footprint = gemm_footprint(size, plan)
+    (ring,) = footprint.rings
+    cols = size.branches * plan.cols
+    weight_share = cols / (cols + plan.rows)
+    return _Work(
+        plan,
+        footprint,
+        _ctas_per_sm(footprint, plan.cluster),
+        size.weight_bytes,
+        prefetchable=size.weight_bytes * min(1, (second * ring.stages + plan.pipeline.prefetch) / ring.steps),
+        l2_bytes=gemm_traffic(size, plan, footprint).l2,
+        intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + cols),
+        preloaded=second * weight_share * ring.stages / ring.steps,
+        mma_cycles=_mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), ring.steps * plan.depth),
+        boxes=ring.steps * _boxes(size, plan.cols, plan.depth, 1 / plan.cluster_cols),
+        exchanges=plan.reducers > 1,
+        exchange_bytes=4 * plan.rows * cols * (plan.reducers - 1) // plan.reducers,
+        store_bytes=plan.turns * _store_bytes(size, plan),
+        partial_bytes=4 * size.branches * size.rows * size.cols * plan.splits,
+        gathered_bytes=size.gathered * 2 * ring.steps * plan.rows * plan.depth,
+    )
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
+    up, down = size
+    footprint = fused_footprint(size, plan)
+    first, second = footprint.rings
+    cols, tiles = up.branches // plan.branch_ctas * plan.hidden, plan.rounds * plan.strip
+    joiners = plan.exchangers * plan.branch_ctas
+    exchanged = tiles * plan.rows * (4 * cols * (joiners - 1) + 2 * plan.hidden * (plan.shufflers - 1))
+    scattered = plan.col_steps * 4 * plan.rows * plan.cols * (plan.reducers - 1) // plan.reducers
+    return _Work(
+        plan,
+        footprint,
+        _ctas_per_sm(footprint, plan.cluster),
+        up.weight_bytes + down.weight_bytes,
+        prefetchable=sum(
+            stage.weight_bytes * min(1, plan.pipeline.prefetch / ring.steps)
+            for stage, ring in zip(size, footprint.rings, strict=True)
+        ),
+        l2_bytes=fused_traffic(size, plan, footprint).l2,
+        intake_bytes=2 * (first.steps * plan.depth * (plan.rows + cols) + second.steps * plan.hidden * plan.cols),
+        preloaded=0,
+        mma_cycles=_mma_cycles(plan.rows, cols, first.steps * plan.depth)
+        + _mma_cycles(plan.rows, plan.cols, second.steps * plan.hidden),
+        boxes=first.steps * _boxes(up, plan.hidden, plan.depth, 1)
+        + second.steps * _boxes(down, plan.cols, plan.hidden, 0),
+        exchanges=tiles * (joiners > 1) + plan.rounds * (plan.shufflers > 1) + plan.col_steps * (plan.reducers > 1),
+        exchange_bytes=exchanged + scattered,
+        store_bytes=plan.col_steps * _store_bytes(down, plan) + tiles * plan.rows * cols,
+        partial_bytes=4 * down.rows * down.cols * plan.splits,
+        gathered_bytes=up.gathered * 2 * first.steps * plan.rows * plan.depth,
+    )
+
+
+def _ctas_per_sm(footprint: Footprint, cluster: int) -> int:
+    return ceil_div(footprint.ctas // cluster, H100.clusters_at_once[cluster - 1])
+
+
+def _mma_cycles(rows: int, cols: int, depth: int) -> float:
+    """A wgmma is limited by the tensor cores, or by reading its operands at 128 bytes a cycle."""
+    return ceil_div(rows, MMA_ROWS) * depth / 16 * max(cols / 2, 16 + cols / 4)
+
+
+def _boxes(size: GemmSize, cols: int, depth: int, inputs: float) -> int:
+    panels = depth // math.gcd(depth, 64)
+    return round(inputs * panels + size.branches * (cols // math.gcd(cols, 64) if size.transposed else panels))
+
+
+def _store_bytes(size: GemmSize, plan: GemmPlan | FusedPlan) -> float:
+    owned = 8 * ceil_div(plan.cols // 8, plan.reducers)
+    return plan.rows * owned * size.branches * (4 if plan.splits > 1 else size.out_bytes)

@@ -1,0 +1,1 @@
+"""Puts the parts together into the kernels of each plan."""

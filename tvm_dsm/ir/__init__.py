@@ -1,0 +1,1 @@
+"""What a function computes: its expressions, loops, operands and stages."""

@@ -1,0 +1,133 @@
+"""Small tools for TensorIR expressions, and their value in NumPy."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import scipy.special
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ..errors import PatternError
+from .loops import Buffer, Expr
+
+HALVES = ("float16", "bfloat16")
+
+BINARY: dict[type, Callable[[Any, Any], Any]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.Div: lambda a, b: a / b if np.result_type(a, b).kind == "f" else (a - np.fmod(a, b)) // b,
+    tirx.Mod: np.fmod,
+    tirx.FloorDiv: np.floor_divide,
+    tirx.FloorMod: np.mod,
+    tirx.Min: np.fmin,
+    tirx.Max: np.fmax,
+    tirx.EQ: np.equal,
+    tirx.NE: np.not_equal,
+    tirx.LT: np.less,
+    tirx.LE: np.less_equal,
+    tirx.GT: np.greater,
+    tirx.GE: np.greater_equal,
+    tirx.And: np.logical_and,
+    tirx.Or: np.logical_or,
+}
+
+_SAME_IN_NUMPY = (
+    "ceil copysign cos cosh exp exp2 fabs floor fmod hypot isnan log log10 log1p log2 sin sinh sqrt tan tanh trunc"
+)
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    "erf": scipy.special.erf,
+    "exp10": lambda x: 10.0**x,
+    "if_then_else": np.where,
+    "nearbyint": np.rint,
+    "pow": np.power,
+    "round": np.rint,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": scipy.special.expit,
+}
+
+
+def dtype_of(node: Expr | Buffer) -> str:
+    return str(node.dtype if tirx.is_buffer_var(node) else node.ty.dtype)
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def numpy_dtype(dtype: str) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+
+def function_name(call: Expr) -> str:
+    return str(getattr(call.op, "name", call.op)).rpartition(".")[2]
+
+
+def cast(dtype: str, value: Expr) -> Expr:
+    if isinstance(value, int):
+        return tirx.const(value, dtype)
+    return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
+
+
+def substitute(expr: Expr, values: Sequence[tuple[Expr, Expr]]) -> Expr:
+    """Replaces variables, all at once."""
+
+    def replace(var: Expr) -> Expr:
+        return next((cast(dtype_of(var), new) for old, new in values if old.same_as(var)), var)
+
+    return tvm_ffi.structural_map(expr, (tvm.ir.Var, replace))
+
+
+def flat_index(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    flat: Expr = 0
+    for extent, index in zip(buffer.shape, indices, strict=True):
+        flat = flat * int(extent) + index
+    return tirx.const(flat) if isinstance(flat, int) else flat
+
+
+def unflatten(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+    indices = []
+    for extent in reversed(extents[1:]):
+        indices.append(flat % extent)
+        flat = flat // extent
+    return [flat, *reversed(indices)][: len(extents)]
+
+
+def evaluate(expr: Expr, values: Mapping[Any, Any]) -> Any:
+    """The expression in float64, given arrays for its variables and buffers.
+
+    A cast to a 16-bit type rounds; nothing else does.
+    """
+
+    def value(node: Expr) -> Any:
+        if isinstance(node, tirx.IntImm | tirx.FloatImm):
+            return np.array(node.value)
+        if isinstance(node, tvm.ir.Var) and node in values:
+            return values[node]
+        if isinstance(node, tvm.ir.TensorLoad):
+            # A load that its condition guards may be out of bounds where it is not used.
+            flat = value(flat_index(node.source, node.indices))
+            loaded = np.take(values[node.source], flat, mode="clip")
+            return loaded.astype(np.float64 if is_float(dtype_of(node)) else np.int64)
+        if isinstance(node, tirx.Cast):
+            dtype = dtype_of(node)
+            result = value(node.value).astype(np.float64 if dtype == "float32" else numpy_dtype(dtype))
+            return result.astype(np.float64) if is_float(dtype) else result
+        if type(node) in BINARY:
+            return BINARY[type(node)](value(node.a), value(node.b))
+        if isinstance(node, tirx.Not):
+            return np.logical_not(value(node.a))
+        if isinstance(node, tirx.Select):
+            return np.where(value(node.condition), value(node.true_value), value(node.false_value))
+        if isinstance(node, tvm.ir.Call) and function_name(node) in FUNCTIONS:
+            return FUNCTIONS[function_name(node)](*map(value, node.args))
+        raise PatternError(f"it uses {node}, which is not elementwise arithmetic on its arrays")
+
+    with np.errstate(all="ignore"):
+        return value(expr)

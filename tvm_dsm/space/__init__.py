@@ -1,0 +1,1 @@
+"""What the search and the cost model know of an operator family: its choices."""

@@ -1,0 +1,1 @@
+"""Tunes a function: its jobs, their trials and records, and the result."""

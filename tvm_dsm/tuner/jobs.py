@@ -1,0 +1,186 @@
+"""Tunes one function: from its records and new trials to its best schedule."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from ..codegen.stock import has_threads, stock_schedule
+from ..cost.model import MultimodalModel, first_surrogate
+from ..errors import CacheMissError, OptionError, PatternError, TuningError
+from ..ir.loops import entry, private_copy
+from ..meta_schedule_rules.rules import rule_for
+from ..runtime.driver import can_run
+from ..runtime.target import gpu_architecture
+from ..search.choices import ChoiceSearch
+from ..search.family import Family, Options
+from ..search.strategy import DQNAnnealing
+from ..space.choice import Choice, allowed_choice, apply, recorded
+from ..space.task import Task
+from ..sparse.logical import is_sparse_function
+from .measure.measuring import workers_for
+from .measure.reference import AnyFunction
+from .records.store import Record, Records
+from .remote.address import Address
+from .remote.pool import servers_for
+from .result import Result
+from .settings import Settings
+from .trials import Search, Trials
+
+_FLOPS_PER_US = 1e4
+
+
+@dataclass(frozen=True)
+class Job:
+    """One function of fixed shapes, with the rules that take it."""
+
+    mod: tvm.IRModule
+    attrs: Any
+    """The module's own, such as a sparse operand's arrays. They stay out of the records."""
+    target: Target
+    rules: Sequence[Sequence[ms.ScheduleRule]]
+    """The family's rule, and then the others, in two groups. Empty when nothing but the stock rules applies."""
+    has_foreign_rules: bool
+    family: Family | None
+    reason: str
+    pins: Mapping[str, Any] | None = None
+
+    @staticmethod
+    def of(mod: tvm.IRModule, target: Target, settings: Settings) -> "Job":
+        whole, mod, rules = mod, private_copy(mod), settings.rules
+        options = Options(settings.space, settings.deterministic, settings.allow_tf32)
+        given = [rule_for(mod)] if rules is None else list(rules)
+        foreign = [rule for rule in given if not hasattr(rule, "family")]
+        if is_sparse_function(entry(mod)) and len(foreign) == len(given):
+            raise OptionError("A sparse product needs tvm_dsm.meta_schedule_rules.SparseFormats() among its rules.")
+        others, reason = [foreign] if foreign else [], "no rule was given"
+        for rule in (rule for rule in given if hasattr(rule, "family")):
+            try:
+                family = rule.family(whole, target, options)
+            except PatternError as error:
+                reason = str(error)
+                continue
+            groups = [[rule.within(family.space)], *others]
+            return Job(mod, whole.attrs, target, groups, bool(foreign), family, "", options.pins)
+        if options.pins:
+            raise OptionError(f"space has no decision to pin, as tvm_dsm has no plan for this function: {reason}.")
+        return Job(mod, whole.attrs, target, others, bool(foreign), None, reason)
+
+    def tune(self, settings: Settings) -> Result:
+        deadline = math.inf if settings.time_budget is None else time.monotonic() + settings.time_budget
+        store, max_trials, cache = self.store(settings), settings.max_trials, settings.cache
+        if not self.rules:
+            return self.fallback(store)
+        stored = store.stored()
+        records = [record for record in stored if self.is_current(record)]
+        can_measure = settings.rpc is not None or self.has_device
+        if cache == "refresh" and max_trials and can_measure:
+            records = []
+        if not any(record.time_us for record in records):
+            if cache == "only":
+                raise CacheMissError(
+                    f'{store.folder} has no record for this function and target. Tune with cache="use".'
+                )
+            records = []  # the failures may have been the machine's
+            store.forget()
+        count = max_trials - len(records) if cache != "only" and can_measure and settings.time_budget != 0 else 0
+        settled = self.search_name() if settings.strategy is None else None
+        if count > 0 and not (records and settled and store.settled_at(settled) >= max_trials):
+            with self.workers(settings, count) as workers:
+                trials = Trials(self.mod, self.target, workers, count)
+                parts = settings.strategy or DQNAnnealing(seed=settings.seed), settings.cost_model or MultimodalModel()
+                search = Search(*parts, self.announcement(records, stored))
+                trials.run(self.rules, search, store, settings.seed, deadline)
+            records += trials.records
+            if not any(record.time_us for record in records):
+                reason = trials.failures[0] if trials.failures else "The rules gave no legal schedule."
+                raise TuningError(f"None of {len(trials.records)} candidates worked. The first failure: {reason}")
+            if settled and len(records) < max_trials and not trials.out_of_time:
+                store.settle(settled, max_trials)
+        return self.best(records, store, settings)
+
+    def workers(self, settings: Settings, count: int) -> AbstractContextManager[tuple[ms.Builder, ms.Runner]]:
+        problem = self.family.problem if self.family else AnyFunction(self.mod)
+        if settings.rpc is None:
+            return workers_for(problem, self.target, count)
+        return servers_for(Address.of(settings.rpc), problem, self.target)
+
+    def recall(self, database: ms.Database, settings: Settings) -> Result:
+        """The best of this database's records, or else the cost model's pick."""
+        store = self.store(settings)
+        return self.best(list(filter(self.is_current, store.stored_in(database))), store, settings)
+
+    def store(self, settings: Settings) -> Records:
+        return Records(None if settings.work_dir is None else Path(settings.work_dir), self.mod, self.target)
+
+    def estimate_us(self) -> float:
+        """The same whatever has been measured. Without a plan of ours, it is only a rough proportion."""
+        if self.family is None:
+            return 1 + tvm.s_tir.analysis.estimate_tir_flops(self.mod) / _FLOPS_PER_US
+        return min(self.family.space.estimate(choice).time_us for choice in self.family.space.starts())
+
+    @property
+    def has_device(self) -> bool:
+        architecture = gpu_architecture(self.target)
+        return architecture is None or can_run(architecture)
+
+    def choice_of(self, record: Record) -> Choice | None:
+        """The record's choice, if the space still allows it."""
+        return allowed_choice(self.family.space, record.trace) if self.family else None
+
+    def is_current(self, record: Record) -> bool:
+        found = recorded(record.trace)
+        if found is None or self.family is None:
+            return found is None and self.has_foreign_rules
+        return found[0] == self.family.space.version and self.choice_of(record) is not None
+
+    def search_name(self) -> str | None:
+        """Names what is searched, unless other rules have a part in it."""
+        if self.family is None or self.has_foreign_rules:
+            return None
+        return repr((self.family.space.version, self.family.space.sketches, self.pins))
+
+    def announcement(self, records: list[Record], stored: list[Record]) -> Task | None:
+        """The best of the records that no longer count are where the search starts."""
+        if self.family is None:
+            return None
+        stale = [self.choice_of(record) for record in stored if record.time_us and record not in records]
+        past = {choice: record.time_us for record in records if (choice := self.choice_of(record))}
+        return Task(self.family.space, past, [choice for choice in stale if choice])
+
+    def best(self, records: list[Record], store: Records, settings: Settings) -> Result:
+        sch = Schedule(tvm.IRModule(private_copy(self.mod).functions, attrs=self.attrs))
+        timed = [record for record in records if record.time_us]
+        if timed:
+            best = min(timed, key=lambda record: record.time_us or 0)
+            best.trace.apply_to_schedule(sch, remove_postproc=True)
+            time_us, ours = best.time_us, recorded(best.trace) is not None
+        elif self.family:
+            surrogate = first_surrogate(settings.cost_model, self.family.space)
+            (pick,) = ChoiceSearch(surrogate, settings.seed).propose(1)
+            sch, ours = apply(surrogate.space, pick, sch), True
+            time_us = max(math.exp(surrogate.guess([pick])[0]), self.family.floor_us or 0)
+        else:
+            return self.fallback(store)
+        plan, traffic = self.family.describe(entry(sch.mod)) if self.family and ours else (None, None)
+        floor = self.family.floor_us if self.family else None
+        convert = self.family.conversion_us if self.family and ours else None
+        counts = (len(records), bool(timed), None, convert(plan) if convert else None)
+        times = {choice: each.time_us for each in timed if (choice := self.choice_of(each))}
+        measured = (self.family.space, times) if self.family else None
+        return Result(plan, sch, self.target, store.database, time_us, floor, *counts, traffic, measured, store)
+
+    def fallback(self, store: Records) -> Result:
+        sch = stock_schedule(self.mod, self.target)
+        reason = self.reason
+        if gpu_architecture(self.target) and not has_threads(entry(sch.mod)):
+            reason += "; none of those rules takes it either, so it runs on one thread"
+        return Result(None, sch, self.target, store.database, None, None, 0, False, reason, _store=store)

@@ -1,0 +1,176 @@
+"""Verifies and times built candidates, on arrays that stay in place between them."""
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tvm
+import tvm_ffi
+from filelock import FileLock
+
+from ...ir.arithmetic import ceil_div
+from ...runtime import threads
+from ...runtime.arrays import upload
+from ...runtime.binary import Binary
+from ...runtime.device import H100
+from ...runtime.driver import api, checked
+from ...runtime.folders import cache_folder
+from ...search.problem import Case, Problem, random_array
+from .difference import DTYPES, GpuDifference
+from .reference import Expected
+
+_FEWEST_CALLS, _MOST_CALLS = 4, 256
+_REPLAYS = 5
+_LONGEST_WAIT = 8  # seconds
+_CPU_SECONDS, _GPU_US = 0.02, 3000
+_SMALL_OUTPUT = 1 << 20  # bytes
+
+
+class Bench:
+    def __init__(self, case: Case, device: tvm.runtime.Device) -> None:
+        self.case, self._device = case, device
+        self._arrays = [tvm.runtime.tensor(array, device) for array in case.arrays]
+        self._expected = {i: Expected(value, case.arrays[i], case.tolerance) for i, value in case.expected.items()}
+        self._poisons = {i: tvm.runtime.tensor(each.poison, device) for i, each in self._expected.items()}
+
+    def _function(self, binary: Binary) -> Callable[..., Any]:
+        return functools.partial(binary.module["main"], *upload(self.case.constants(binary.signature), self._device))
+
+    def _scratch(self, binary: Binary) -> list[Any]:
+        return [tvm.runtime.empty(param.shape, param.dtype, self._device) for param in binary.signature.scratch]
+
+    def _poison(self, binary: Binary) -> None:
+        for i, poison in self._poisons.items():
+            is_read = binary.signature.params[i].role == "inout"
+            self._arrays[i].copyfrom(self.case.arrays[i] if is_read else poison)
+
+    def _verify(self, binary: Binary) -> None:
+        for i, expected in self._expected.items():
+            expected.verify(binary.signature.params[i], self._squares(i))
+
+    def _squares(self, output: int) -> float:
+        return self._expected[output].squares(self._arrays[output].numpy())
+
+    def time_us(self, binary: Binary) -> float:
+        """The lower quartile: on a shared machine, noise only adds time."""
+        function = self._function(binary)
+        self._poison(binary)
+        threads.run(function, *self._arrays)
+        self._verify(binary)
+        times: list[float] = []
+        threads.run(_time_calls, functools.partial(function, *self._arrays), times)  # on the thread that has the pool
+        return 1e6 * statistics.quantiles(times, method="inclusive")[0]
+
+
+def _time_calls(call: Callable[[], Any], times: list[float]) -> None:
+    spent = 0.0
+    while len(times) < 3 or (spent < _CPU_SECONDS * (3 if len(times) < _REPLAYS else 1) and len(times) < _MOST_CALLS):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+        spent += times[-1]
+
+
+class GpuBench(Bench):
+    """Times calls back to back in a CUDA graph, over enough copies of the cold arrays to flush L2."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case, tvm.cuda())
+        cold_bytes = sum(case.arrays[i].nbytes for i in case.cold)
+        calls = ceil_div(4 * H100.l2_bytes, cold_bytes) if cold_bytes else 20
+        with _turn():
+            self._calls = [self._arrays] + [
+                [array.copyto(self._device) if i in case.cold else array for i, array in enumerate(self._arrays)]
+                for _ in range(min(max(calls, _FEWEST_CALLS), _MOST_CALLS) - 1)
+            ]
+            self._device.sync()
+        self._differences = {
+            i: GpuDifference(expected, self._arrays[i])
+            for i, expected in self._expected.items()
+            if case.arrays[i].nbytes > _SMALL_OUTPUT and case.arrays[i].dtype.name in DTYPES
+        }
+        self._stream = checked(api().cuStreamCreate(0))
+        self._events = [checked(api().cuEventCreate(0)) for _ in range(2)]
+
+    def _squares(self, output: int) -> float:
+        return self._differences[output].squares() if output in self._differences else super()._squares(output)
+
+    def time_us(self, binary: Binary) -> float:
+        self.case.constants(binary.signature)  # converts before our turn
+        with _turn():
+            return self._time_us(binary)
+
+    def _time_us(self, binary: Binary) -> float:
+        cuda, function, scratch = api(), self._function(binary), self._scratch(binary)
+        for array in scratch:  # it may be the memory in which the last candidate left right values
+            checked(cuda.cuMemsetD8(array.data_ptr(), 0xFF, array.numel() * array.dtype.itemsize))
+        self._poison(binary)
+        with tvm_ffi.use_raw_stream(self._device, int(self._stream)):
+            function(*self._arrays, *scratch)
+            checked(cuda.cuStreamSynchronize(self._stream))
+            self._verify(binary)
+            calls = self._calls
+            if not self.case.cold:  # a slow candidate needs fewer calls
+                once_us = self._elapsed_us(lambda: function(*self._arrays, *scratch))
+                calls = calls[: max(2, int(_GPU_US / 4 / once_us))]
+            checked(cuda.cuStreamBeginCapture(self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                for arrays in calls:
+                    function(*arrays, *scratch)
+            finally:
+                graph = checked(cuda.cuStreamEndCapture(self._stream))
+        replay = checked(cuda.cuGraphInstantiate(graph, 0))
+        try:
+            self._poison(binary)
+            times: list[float] = []
+            while len(times) < 2 or (len(times) <= _REPLAYS and sum(times) < _GPU_US / (1 if self.case.cold else 3)):
+                times.append(self._replay_us(replay))
+        finally:
+            cuda.cuGraphExecDestroy(replay)
+            cuda.cuGraphDestroy(graph)
+        if all(param.role != "inout" for param in binary.signature.params):
+            self._verify(binary)  # launches overlap only here, so a race between them shows only here
+        return statistics.median(times[1:]) / len(calls)
+
+    def _replay_us(self, replay: Any) -> float:
+        checked(api().cuGraphLaunch(replay, self._stream))  # keeps the GPU busy while the timed one is submitted
+        return self._elapsed_us(lambda: checked(api().cuGraphLaunch(replay, self._stream)))
+
+    def _elapsed_us(self, launch: Callable[[], Any]) -> float:
+        cuda, (start, end) = api(), self._events
+        checked(cuda.cuEventRecord(start, self._stream))
+        launch()
+        checked(cuda.cuEventRecord(end, self._stream))
+        checked(cuda.cuEventSynchronize(end))
+        return 1e3 * checked(cuda.cuEventElapsedTime(start, end))
+
+
+def new_bench(problem: Problem, on_gpu: bool) -> Bench:
+    if not on_gpu:
+        return Bench(problem.case(), tvm.cpu())
+    with ThreadPoolExecutor(1) as beside:
+        case = beside.submit(problem.case)
+        tvm.runtime.empty((1,), "int8", tvm.cuda())  # starts CUDA meanwhile
+        return GpuBench(case.result())
+
+
+def unchecked_time_us(binary: Binary) -> float:
+    """In this process, on random arrays. It is for TVM's stock schedules, which need no reference."""
+    case = Case([random_array(param, seed) for seed, param in enumerate(binary.signature.params)], {})
+    return (GpuBench(case) if binary.signature.architecture else Bench(case, tvm.cpu())).time_us(binary)
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """Runs that share a cache folder take turns on the GPU. None waits long for another's hung candidate."""
+    lock = FileLock(cache_folder() / "gpu.lock")
+    with contextlib.suppress(OSError):  # its Timeout is one
+        lock.acquire(_LONGEST_WAIT, poll_interval=0.001)
+    try:
+        yield
+    finally:
+        lock.release()

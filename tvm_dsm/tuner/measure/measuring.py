@@ -1,0 +1,64 @@
+"""Our Builder and Runner for one function, with the worker processes that they own."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from ...errors import PatternError
+from ...ir.loops import private_copy
+from ...meta_schedule_rules.rules import rule_for
+from ...runtime.target import gpu_architecture, parse_target, usable_cores
+from ...search.family import Options
+from ...search.problem import Problem
+from ..building import as_module, identity, lower
+from . import forker
+from .artifacts import artifact_folder
+from .builder import ParallelBuilder
+from .reference import AnyFunction
+from .runner import VerifyingRunner
+
+BATCH = 16
+_RUN_TIMEOUT = 20  # seconds
+
+
+@contextmanager
+def measuring(
+    mod: tvm.IRModule | tvm.tirx.PrimFunc, target: str | dict[str, Any] | Target
+) -> Iterator[tuple[ms.Builder, ms.Runner]]:
+    """The builder and the runner that `tune` uses, for MetaSchedule's own `tune_tir`."""
+    mod, parsed = as_module(mod), parse_target(target)
+    try:
+        problem = rule_for(mod).family(mod, parsed, Options()).problem
+    except PatternError:
+        problem = AnyFunction(private_copy(mod))
+    with workers_for(problem, parsed, BATCH) as parts:
+        yield parts
+
+
+@contextmanager
+def workers_for(problem: Problem, target: Target, trials: int) -> Iterator[tuple[ms.Builder, ms.Runner]]:
+    """They start at once, while the caller plans."""
+    on_gpu = bool(gpu_architecture(target))
+    with leaving_no_process(), ExitStack() as stack:
+        folder = artifact_folder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm"))))
+        runner = VerifyingRunner(problem, on_gpu, _RUN_TIMEOUT)
+        stack.callback(runner.workers.close)
+        builder = ParallelBuilder(folder, min(usable_cores(), trials, BATCH), on_gpu, lower, identity)
+        stack.callback(builder.workers.close)
+        yield builder, runner
+
+
+@contextmanager
+def leaving_no_process() -> Iterator[None]:
+    """After an error or an interrupt, even the processes that would wait for the next run are stopped."""
+    try:
+        yield
+    except BaseException:
+        forker.stop()
+        raise

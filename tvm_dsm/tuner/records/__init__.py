@@ -1,0 +1,1 @@
+"""The trials that are stored between runs."""

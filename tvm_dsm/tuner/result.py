@@ -1,0 +1,130 @@
+"""What `tune` returns."""
+
+import os
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from ..report.page import write_report
+from .building import build
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    plan: Any
+    """Its `str` says it in words. None when the schedule is TVM's own or a user's."""
+    schedule: Schedule = field(repr=False)
+    target: Target = field(repr=False)
+    _open_database: Callable[[], ms.Database] = field(repr=False)
+    time_us: float | None
+    """Measured if `measured`, and otherwise predicted. None where there is no model to predict it."""
+    floor_us: float | None
+    """The time that the device's memory or arithmetic needs at the least."""
+    trials: int
+    """The candidates that have been tried, with those in the records."""
+    measured: bool
+    fallback_reason: str | None
+    """Why none of tvm_dsm's plans applies, if none does."""
+    conversion_us: float | None = None
+    """For a sparse product, the one-off time to convert the matrix to the plan's format."""
+    _traffic: Any = field(default=None, repr=False)
+    _measured: Any = field(default=None, repr=False)
+    """The space and the times of its choices, for a cost model to learn from."""
+    _store: Any = field(default=None, repr=False)
+
+    @cached_property
+    def database(self) -> ms.Database:
+        """All the records in the folder, as they are at the first use."""
+        return self._open_database()
+
+    @property
+    def tasks(self) -> tuple["Result", ...]:
+        """One result for each function that was tuned."""
+        return (self,)
+
+    def build(self) -> Any:
+        """It needs no GPU; calling the kernel does."""
+        return build(self.schedule, self.target)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page that shows the reasons for each task's plan."""
+        write_report(self._named_tasks, Path(path))
+
+    @property
+    def _named_tasks(self) -> Mapping[str, "Result"]:
+        return {"": self}
+
+    def __str__(self) -> str:
+        lines = [f"Plan:  {self.plan or 'a schedule from the given rules'}"]
+        if self.fallback_reason:
+            lines = [f"Plan:  TVM's stock rules, because {self.fallback_reason}"]
+        if self._traffic:
+            lines.append(f"Bytes: {self._traffic}")
+        if self.time_us is None:
+            lines.append("Time:  not measured")
+        else:
+            how = f"measured, the best of {self.trials} trials" if self.measured else "a prediction: nothing was timed"
+            lines.append(f"Time:  {self.time_us:.1f} us ({how})")
+        if self.floor_us is not None:
+            lines.append(f"Floor: {self.floor_us:.1f} us")
+        if self.conversion_us is not None:
+            lines.append(f"Setup: {self.conversion_us / 1e3:.1f} ms to convert the matrix, once")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Combined(Result):
+    """Of a model, or of a function whose rows vary. It has no plan or schedule of its own."""
+
+    _tasks: Mapping[str, Result] = field(repr=False)
+    """By their descriptions."""
+    _build: Callable[[], Any] = field(repr=False)
+
+    @staticmethod
+    def of(
+        tasks: Mapping[str, Result], target: Target, build: Callable[[], Any], calls: list[int] | None = None
+    ) -> "Combined":
+        """With how often each task is called, its times are their sums."""
+
+        def total(times: list[float | None]) -> float | None:
+            if not calls or None in times:
+                return None
+            return sum(count * (each or 0) for count, each in zip(calls, times, strict=True))
+
+        def database() -> ms.Database:
+            merged = ms.database.MemoryDatabase()
+            for task in {each._store.folder: each for each in tasks.values()}.values():
+                for record in task.database.get_all_tuning_records():
+                    workload = merged.commit_workload(record.workload.mod)
+                    fields = (record.trace, workload, record.run_secs, record.target, record.args_info)
+                    merged.commit_tuning_record(ms.database.TuningRecord(*fields))
+            return merged
+
+        results = list(tasks.values())
+        times = total([each.time_us for each in results]), total([each.floor_us for each in results])
+        reasons = [each.fallback_reason for each in results] or ["it has no linear layer or sparse product"]
+        measured = any(each.measured for each in results) and all(r.measured or r.fallback_reason for r in results)
+        trials, reason = sum(each.trials for each in results), reasons[0] if all(reasons) else None
+        return Combined(None, None, target, database, *times, trials, measured, reason, _tasks=tasks, _build=build)
+
+    @property
+    def tasks(self) -> tuple[Result, ...]:
+        return tuple(self._tasks.values())
+
+    @property
+    def _named_tasks(self) -> Mapping[str, Result]:
+        return self._tasks
+
+    def build(self) -> Any:
+        return self._build()
+
+    def __str__(self) -> str:
+        parts = [f"{name}\n{textwrap.indent(str(task), '    ')}" for name, task in self._tasks.items()]
+        return "\n".join(parts) or super().__str__()
