@@ -9,7 +9,7 @@ from tvm_dsm.dense.footprint import MMA_MAX_COLS, MOST_SWAPPED_ROWS, TILE_ROWS
 from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining
 from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.ir.arithmetic import ceil_div
-from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.space.pins import upto
 
 Options = dict[str, tuple[int, ...]]
@@ -27,7 +27,7 @@ def pipeline_knobs(deterministic: bool) -> Options:
 def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
     """A knob that cannot pay at this size has one value, unless it is `named`."""
     cols = range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit)
-    is_tall, is_wide = size.rows >= _MANY_ROWS, size.cols > H100.sms * cols[-1]
+    is_tall, is_wide = size.rows >= _MANY_ROWS, size.cols > current_gpu().sms * cols[-1]
     stages = size.tma_can_store and (is_tall or "staging" in named)
     return {
         "rows": upto(TILE_ROWS, size.rows),

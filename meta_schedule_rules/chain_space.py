@@ -18,7 +18,7 @@ from tvm_dsm.dense.footprint import footprints, reads_in_place
 from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Plan
 from tvm_dsm.errors import OptionError, ScheduleError
 from tvm_dsm.ir.loops import Expr
-from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.schedule import marks, place
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.space.pins import as_options, narrowed
@@ -66,8 +66,8 @@ class ChainSpace:
         if is_wanted and chain.can_fuse and reads_in_place(self.size):
             sketches["persistent"] = persistent_knobs(self.size[0], self.size[1], pins)
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
-        allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(H100.max_cluster + 1)
-        self._clusters = [size for size in range(1, H100.max_cluster + 1) if size in allowed]
+        allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(current_gpu().max_cluster + 1)
+        self._clusters = [size for size in range(1, current_gpu().max_cluster + 1) if size in allowed]
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "placement", also=["cluster"])
 
     def plan(self, choice: Choice) -> Plan:
@@ -79,7 +79,7 @@ class ChainSpace:
         return Estimate(*estimate(self.size, self._unchecked(choice)))
 
     def surroundings(self) -> Surroundings:
-        return Surroundings({"gpu": 1, "cores": H100.sms})
+        return Surroundings({"gpu": 1, "cores": current_gpu().sms})
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         stages = normalise(sch, self.chain)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from tvm_dsm.codegen.sm90.resources import PANEL_COLS
 from tvm_dsm.dense.sizes import ChainSize, GemmSize
 from tvm_dsm.ir.arithmetic import ceil_div
-from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.space.choice import Knobs
 
 _USUAL = {"depth": 64, "prefetch": 4, "release": 2, "shared_kb": 113, "evict": 1}
@@ -20,7 +20,7 @@ def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iter
         if cluster not in clusters:
             continue
         row_clusters = ceil_div(size.rows, v["rows"] * v["cluster_rows"]) * v["splits"]
-        room = H100.clusters_at_once[cluster - 1] // row_clusters
+        room = current_gpu().clusters_at_once[cluster - 1] // row_clusters
         widths = {ceil_div(size.cols, max(1, int(room * fill)) * v["cluster_cols"]) for fill in (0.5, 0.75, 1, 2)}
         covering = {_covering(knobs["cols"], width) for width in widths}
         for cols in sorted(covering | {_covering(knobs["cols"], 128 // size.branches)} if room == 0 else covering):
@@ -43,7 +43,7 @@ def persistent_starts(size: ChainSize, knobs: Knobs, clusters: Collection[int]) 
     for v in _grid(knobs, "rows cluster_rows reducers multicast up.swapped"):
         if (cluster := v["cluster_rows"] * v["reducers"]) not in clusters:
             continue
-        room = max(1, H100.clusters_at_once[cluster - 1] // ceil_div(up.rows, v["rows"] * v["cluster_rows"]))
+        room = max(1, current_gpu().clusters_at_once[cluster - 1] // ceil_div(up.rows, v["rows"] * v["cluster_rows"]))
         width = ceil_div(up.cols, room * v["reducers"])
         turns = _covering(knobs["up.turns"], ceil_div(width, knobs["up.cols"][-1]))
         own = {"up.turns": turns, "up.cols": _covering(knobs["up.cols"], ceil_div(width, turns))}
@@ -60,7 +60,7 @@ def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Coll
             continue
         slices = v["splits"] * v["reducers"] * v["shufflers"] * v["strip"]
         hidden = _covering(knobs["hidden"], min(128 // up.branches * branch_ctas, ceil_div(up.cols, slices)))
-        room = H100.clusters_at_once[cluster - 1] // (ceil_div(up.rows, v["rows"]) * v["splits"])
+        room = current_gpu().clusters_at_once[cluster - 1] // (ceil_div(up.rows, v["rows"]) * v["splits"])
         widths = {min(192, ceil_div(down.cols, max(1, int(room * fill)) * holders)) for fill in (0.25, 0.5, 1)}
         for cols in sorted({_covering(knobs["cols"], width) for width in widths}):
             yield from _budgets(knobs, v | {"hidden": hidden, "cols": cols})

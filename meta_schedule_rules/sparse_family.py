@@ -15,7 +15,7 @@ from tvm.target import Target
 from tvm_dsm.errors import PatternError
 from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.ir.loops import entry
-from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.runtime.signature import Param, Signature
 from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 from tvm_dsm.search.family import Family, Options
@@ -58,8 +58,8 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
         return 1e6 * (time.perf_counter() - started)
 
     # Operands that fit in L2 can beat the time of DRAM.
-    streams = architecture == HOPPER and space.loads.least_bytes > H100.l2_bytes
-    floor = (space.loads.least_bytes - H100.l2_bytes) / H100.dram_bytes_per_us if streams else None
+    streams = architecture == HOPPER and space.loads.least_bytes > current_gpu().l2_bytes
+    floor = (space.loads.least_bytes - current_gpu().l2_bytes) / current_gpu().dram_bytes_per_us if streams else None
     problem = SparseProblem(product.to_json(), workload.pattern, options.allow_tf32)
     return Family(space, problem, floor, describe, conversion_us)
 

@@ -14,7 +14,7 @@ from tvm_dsm.errors import OptionError, ScheduleError
 from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.ir.loops import Expr
-from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.runtime.target import HOPPER, gpu_architecture, usable_cores
 from tvm_dsm.search.family import Options
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
@@ -109,7 +109,7 @@ def _plan(choice: Choice) -> Plan:
 
 def _hardware(target: Target) -> dict[str, float]:
     if gpu_architecture(target):
-        return {"gpu": 1, "cores": H100.sms}
+        return {"gpu": 1, "cores": current_gpu().sms}
     sizes = {"avx512f": 64, "avx": 32}
     nbytes = next((size for name, size in sizes.items() if codegen.target_has_features(name, target)), 16)
     return {"gpu": 0, "cores": int(target.attrs.get("num-cores", usable_cores())), "vector_bytes": nbytes}
@@ -144,7 +144,7 @@ def _dot_pieces(product: Product, csr: Knobs) -> dict[str, dict[str, tuple[int, 
     """For a dot product at each entry: on tensor cores, and with a CTA for each SM, whose L1 then sees more reuse."""
     if not dot_operands(product):
         return {}
-    shares = {"threads": (1024,), "shares": (H100.sms,), "panel": (0,), "tensor_cores": (0, 1)}
+    shares = {"threads": (1024,), "shares": (current_gpu().sms,), "panel": (0,), "tensor_cores": (0, 1)}
     if product.itemsize != 2:
         return {"csr+shares": {**csr, **shares, "tensor_cores": (0,)}}
     dots = {"vector": (8,), "lanes": (4, 8, 16), "sharers": (2, 4, 8), "tensor_cores": (1,)}

@@ -8,7 +8,7 @@ from tvm_dsm.dense.cost import estimate
 from tvm_dsm.dense.plan import GlobalPlan, Pipelining
 from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.ir.arithmetic import ceil_div
-from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.device import current_gpu
 
 from .loads import Loads
 from .plan import WARP, WARPGROUP, Plan, dense_footprint, gemm_plan, mma_strip, sampled_registers
@@ -45,18 +45,18 @@ def gpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
     resident, ctas = min(64, 2048 / registers), warps * WARP / plan.threads
     if plan.shares:
         ctas = plan.shares * loads.product.batches
-        resident = min(resident, ctas * plan.threads / WARP / H100.sms)
+        resident = min(resident, ctas * plan.threads / WARP / current_gpu().sms)
     limits = {
         "l1": l1 / _L1_BYTES_PER_US,
         "l2": (l2 + loads.output_bytes) / _L2_BYTES_PER_US,
-        "dram": _dram_bytes(loads, plan, main.strips) / H100.dram_bytes_per_us,
-        "waiting": waits * _LOAD_US / (H100.sms * resident),
+        "dram": _dram_bytes(loads, plan, main.strips) / current_gpu().dram_bytes_per_us,
+        "waiting": waits * _LOAD_US / (current_gpu().sms * resident),
         "path": max(work.path_us for work in works),
         "instructions": instructions / _WARP_INSTRUCTIONS_PER_US,
         "overhead": ctas / _CTAS_PER_US * (1 + (plan.cluster > 1)),
     }
     total = _LAUNCH_US + 0.3 * (plan.cluster > 1) + math.hypot(*limits.values())
-    fit = {"ctas": ctas, "waves": warps / (H100.sms * resident), "held": registers, "steps": main.steps}
+    fit = {"ctas": ctas, "waves": warps / (current_gpu().sms * resident), "held": registers, "steps": main.steps}
     fit |= {"strips": main.strips, "group": plan.lanes * plan.sharers, "ahead": plan.sharers * plan.unroll}
     return total, loads.counts(found) | fit | {name: each / total for name, each in limits.items()}
 
@@ -71,7 +71,7 @@ def _dense_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
 
 def _dram_bytes(loads: Loads, plan: Plan, strips: int) -> float:
     """Data that every SM reads has a copy in each half of L2."""
-    room, gathered = H100.l2_bytes / 2, loads.statistics.used_cols * loads.row_bytes
+    room, gathered = current_gpu().l2_bytes / 2, loads.statistics.used_cols * loads.row_bytes
     reused = gathered / (strips if plan.strips_outside else 1)
     again = loads.statistics.entries * loads.row_bytes * loads.misses(plan, 192) * max(0, 1 - room / max(1, reused))
     return loads.least_bytes * min(1, max(0, loads.least_bytes / room - 1)) + again / 2

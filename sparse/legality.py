@@ -2,7 +2,7 @@
 
 from tvm_dsm.codegen.cta import BARRIER_BYTES
 from tvm_dsm.errors import ResourceError, ScheduleError
-from tvm_dsm.runtime.device import H100
+from tvm_dsm.runtime.device import current_gpu
 
 from .plan import (
     WARP,
@@ -138,7 +138,7 @@ def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, obj
             "The gathered rows fit in shared memory": inbox_bytes(plan)
             + BARRIER_BYTES
             + 16 * plan.threads * plan.repeat * max(8, plan.unroll)
-            > H100.shared_per_cta,
+            > current_gpu().shared_per_cta,
         }
     return rules | {
         "A row has at most 32 lanes": plan.lanes > WARP,

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import DeviceError, OptionError
 from ..ir.arithmetic import ceil_div
-from ..runtime.device import H100
+from ..runtime.device import current_gpu
 from ..runtime.kernel import Kernel
 
 _CALLS = 20
@@ -24,7 +24,7 @@ def chain_times(kernel: Kernel, activation: str) -> dict[str, Any]:
         hidden = function(x @ first.T)
         return (hidden * (x @ rest[0].T) if rest[1:] else hidden) @ rest[-1].T
 
-    count = min(256, ceil_div(2 * H100.l2_bytes, sum(each.nbytes for each in weights))) if x.is_cuda else 1
+    count = min(256, ceil_div(2 * current_gpu().l2_bytes, sum(each.nbytes for each in weights))) if x.is_cuda else 1
     copies = [[each.clone() for each in weights] for _ in range(count)]
     calls = [[functools.partial(f, *each) for each in copies] for f in (lambda *w: kernel(x, *w, out), theirs)]
     return _race("cuBLAS" if x.is_cuda else "PyTorch's CPU kernels", x.is_cuda, *calls)

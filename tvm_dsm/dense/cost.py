@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..codegen.sm90.resources import MMA_ROWS, Footprint, PipelineSize, Release
 from ..ir.arithmetic import ceil_div, round_up
-from ..runtime.device import H100
+from ..runtime.device import cached_per_gpu, current_gpu
 from .footprint import footprints, fused_footprint, gemm_footprint
 from .plan import FusedPlan, GemmPlan, Plan
 from .sizes import ChainSize, GemmSize
@@ -125,7 +125,7 @@ def _kernel_terms(work: _Work, before: _Work, rates: Rates) -> dict[str, float]:
     return _terms(work, _overlap(work.footprint, before.footprint) if before.plan.splits == 1 else 1.0, rates)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@cached_per_gpu(1 << 14)
 def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
     """`hidden` is the share of its start that the kernel before hides."""
     plan, footprint, load = work.plan, work.footprint, work.ctas_per_sm
@@ -160,7 +160,8 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
     start += (waves - hidden) * rates.cold_start + rates.dram_latency * min(1.0, 4 * cold)
     start += rates.fill * footprint.rings[0].stage_bytes / rates.sm_intake
     # A cluster starts only when a GPC has room for all of it.
-    start += rates.full_gpu * math.log2(plan.cluster) * min(1.0, footprint.ctas / H100.sms) ** 2 * (1 - hidden / 2)
+    busy = min(1.0, footprint.ctas / current_gpu().sms)
+    start += rates.full_gpu * math.log2(plan.cluster) * busy**2 * (1 - hidden / 2)
     start += rates.prefetch_excess * (work.prefetchable - fetched) / rates.dram
     if plan.pipeline.release == Release.AFTER_LOADS:
         start += rates.late_release
@@ -168,7 +169,7 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
         start += rates.early_release * (stream / 10 + (plan.pipeline.release == Release.AT_START))
     finish = rates.finish * (1 + plan.atomic) + work.partial_bytes / rates.l2 if plan.splits > 1 else 0
     # Where two CTAs fit on an SM, some land together while other SMs stay idle.
-    crowding = 1 + rates.crowding * (footprint.per_sm > load) * min(1.0, footprint.ctas / H100.sms)
+    crowding = 1 + rates.crowding * (footprint.per_sm > load) * busy
     total = start + crowding * (stream + tail) + finish
     shares = {name: each / total for name, each in zip(_TERMS, (*limits, tail, start), strict=True)}
     fit = {"ctas": footprint.ctas, "per_sm": footprint.per_sm, "load": load, "cluster": plan.cluster}
@@ -183,18 +184,18 @@ def _refills(ring: PipelineSize) -> float:
 
 def _overlap(footprint: Footprint, before: Footprint) -> float:
     """The share of a kernel's CTAs that find room while the kernel before still runs."""
-    shared = [each.shared_bytes + H100.shared_reserved_per_cta for each in (footprint, before)]
+    shared = [each.shared_bytes + current_gpu().shared_reserved_per_cta for each in (footprint, before)]
     registers = [each.warps * 32 * round_up(each.registers, 8) for each in (footprint, before)]
-    others = ceil_div(before.ctas, H100.sms)
+    others = ceil_div(before.ctas, current_gpu().sms)
     beside = min(
-        (H100.shared_per_sm - others * shared[1]) // shared[0],
-        (4 * H100.registers_per_partition - others * registers[1]) // registers[0],
+        (current_gpu().shared_per_sm - others * shared[1]) // shared[0],
+        (4 * current_gpu().registers_per_partition - others * registers[1]) // registers[0],
     )
-    idle = max(0, H100.sms - before.ctas)
-    return min(1.0, (idle * footprint.per_sm + (H100.sms - idle) * max(0, beside)) / footprint.ctas)
+    idle = max(0, current_gpu().sms - before.ctas)
+    return min(1.0, (idle * footprint.per_sm + (current_gpu().sms - idle) * max(0, beside)) / footprint.ctas)
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@cached_per_gpu(1 << 16)
 def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
     footprint = gemm_footprint(size, plan)
     (ring,) = footprint.rings
@@ -219,7 +220,7 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
     )
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@cached_per_gpu(1 << 16)
 def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
     up, down = size
     footprint = fused_footprint(size, plan)
@@ -253,7 +254,7 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
 
 
 def _ctas_per_sm(footprint: Footprint, cluster: int) -> int:
-    return ceil_div(footprint.ctas // cluster, H100.clusters_at_once[cluster - 1])
+    return ceil_div(footprint.ctas // cluster, current_gpu().clusters_at_once[cluster - 1])
 
 
 def _mma_cycles(rows: int, cols: int, depth: int) -> float:

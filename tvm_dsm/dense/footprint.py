@@ -1,6 +1,5 @@
 """Fits a plan to the device: its grid, ring depths, shared memory and registers. What overflows is pruned."""
 
-import functools
 from dataclasses import replace
 
 from ..codegen.cta import BARRIER_BYTES, TILE_ALIGNMENT
@@ -8,7 +7,7 @@ from ..codegen.sm90.resources import GATHERING_WARPS, MMA_ROWS, PANEL_COLS, Foot
 from ..errors import ResourceError, ScheduleError
 from ..ir.arithmetic import ceil_div, round_up
 from ..ir.operands import TMA_ALIGNMENT
-from ..runtime.device import H100
+from ..runtime.device import cached_per_gpu, current_gpu
 from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining, Plan
 from .sizes import ChainSize, GemmSize
 
@@ -33,7 +32,7 @@ def footprints(size: ChainSize, plan: Plan) -> tuple[Footprint, ...]:
     return (fused_footprint(size, plan),)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@cached_per_gpu(1 << 14)
 def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
     _check_tile(plan, plan.cols, size.col_unit, size.branches)
     if size.seam % (cols := plan.turns * plan.cols):
@@ -68,7 +67,7 @@ def _persistent_footprints(size: ChainSize, plan: GlobalPlan) -> tuple[Footprint
             "product has no dsm_reduce_scatter and no dsm.staging. Use two kernels."
         )
     prints = list(map(gemm_footprint, size, plan.kernels))
-    if max(each.ctas for each in prints) > (most := H100.clusters_at_once[up.cluster - 1] * up.cluster):
+    if max(each.ctas for each in prints) > (most := current_gpu().clusters_at_once[up.cluster - 1] * up.cluster):
         raise ResourceError(f"All CTAs of a persistent kernel run at once, and {most} do. Give each more columns.")
     warps, registers = prints[0].warps + 1, max(each.registers for each in prints)
     _check_registers(warps, registers)
@@ -76,7 +75,7 @@ def _persistent_footprints(size: ChainSize, plan: GlobalPlan) -> tuple[Footprint
     return tuple(replace(each, warps=warps, shared_bytes=shared_bytes, registers=registers) for each in prints)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@cached_per_gpu(1 << 14)
 def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
     up, down = size
     branches = up.branches // plan.branch_ctas
@@ -118,8 +117,10 @@ def _fit(
     live: int,
     gathers: bool,
 ) -> Footprint:
-    if plan.cluster > H100.max_cluster:
-        raise ResourceError(f"The cluster has {plan.cluster} CTAs, and at most {H100.max_cluster} fit. Shrink it.")
+    if plan.cluster > current_gpu().max_cluster:
+        raise ResourceError(
+            f"The cluster has {plan.cluster} CTAs, and at most {current_gpu().max_cluster} fit. Shrink it."
+        )
     if gathers and plan.multicast_input:
         raise ScheduleError("multicast: each CTA gathers a convolution's patches itself, so it cannot share them.")
     warps = 4 * ceil_div(plan.rows, MMA_ROWS) + len(rings) + gathers * GATHERING_WARPS
@@ -167,15 +168,15 @@ def _deal(rings: list[tuple[int, int]], room: int, first_at_least: int) -> tuple
 
 
 def _budget(pipeline: Pipelining) -> int:
-    if not 0 < pipeline.shared_kb << 10 <= H100.shared_per_cta or pipeline.prefetch < 0:
+    if not 0 < pipeline.shared_kb << 10 <= current_gpu().shared_per_cta or pipeline.prefetch < 0:
         raise ResourceError(
-            f"dsm.shared_kb must be from 1 to {H100.shared_per_cta >> 10}, and dsm.prefetch not negative."
+            f"dsm.shared_kb must be from 1 to {current_gpu().shared_per_cta >> 10}, and dsm.prefetch not negative."
         )
     return pipeline.shared_kb << 10
 
 
 def _check_registers(warps: int, registers: int) -> None:
-    limit = min(255, H100.registers_per_partition // ceil_div(warps, 4) // 32 // 8 * 8)
+    limit = min(255, current_gpu().registers_per_partition // ceil_div(warps, 4) // 32 // 8 * 8)
     if registers > limit:
         raise ResourceError(f"The tiles need {registers} registers a thread, and there are {limit}. Narrow them.")
 

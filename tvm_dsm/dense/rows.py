@@ -14,7 +14,7 @@ from ..ir.arithmetic import ceil_div
 from ..ir.expressions import HALVES, dtype_of, evaluate, flat_index, substitute, unflatten
 from ..ir.graph import Graph, axes_at, linear_form, shape_of
 from ..ir.loops import Expr, Nest, contains, find, mark, thread_tag
-from ..runtime.device import H100
+from ..runtime.device import current_gpu
 from ..schedule import marks
 
 _MAX_HELD_REGISTERS = 48  # of the 64 that each of 1,024 threads can have
@@ -150,8 +150,8 @@ def _check_room(program: RowProgram) -> None:
         raise ResourceError("A thread's part of the row overflows its registers. Use more CTAs, or shared memory.")
     inboxes = sum(step.combine is not None for step in program.steps) * program.cluster * program.threads // 8
     needed = BARRIER_BYTES + inboxes + levels.count("shared") * program.per_thread * program.threads * 4
-    if needed > H100.shared_per_cta:
+    if needed > current_gpu().shared_per_cta:
         raise ResourceError(
             f"A CTA's part of the row needs {ceil_div(needed, 1024)} KB of shared memory, and there are "
-            f"{H100.shared_per_cta >> 10} KB. Use a larger cluster."
+            f"{current_gpu().shared_per_cta >> 10} KB. Use a larger cluster."
         )

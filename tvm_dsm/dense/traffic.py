@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..codegen.sm90.resources import Footprint
 from ..ir.arithmetic import ceil_div
-from ..runtime.device import H100
+from ..runtime.device import current_gpu
 from .footprint import footprints
 from .plan import FusedPlan, GemmPlan, Plan
 from .sizes import ChainSize, GemmSize
@@ -36,7 +36,7 @@ def least_bytes(size: ChainSize) -> int:
 
 def floor_us(size: ChainSize) -> float:
     flops = sum(stage.rows * stage.weight_bytes for stage in size)
-    return max(least_bytes(size) / H100.dram_bytes_per_us, flops / H100.flops_per_us)
+    return max(least_bytes(size) / current_gpu().dram_bytes_per_us, flops / current_gpu().flops_per_us)
 
 
 def traffic(size: ChainSize, plan: Plan) -> Traffic:
@@ -46,7 +46,7 @@ def traffic(size: ChainSize, plan: Plan) -> Traffic:
     if isinstance(plan, FusedPlan):
         return total + fused_traffic(size, plan, prints[0])
     hidden = 2 * size[0].rows * size[0].cols if len(size) == 2 else 0
-    total += Traffic(2 * hidden if hidden > H100.l2_bytes // 2 else 0, 0, 0, 0)
+    total += Traffic(2 * hidden if hidden > current_gpu().l2_bytes // 2 else 0, 0, 0, 0)
     return sum(map(gemm_traffic, size, plan.kernels, prints), total)
 
 
@@ -58,7 +58,7 @@ def unfused_traffic(size: ChainSize) -> Traffic:
         loads = inputs + stage.weight_bytes * ceil_div(stage.rows, 128)
         result = stage.out_bytes * stage.rows * stage.cols
         passes = 2 * stage.branches + 1 if stage is not size[-1] or stage.branches > 1 else 1
-        spills = passes > 1 and result > H100.l2_bytes // 2
+        spills = passes > 1 and result > current_gpu().l2_bytes // 2
         total += Traffic(spills * (passes + 1) * result, loads + passes * result, 0, loads)
     return total
 

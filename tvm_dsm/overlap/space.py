@@ -13,7 +13,7 @@ from ..dense.plan import GemmPlan, Pipelining
 from ..errors import OptionError, ScheduleError
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import Expr
-from ..runtime.device import H100
+from ..runtime.device import current_gpu
 from ..space.choice import Choice, Estimate, Knobs, Surroundings
 from ..space.pins import narrowed, upto
 from .plan import SMALLEST_TILE, Operation, Order, Plan
@@ -86,13 +86,13 @@ class OverlapSpace:
         turn = computing = size.rows * size.weight_bytes / _CPU_FLOPS_PER_US
         if gemm := plan.gemm:
             product, cols = Product(order), gemm.cols * size.branches
-            flops = 2 * max(64, gemm.rows) * cols * size.depth * H100.sms / H100.flops_per_us
+            flops = 2 * max(64, gemm.rows) * cols * size.depth * current_gpu().sms / current_gpu().flops_per_us
             loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
             stalls = 0.1 * (gemm.depth < 64) + 0.5 / product.footprint().rings[0].stages ** 3
             turn = (flops**8 + loads**8) ** 0.125 * (1 + stalls) + _EPILOGUE_US
             passes = min(product.turns, len(order.runs) * operation.ranks / max(1, operation.ranks - 1))
-            streamed = size.weight_bytes * (passes if size.weight_bytes > H100.l2_bytes / 2 else 1)
-            computing = ((product.turns * turn) ** 4 + (streamed / H100.dram_bytes_per_us) ** 4) ** 0.25
+            streamed = size.weight_bytes * (passes if size.weight_bytes > current_gpu().l2_bytes / 2 else 1)
+            computing = ((product.turns * turn) ** 4 + (streamed / current_gpu().dram_bytes_per_us) ** 4) ** 0.25
         exposed = _exposed_us(order, moving, computing, turn if plan.gemm else 0)
         time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
         return Estimate(time_us, {"moving": moving, "computing": computing})

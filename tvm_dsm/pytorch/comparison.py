@@ -11,7 +11,7 @@ import torch
 from ..ir.arithmetic import ceil_div
 from ..layers.matching import Layer
 from ..layers.nodes import Node
-from ..runtime.device import H100
+from ..runtime.device import current_gpu
 from ..runtime.kernel import Kernel
 
 _USUAL_ROWS = 128
@@ -35,7 +35,7 @@ def compare(kernel: Kernel, layer: Layer) -> tuple[float, float]:
     *first, out = map(made, kernel.params)
     copies = [
         [array.clone() if node in weights else array for node, array in zip(layer.inputs, first, strict=True)]
-        for _ in range(max(2, min(_MOST_COPIES, ceil_div(2 * H100.l2_bytes, cold_bytes))))
+        for _ in range(max(2, min(_MOST_COPIES, ceil_div(2 * current_gpu().l2_bytes, cold_bytes))))
     ]
     with torch.cuda.device(example.device):
         ours = replayed_us([functools.partial(kernel, *arrays, out) for arrays in copies])

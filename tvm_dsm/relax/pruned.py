@@ -15,7 +15,7 @@ from ..ir.expressions import numpy_dtype
 from ..layers.function import function_of
 from ..layers.matching import Layer, Tail
 from ..layers.nodes import Node
-from ..runtime.device import H100
+from ..runtime.device import current_gpu
 from ..runtime.target import gpu_architecture, parse_target
 from ..sparse.logical import compute
 from ..tuner.jobs import Job
@@ -77,7 +77,7 @@ def _is_faster(linear: Node, mod: tvm.IRModule, target: Target, settings: Settin
     sparse_us, itemsize = Job.of(mod, target, settings).tune(settings).time_us or 0, numpy_dtype(x.dtype).itemsize
     if gpu_architecture(target):  # dense weights are timed cold, and sparse ones warm
         entries = np.count_nonzero(weights.origin.value.numpy())
-        sparse_us += entries * (4 + itemsize) / H100.dram_bytes_per_us + _GPU_TRANSPOSES_US * (x.rows != 1)
+        sparse_us += entries * (4 + itemsize) / current_gpu().dram_bytes_per_us + _GPU_TRANSPOSES_US * (x.rows != 1)
     elif x.rows != 1:
         sparse_us += (x.rows or 0) * (x.cols + linear.cols) * itemsize / _CPU_BYTES_PER_US
     _log.info("A pruned %s takes %.1f us as it is, and %.1f us as a sparse product.", layer, dense_us, sparse_us)

@@ -1,9 +1,16 @@
 """The numbers that describe the GPU."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Device:
     sms: int
     max_cluster: int
@@ -35,3 +42,29 @@ H100 = Device(
     flops_per_us=798e6,
     clusters_at_once=(132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7),
 )
+
+_chosen: ContextVar[Device | None] = ContextVar("gpu", default=None)
+
+
+def current_gpu() -> Device:
+    """The GPU that plans are made for. Call it at each use, as the answer differs between tunings."""
+    return _chosen.get() or H100
+
+
+@contextmanager
+def planning_for(gpu: Device) -> Iterator[None]:
+    outside = _chosen.set(gpu)
+    try:
+        yield
+    finally:
+        _chosen.reset(outside)
+
+
+def cached_per_gpu(most: int) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
+    """`lru_cache`, for a function of positional arguments whose result also depends on `current_gpu`."""
+
+    def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
+        cached = functools.lru_cache(most)(lambda gpu, *args: function(*args))
+        return functools.wraps(function)(lambda *args: cached(current_gpu(), *args))
+
+    return decorate

@@ -13,7 +13,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from ..errors import ScheduleError
 from ..ir.loops import Expr, Nest, contains, entry, mark, nests
-from ..runtime.device import H100
+from ..runtime.device import current_gpu
 from . import marks
 
 
@@ -23,11 +23,11 @@ def cluster_bind(sch: Schedule, loop: LoopRV) -> None:
     under = [nest for nest in nests(entry(sch.mod)) if nest.is_under(node)]
     clusters = (math.prod(int(each.extent) for each in nest.loops if mark(each, marks.CLUSTER)) for nest in under)
     others = max(clusters, default=1)
-    if int(node.extent) * others > H100.max_cluster:
+    if int(node.extent) * others > current_gpu().max_cluster:
         beside = f", its other cluster loops have {others}" if others > 1 else ""
         raise ScheduleError(
             f"cluster_bind: loop {_name(node)} has {int(node.extent)} iterations{beside}, and a cluster holds "
-            f"at most {H100.max_cluster} CTAs. Split it first."
+            f"at most {current_gpu().max_cluster} CTAs. Split it first."
         )
     sch.annotate(loop, marks.CLUSTER, 1)
 

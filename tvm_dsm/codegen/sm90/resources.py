@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from ...ir.arithmetic import round_up
-from ...runtime.device import H100
+from ...runtime.device import current_gpu
 from ..cta import TILE_ALIGNMENT
 
 MMA_ROWS = 64  # a warpgroup always multiplies this many; with a shorter tile it ignores the rest
@@ -39,8 +39,8 @@ class Footprint:
     @functools.cached_property
     def per_sm(self) -> int:
         """How many such CTAs fit on one SM."""
-        by_shared = H100.shared_per_sm // (self.shared_bytes + H100.shared_reserved_per_cta)
-        by_registers = H100.registers_per_partition // (32 * round_up(self.registers, 8)) * 4 // self.warps
+        by_shared = current_gpu().shared_per_sm // (self.shared_bytes + current_gpu().shared_reserved_per_cta)
+        by_registers = current_gpu().registers_per_partition // (32 * round_up(self.registers, 8)) * 4 // self.warps
         return max(1, min(by_shared, by_registers, 64 // self.warps))
 
 

@@ -16,7 +16,7 @@ from ...ir.arithmetic import ceil_div
 from ...runtime import threads
 from ...runtime.arrays import upload
 from ...runtime.binary import Binary
-from ...runtime.device import H100
+from ...runtime.device import current_gpu
 from ...runtime.driver import api, checked
 from ...runtime.folders import cache_folder
 from ...search.problem import Case, Problem, random_array
@@ -81,7 +81,7 @@ class GpuBench(Bench):
     def __init__(self, case: Case) -> None:
         super().__init__(case, tvm.cuda())
         cold_bytes = sum(case.arrays[i].nbytes for i in case.cold)
-        calls = ceil_div(4 * H100.l2_bytes, cold_bytes) if cold_bytes else 20
+        calls = ceil_div(4 * current_gpu().l2_bytes, cold_bytes) if cold_bytes else 20
         with _turn():
             self._calls = [self._arrays] + [
                 [array.copyto(self._device) if i in case.cold else array for i, array in enumerate(self._arrays)]
