@@ -22,7 +22,7 @@ from tvm_dsm.search.family import Family, Options
 from tvm_dsm.search.problem import Case, random_array
 from tvm_dsm.sparse.kernel import constants
 from tvm_dsm.sparse.levels import read_plan
-from tvm_dsm.sparse.logical import Workload, is_sparse_function, workload_of
+from tvm_dsm.sparse.logical import is_sparse_function, workload_of
 from tvm_dsm.sparse.matrix import Pattern, Rows
 from tvm_dsm.sparse.packing import Packed, format_of, pack
 from tvm_dsm.sparse.physical import Recipe
@@ -30,6 +30,7 @@ from tvm_dsm.sparse.plan import Plan
 from tvm_dsm.sparse.product import Product
 from tvm_dsm.sparse.reference import reference
 from tvm_dsm.sparse.statistics import Statistics
+from tvm_dsm.sparse.workload import Workload
 
 from .sparse_space import SparseSpace
 
@@ -54,13 +55,14 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
 
     def conversion_us(plan: Plan) -> float:
         started = time.perf_counter()
-        pack(product, plan, rows, bool(architecture)).values(workload.values)
+        pack(product, plan, rows, bool(architecture)).values(workload.stored)
         return 1e6 * (time.perf_counter() - started)
 
     # Operands that fit in L2 can beat the time of DRAM.
     streams = architecture == HOPPER and space.loads.least_bytes > current_gpu().l2_bytes
     floor = (space.loads.least_bytes - current_gpu().l2_bytes) / current_gpu().dram_bytes_per_us if streams else None
-    problem = SparseProblem(product.to_json(), workload.pattern, options.allow_tf32)
+    pattern = workload.pattern if product.scatters else workload.pattern.canonical
+    problem = SparseProblem(product.to_json(), pattern, options.allow_tf32)
     return Family(space, problem, floor, describe, conversion_us)
 
 

@@ -27,7 +27,7 @@ def derivative(product: Product, name: str) -> Product:
     terms = [*(repr(factor.value) for factor in factors if isinstance(factor, Number)), *map(_text, kept)]
     result = Access(f"{unused}in", accesses[names.index(name)].indices)
     operands = {access.name: product.shape(access) for access in kept}
-    found = analyze(f"{_text(result)} = {' * '.join(terms)}", operands, sparse.name, product.dtype)
+    found = analyze(f"{_text(result)} = {' * '.join(terms)}", operands, sparse.name, product.dtype, product.entry_order)
     if (found.reduction is None) != (name == sparse.name):
         raise ExpressionError(f"{product.text} has no gradient for {name} here, as that has all of the sparse indices.")
     return found

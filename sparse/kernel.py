@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import tvm
 
 from tvm_dsm.errors import ArgumentError, ResourceError
@@ -17,11 +18,12 @@ from tvm_dsm.runtime.binary import Binary, export, exported_arrays
 from tvm_dsm.runtime.kernel import Kernel
 from tvm_dsm.runtime.signature import Param, Signature
 
-from .logical import Workload, rounded
-from .matrix import Pattern, Rows, canonical
+from .layouts import entries_in, is_sparse
+from .matrix import Pattern, Rows
 from .packing import Packed, pack
 from .physical import ENTRIES, Recipe
 from .product import Product
+from .workload import Workload
 
 _PADDING_OF_OTHER_PATTERNS = 256  # a plan should serve the next graph, even one that it suits badly
 _EXPORTED = ("about", "coords", "values", "index", "sources")
@@ -45,7 +47,7 @@ class SparseKernel(Kernel):
         self._generic, self.workload, self._product, self._pattern = built, workload, workload.product, workload.pattern
         self._packed = packed or _packed(signature, workload.product, workload.pattern)
         params = tuple(replace(param, shape=sized(param, numbers_of(self._pattern))) for param in signature.params)
-        hidden = constants(signature, self._pattern, self._packed, self._packed.values(workload.values))
+        hidden = constants(signature, self._pattern, self._packed, self._packed.values(workload.stored))
         super().__init__(replace(built, signature=replace(signature, params=params)), hidden)
         self._direct: Any = None
 
@@ -67,29 +69,39 @@ class SparseKernel(Kernel):
             self._direct = self._bound(tvm.cpu())
         return result
 
+    @property
+    def pattern(self) -> scipy.sparse.sparray:
+        """A copy of the matrix as sorted CSR without repeats, or as such a COO array if it has more than two axes."""
+        return self.workload.to_scipy()
+
     def with_values(self, values: Any) -> "SparseKernel":
-        """The same pattern with other values, given in its sorted CSR order. They are copied."""
-        library = library_of(values)
-        host = np.asarray(values) if library is None else library.to_numpy(values)
-        if host.shape != (self._pattern.nnz,) or host.dtype.kind not in "biufV":
-            raise ArgumentError(
-                f"Expected {self._pattern.nnz} real values, not {host.dtype} of the shape {host.shape}."
-            )
-        workload = Workload(self._product, self._pattern, rounded(host, self._product.dtype))
+        """The same pattern with other values, which are copied: a matrix in any layout, or an array in entry order."""
+        if is_sparse(values):
+            workload = self.workload.with_entries(*entries_in(values))
+        else:
+            library = library_of(values)
+            workload = self.workload.with_values(np.asarray(values if library is None else library.to_numpy(values)))
         return SparseKernel(self._generic, workload, self._packed)
 
     def with_matrix(self, matrix: Any) -> "SparseKernel":
         """The same plan for another pattern, of any size. Nothing is tuned or compiled."""
-        pattern, values, _ = canonical(matrix)
+        pattern, values = entries_in(matrix)
         if len(pattern.shape) != len(self._pattern.shape):
             raise ArgumentError(f"Expected {len(self._pattern.shape)} axes, not the shape {pattern.shape}.")
-        product = self._product.with_sparse_shape(pattern.shape)
-        return SparseKernel(self._generic, Workload(product, pattern, rounded(values, product.dtype)))
+        return SparseKernel(self._generic, Workload.of(self._product.with_sparse_shape(pattern.shape), pattern, values))
 
     @property
     def sources(self) -> np.ndarray:
-        """For each slot of the format's values, its entry in the pattern, or -1 for padding."""
+        """For each slot of the format's values, its position in `Workload.stored`, or -1 for padding."""
         return self._packed.sources
+
+    def routes(self) -> list[np.ndarray]:
+        """How a device makes the slots from values in entry order. The first array says which value each slot takes,
+        with one past the last for padding. If repeats are to be summed before, their order and offsets follow."""
+        if not self.workload.sums_repeats:
+            return [self.sources % (self._pattern.nnz + 1)]
+        order, starts = self._pattern.runs
+        return [self.sources % (len(starts) + 1), order, np.append(starts, len(order))]
 
     def taking_slots(self) -> Kernel:
         """The same code, with the format's values as its first parameter."""

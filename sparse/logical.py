@@ -1,7 +1,7 @@
 """`compute`: the workload of a sparse product, which is its dense-indexed function plus the operand's arrays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,49 +13,44 @@ from tvm_dsm.errors import ExpressionError, OptionError
 from tvm_dsm.ir.expressions import cast, numpy_dtype
 from tvm_dsm.ir.loops import Expr, entry
 
-from .matrix import Pattern, canonical, is_sparse
+from .layouts import entries_in, is_sparse
+from .matrix import Pattern
 from .notation import Access, Apply, Node, Number, Reduce, accesses, parse, walk
 from .product import DTYPES, Operand, Product, analyze
 from .terms import IN_TIR
+from .workload import Workload
 
 BLOCK = "sparse"
 _PRODUCT, _PATTERN = "sparse.product", "sparse.pattern"  # of the function, and so in the database
-_COORDS, _VALUES = "sparse.coords", "sparse.values"  # of the module
+_COORDS, _VALUES, _ORDER = "sparse.coords", "sparse.values", "sparse.entry_order"  # of the module
 
 
-@dataclass(frozen=True, eq=False)
-class Workload:
-    product: Product
-    pattern: Pattern
-    values: np.ndarray
-
-
-def compute(expression: str, /, *, dtype: Any = None, **operands: Any) -> tvm.IRModule:
+def compute(expression: str, /, *, dtype: Any = None, entry_order: Any = None, **operands: Any) -> tvm.IRModule:
     """A module for `tune`, from index notation with one sparse operand. docs/sparse.md has the notation.
 
-    An operand is a SciPy or PyTorch sparse matrix, the shape of a dense array, or a number.
+    An operand is a SciPy or PyTorch sparse matrix, the shape of a dense array, or a number. `entry_order` is that of
+    bare values and of an output at each entry: "given" for the matrix's own, or "csr".
     """
     parse(expression)
+    if not isinstance(entry_order, str | None) or entry_order not in (None, "given", "csr"):
+        raise OptionError(f'entry_order must be "given" or "csr", not {entry_order!r}.')
     sparse = [name for name, value in operands.items() if is_sparse(value)]
     if len(sparse) != 1:
         raise ExpressionError(
             f"Exactly one operand must be a SciPy or PyTorch sparse matrix, and here {len(sparse)} are."
         )
-    pattern, values, own_dtype = canonical(operands[sparse[0]])
+    pattern, values = entries_in(matrix := operands[sparse[0]])
     described = {name: pattern.shape if name in sparse else _operand(name, value) for name, value in operands.items()}
-    product = analyze(expression, described, sparse[0], _dtype(dtype, own_dtype))
-    return module_of(Workload(product, pattern, rounded(values, product.dtype)))
+    product = analyze(expression, described, sparse[0], _dtype(dtype, matrix.dtype), entry_order or "obvious")
+    return module_of(Workload.of(product, pattern, values, may_round=dtype is not None))
 
 
 def module_of(workload: Workload) -> tvm.IRModule:
     product, pattern = workload.product, workload.pattern
-    func = _function(product).with_attr({_PRODUCT: product.to_json(), _PATTERN: pattern.fingerprint})
+    func = _function(product).with_attr({_PRODUCT: product.as_compiled.to_json(), _PATTERN: pattern.fingerprint})
     arrays = {_COORDS: np.array(pattern.coords), _VALUES: workload.values.view(np.uint8)}
-    return tvm.IRModule({"main": func}, attrs={name: tvm.runtime.tensor(array) for name, array in arrays.items()})
-
-
-def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
-    return np.ascontiguousarray(values, numpy_dtype(dtype))
+    tensors = {name: tvm.runtime.tensor(array) for name, array in arrays.items()}
+    return tvm.IRModule({"main": func}, attrs={**tensors, _ORDER: product.entry_order})
 
 
 def is_sparse_function(func: tirx.PrimFunc) -> bool:
@@ -74,7 +69,7 @@ def product_of(func: tirx.PrimFunc) -> Product:
 def workload_of(mod: tvm.IRModule) -> Workload:
     if _COORDS not in mod.attrs:
         raise OptionError("The sparse operand's arrays are missing. Pass the whole module that sparse.compute gave.")
-    product = product_of(entry(mod))
+    product = replace(product_of(entry(mod)), entry_order=mod.attrs[_ORDER])
     pattern = Pattern(product.shape(product.sparse), tuple(mod.attrs[_COORDS].numpy()))
     return Workload(product, pattern, mod.attrs[_VALUES].numpy().view(numpy_dtype(product.dtype)))
 
@@ -88,9 +83,10 @@ def _operand(name: str, value: Any) -> Operand:
     raise ExpressionError(f"{name} must be a shape, a finite number or a sparse matrix, not {value!r}.")
 
 
-def _dtype(given: Any, own: str) -> str:
+def _dtype(given: Any, own: Any) -> str:
     if given is None:
-        return own if own in DTYPES else "float32"
+        name = getattr(own, "name", str(own)).removeprefix("torch.")
+        return name if name in DTYPES else "float32"
     name = getattr(given, "__name__", str(given)).removeprefix("torch.")
     if name not in DTYPES:
         raise ExpressionError(f"dtype must be one of {', '.join(DTYPES)}, not {given!r}.")

@@ -31,4 +31,6 @@ def lower_plan(product: Product, plan: Plan, architecture: str | None) -> Progra
 
 def plan_identity(product: Product, plan: Plan) -> str:
     """All that `lower_plan` depends on. The sparse operand's extents are run-time numbers."""
-    return f"{product.with_sparse_shape((1,) * len(product.sparse.indices)).to_json()} {plan!r}"
+    dense = {index: extent for index, extent in product.extents.items() if index not in product.sparse.indices}
+    numbers = sorted((name, value) for name, value in product.operands.items() if isinstance(value, float))
+    return repr((product.text, product.sparse.name, dense, numbers, product.dtype, product.scatters, plan))

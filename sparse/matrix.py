@@ -1,16 +1,11 @@
-"""A sparse operand in one canonical form, whatever library and layout it came in."""
+"""Where a sparse operand's entries are: as a caller lists them, and grouped by the rows of a product."""
 
 import hashlib
 import math
-import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import scipy.sparse
-
-from tvm_dsm.errors import ArgumentError
 
 from .ordering import row_order
 from .product import Product
@@ -20,7 +15,7 @@ MAX_ENTRIES = 2**31 - 1
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
-    """Coordinates without repeats, sorted with the first axis slowest: for a matrix, CSR order."""
+    """The entries' coordinates, in the order of the values that a caller gives and gets."""
 
     shape: tuple[int, ...]
     coords: tuple[np.ndarray, ...]
@@ -30,9 +25,51 @@ class Pattern:
         return len(self.coords[0])
 
     @cached_property
+    def is_canonical(self) -> bool:
+        """Whether it has no repeats, and is sorted with the first axis slowest: for a matrix, in CSR order."""
+        return bool(_rises(self.coords).all())
+
+    @cached_property
+    def runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The order that sorts the entries, and where in that each run of repeats starts."""
+        fits = 0 < math.prod(self.shape) < 2**63
+        order = np.lexsort([np.ravel_multi_index(self.coords, self.shape)] if fits else self.coords[::-1])
+        rises = _rises(self.taken(order).coords)
+        return order.astype(np.int32), np.flatnonzero(np.concatenate(([True], rises))[: self.nnz])
+
+    @property
+    def has_repeats(self) -> bool:
+        return not self.is_canonical and len(self.runs[1]) < self.nnz
+
+    @property
+    def canonical(self) -> "Pattern":
+        return self if self.is_canonical else self.taken(self.runs[0][self.runs[1]])
+
+    def summed(self, values: np.ndarray) -> np.ndarray:
+        """A value for each entry of the canonical pattern, from one for each of these."""
+        if self.is_canonical:
+            return values
+        order, starts = self.runs
+        if not self.has_repeats:
+            return values[order]
+        wide = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(values.dtype.kind, np.float64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.add.reduceat(values[order].astype(wide), starts)
+
+    def places(self) -> np.ndarray:
+        """Where each entry is in the canonical pattern."""
+        (order, starts), places = self.runs, np.empty(self.nnz, np.int32)
+        places[order] = np.repeat(np.arange(len(starts)), np.diff(starts, append=self.nnz))
+        return places
+
+    def taken(self, entries: np.ndarray) -> "Pattern":
+        return Pattern(self.shape, tuple(axis[entries] for axis in self.coords))
+
+    @cached_property
     def fingerprint(self) -> str:
+        """The same in any order."""
         digest = hashlib.sha256(repr(self.shape).encode())
-        for axis in self.coords:
+        for axis in self.canonical.coords:
             digest.update(np.ascontiguousarray(axis, "<i4").data)
         return digest.hexdigest()[:32]
 
@@ -44,7 +81,7 @@ class Rows:
     starts: np.ndarray
     cols: tuple[np.ndarray, ...]
     positions: np.ndarray
-    """Where each entry is in the pattern."""
+    """Where each entry's value is in `Workload.stored`, and its output, if it has one."""
     _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -65,6 +102,12 @@ class Rows:
 
     @staticmethod
     def of(product: Product, pattern: Pattern) -> "Rows":
+        if pattern.is_canonical:
+            positions = np.arange(pattern.nnz, dtype=np.int32)
+        elif pattern.has_repeats and product.reduction is not None:
+            return Rows.of(product, pattern.canonical)
+        else:
+            pattern = pattern.taken(positions := pattern.runs[0])
         coords = dict(zip(product.sparse.indices, pattern.coords, strict=True))
         row = np.zeros(pattern.nnz, np.int32)
         for index in product.row_indices:
@@ -73,62 +116,14 @@ class Rows:
         starts = np.concatenate(([0], np.cumsum(np.bincount(row, minlength=count))))
         cols = tuple(coords[index] for index in product.col_indices)
         if product.sparse.indices[: len(product.row_indices)] == product.row_indices:
-            return Rows(starts, cols, np.arange(pattern.nnz, dtype=np.int32))
-        order = np.argsort(row, kind="stable").astype(np.int32)
-        return Rows(starts, tuple(axis[order] for axis in cols), order)
+            return Rows(starts, cols, positions)
+        order = np.argsort(row, kind="stable")
+        return Rows(starts, tuple(axis[order] for axis in cols), positions[order])
 
 
-def is_sparse(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return scipy.sparse.issparse(value) or bool(torch and torch.is_tensor(value) and value.layout != torch.strided)
-
-
-def canonical(matrix: Any) -> tuple[Pattern, np.ndarray, str]:
-    """Its pattern, its values with repeats summed, and its own type. The matrix itself is left alone."""
-    if not is_sparse(matrix):
-        raise ArgumentError(f"Expected a SciPy or PyTorch sparse matrix, not {type(matrix).__name__}.")
-    shape = tuple(map(int, matrix.shape))
-    if not shape or max(shape) > MAX_ENTRIES:
-        raise ArgumentError(f"A sparse operand needs an axis, and at most 2**31 - 1 along each. This is {shape}.")
-    try:
-        coords, values, dtype = _from_scipy(matrix) if scipy.sparse.issparse(matrix) else _from_torch(matrix)
-    except (ValueError, RuntimeError) as error:
-        raise ArgumentError(f"Cannot read the sparse operand: {error}") from None
-    if values.dtype.kind not in "biuf":
-        raise ArgumentError(f"The sparse operand is {values.dtype}, and only real values work.")
-    if len(values) > MAX_ENTRIES:
-        raise ArgumentError(f"The sparse operand has {len(values)} entries, and the limit is 2**31 - 1.")
-    if len(values) and any(axis.min() < 0 or axis.max() >= n for axis, n in zip(coords, shape, strict=True)):
-        raise ArgumentError(f"The sparse operand has an index outside its shape {shape}.")
-    coords = [axis.astype(np.int32) for axis in coords]
-    if not _rises(coords).all():
-        fits = math.prod(shape) < 2**63
-        order = np.argsort(np.ravel_multi_index(coords, shape), kind="stable") if fits else np.lexsort(coords[::-1])
-        coords = [axis[order] for axis in coords]
-        firsts = np.flatnonzero(np.concatenate(([True], _rises(coords))))
-        coords, values = [axis[firsts] for axis in coords], np.add.reduceat(values[order].astype(np.float64), firsts)
-    return Pattern(shape, tuple(coords)), values, dtype
-
-
-def _rises(coords: list[np.ndarray]) -> np.ndarray:
+def _rises(coords: tuple[np.ndarray, ...]) -> np.ndarray:
     """Whether each entry comes strictly after the one before it."""
     rises = np.zeros(max(0, len(coords[0]) - 1), bool)
     for axis in reversed(coords):
         rises = (axis[1:] > axis[:-1]) | ((axis[1:] == axis[:-1]) & rises)
     return rises
-
-
-def _from_scipy(matrix: Any) -> tuple[list[np.ndarray], np.ndarray, str]:
-    if hasattr(matrix, "indptr") and (np.diff(matrix.indptr) < 0).any():
-        raise ValueError("its index pointers decrease")
-    coo = matrix.tocoo(copy=False)
-    return list(coo.coords), coo.data, coo.dtype.name
-
-
-def _from_torch(matrix: Any) -> tuple[list[np.ndarray], np.ndarray, str]:
-    if matrix.dense_dim():
-        raise ValueError("it has dense dimensions; convert them with to_sparse()")
-    coo = matrix.detach().cpu().to_sparse_coo()
-    values = coo._values()
-    values = values if values.is_complex() else values.double()
-    return list(coo._indices().numpy()), values.numpy(), str(matrix.dtype).removeprefix("torch.")

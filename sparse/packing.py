@@ -30,7 +30,7 @@ class Packed:
     index: np.ndarray
     """All index arrays, end to end."""
     sources: np.ndarray
-    """For each slot of the values, its entry in the pattern, or -1 for padding."""
+    """For each slot of the values, its position in `Workload.stored`, or -1 for padding."""
     numbers: dict[str, int]
     """Where each array starts, and the counts."""
 
@@ -70,6 +70,8 @@ def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = 
             _pack_sampled_blocks(out, plan, rows)
         else:
             _pack_pieces(out, plan, rows, max(1, plan.shares) if on_gpu else plan.threads)
+            if product.scatters:
+                out.add("positions", rows.positions)
         return out.finish()
     if product.reduction.op != "sum":
         out.add("entries", rows.lengths)
@@ -139,7 +141,7 @@ def _pack_dense(out: _Arrays, rows: Rows, extent: int) -> None:
 
 
 def _pack_pieces(out: _Arrays, plan: Plan, rows: Rows, threads: int) -> None:
-    """Entries stay in the pattern's order, cut into pieces that any thread can take."""
+    """Entries stay in CSR order, cut into pieces that any thread can take."""
     nnz = len(rows.positions)
     if plan.format == "coo":
         starts = np.arange(0, nnz, plan.rows)
@@ -163,6 +165,12 @@ def _pack_sampled_blocks(out: _Arrays, plan: Plan, rows: Rows) -> None:
     order, height, width = rows.order(plan.sort), plan.rows, 8 * plan.repeat
     tile, row = np.divmod(np.argsort(order)[rows.owners()], height)
     keys, column = np.unique(tile << 31 | rows.cols[0], return_inverse=True)
+    # An entry's repeats each take a copy of its column.
+    firsts = np.flatnonzero(_firsts(column * height + row))
+    repeat = np.arange(len(column)) - np.repeat(firsts, np.diff(firsts, append=len(column)))
+    copies = np.ones(len(keys), np.int64)
+    np.maximum.at(copies, column[repeat > 0], repeat[repeat > 0] + 1)
+    keys, column = np.repeat(keys, copies), _pointers(copies)[column] + repeat
     counts = np.bincount(keys >> 31, minlength=ceil_div(rows.count, height))
     blocks = -(-counts // width)
     places = np.arange(len(keys)) + (width * _pointers(blocks) - _pointers(counts))[keys >> 31]
@@ -174,7 +182,7 @@ def _pack_sampled_blocks(out: _Arrays, plan: Plan, rows: Rows) -> None:
     out.add("col0", out.scattered(count * width, places, keys & _NO_COLUMN, 0))
     out.add("tile", np.repeat(np.arange(len(blocks)), blocks))
     out.add("rows", np.pad(order, (0, -len(order) % height)))
-    out.add("values", rows.positions, is_values=True)
+    out.add("values", np.arange(len(rows.positions)), is_values=True)
 
 
 def _runs(rows: Rows, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

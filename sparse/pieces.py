@@ -68,7 +68,10 @@ class Piece:
     def finish(self, position: Expr, stored: Expr, total: Expr) -> None:
         product = self._product
         known: dict[Node, Expr] = {product.sparse: stored} | ({product.inner_sum: total} if product.inner_sum else {})
-        self._function.store_entry(self._code, self._place(position), known)
+        at = self._place(position)
+        if product.scatters:
+            at = {**at, None: self._code.let("position", self._at("positions", position))}
+        self._function.store_entry(self._code, at, known)
 
     def _inner_sum(self, at: At) -> Expr:
         function, code, product, vector = self._function, self._code, self._product, self._vector

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from tvm_dsm.errors import ExpressionError
 from tvm_dsm.ir.expressions import numpy_dtype
@@ -18,6 +19,9 @@ _KEEP_ZERO = ("neg", "abs", "gelu", "relu", "silu", "sqrt", "tanh")
 Operand = tuple[int, ...] | float
 """A shape, or the value of a scalar."""
 
+EntryOrder = Literal["given", "csr", "obvious", "ambiguous"]
+"""A caller chooses one of the first two. Otherwise it is obvious if the matrix came in sorted CSR order."""
+
 
 @dataclass(frozen=True, eq=False)
 class Product:
@@ -30,6 +34,7 @@ class Product:
     value: Node
     sparse: Access
     extents: Mapping[str, int]
+    entry_order: EntryOrder = "obvious"
 
     @cached_property
     def reduction(self) -> Reduce | None:
@@ -96,6 +101,16 @@ class Product:
         return self.reduction is not None and self.reduction.op == "sum" and vanishes(self.reduction.body, self.sparse)
 
     @property
+    def scatters(self) -> bool:
+        """Whether each entry's output goes to a position that is looked up."""
+        return self.reduction is None and self.entry_order == "given"
+
+    @property
+    def as_compiled(self) -> "Product":
+        """Without an order of entries that the code does not depend on."""
+        return self if self.scatters else replace(self, entry_order="obvious")
+
+    @property
     def sum_dtype(self) -> str:
         return "float64" if self.dtype == "float64" else "float32"
 
@@ -120,20 +135,21 @@ class Product:
     def with_sparse_shape(self, shape: tuple[int, ...]) -> "Product":
         extents = {**self.extents, **dict(zip(self.sparse.indices, shape, strict=True))}
         shapes = {access.name: tuple(extents[i] for i in access.indices) for access in accesses(self.value)}
-        return analyze(self.text, {**self.operands, **shapes}, self.sparse.name, self.dtype)
+        return analyze(self.text, {**self.operands, **shapes}, self.sparse.name, self.dtype, self.entry_order)
 
     def to_json(self) -> str:
-        return json.dumps([self.text, self.operands, self.sparse.name, self.dtype], sort_keys=True)
+        order = [self.entry_order] * (self.entry_order != "obvious")
+        return json.dumps([self.text, self.operands, self.sparse.name, self.dtype, *order], sort_keys=True)
 
     @staticmethod
     def from_json(text: str) -> "Product":
-        expression, operands, sparse, dtype = json.loads(text)
-        return analyze(
-            expression, {k: tuple(v) if isinstance(v, list) else v for k, v in operands.items()}, sparse, dtype
-        )
+        expression, operands, *rest = json.loads(text)
+        return analyze(expression, {k: tuple(v) if isinstance(v, list) else v for k, v in operands.items()}, *rest)
 
 
-def analyze(text: str, operands: Mapping[str, Operand], sparse_name: str, dtype: str) -> Product:
+def analyze(
+    text: str, operands: Mapping[str, Operand], sparse_name: str, dtype: str, entry_order: EntryOrder = "obvious"
+) -> Product:
     output, value = parse(text)
     extents = _extents(text, output, value, operands)
     uses = [access for access in accesses(value) if access.name == sparse_name]
@@ -144,7 +160,7 @@ def analyze(text: str, operands: Mapping[str, Operand], sparse_name: str, dtype:
             raise mistake(text, access.at, f"Each use of the sparse operand {sparse_name} needs the same indices.")
     sparse = uses[0]
     value = _Sums(text, output, sparse, _with_scalars(value, operands)).placed()
-    product = Product(text, dict(operands), dtype, output, value, sparse, extents)
+    product = Product(text, dict(operands), dtype, output, value, sparse, extents, entry_order)
     _check_roles(product)
     return product
 
@@ -155,6 +171,15 @@ def vanishes(node: Node, sparse: Access) -> bool:
         return node == sparse
     zero = [vanishes(arg, sparse) for arg in node.args]
     return any(zero) if node.op == "*" else zero[0] if node.op in ("/", *_KEEP_ZERO) else len(zero) == 2 and all(zero)
+
+
+def is_linear(node: Node, sparse: Access) -> bool:
+    """Whether its value for a sum of two matrices is the sum of its values."""
+    if not isinstance(node, Apply):
+        return node == sparse
+    holders = [arg for arg in node.args if sparse in accesses(arg)]
+    allowed = {"*": holders[:1], "/": node.args[:1], "neg": node.args, "+": node.args, "-": node.args}.get(node.op, ())
+    return bool(holders) and holders == list(allowed) and all(is_linear(each, sparse) for each in holders)
 
 
 def _extents(text: str, output: Access, value: Node, operands: Mapping[str, Operand]) -> dict[str, int]:

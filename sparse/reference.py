@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .logical import Workload
 from .matrix import Rows
 from .notation import Access, Apply, Node, Number
 from .product import Product
 from .terms import IDENTITIES, IN_NUMPY
+from .workload import Workload
 
 _ELEMENTS_AT_ONCE = 1 << 18
 
@@ -19,7 +19,7 @@ _ELEMENTS_AT_ONCE = 1 << 18
 def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray:
     """Each value is an array whose first axis runs over entries or rows, with one more for each dense index."""
     product, rows = workload.product, Rows.of(workload.product, workload.pattern)
-    extents = product.extents
+    extents, values = product.extents, workload.stored
     axes = [*product.dense_indices, *(i for i in extents if i not in (*product.sparse.indices, *product.dense_indices))]
     grids = dict(zip(axes, np.ix_([0], *(range(extents[index]) for index in axes))[1:], strict=True))
     outer = tuple(extents[index] for index in product.dense_indices)
@@ -56,15 +56,15 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     plain = _gathered_operand(workload.product)
     with np.errstate(all="ignore"):
         if plain:  # many times faster
-            parts = workload.values[rows.positions].astype(np.float64), rows.cols[0], rows.starts
+            parts = values[rows.positions].astype(np.float64), rows.cols[0], rows.starts
             matrix = scipy.sparse.csr_array(parts, shape=(rows.count, extents[plain.indices[0]]))
             totals = matrix @ dense[plain.name].astype(np.float64)
         for piece in (slice(i, i + step) for i in range(0, 0 if plain else len(owner), step)):
             cols = {index: coords[piece] for index, coords in zip(product.col_indices, rows.cols, strict=True)}
-            stored = column(workload.values[rows.positions[piece]].astype(np.float64))
+            stored = column(values[rows.positions[piece]].astype(np.float64))
             terms = evaluated(reduction.body if reduction else product.value, owner[piece], cols, stored)
             if reduction is None:
-                totals[piece] = terms
+                totals[rows.positions[piece]] = terms
             else:
                 mine, firsts = np.unique(owner[piece], return_index=True)
                 totals[mine] = IN_NUMPY[reduction.op](totals[mine], _by_row(reduction.op, terms, firsts))

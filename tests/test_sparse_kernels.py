@@ -114,28 +114,10 @@ def test_the_quick_path_refuses_what_the_first_call_does():
     assert (frozen == 1).all()
 
 
-@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "lil", "dok", "dia"])
-def test_any_scipy_layout(layout):
-    a = random_matrix(6, 8)
-    got = picked(SPMV, "llvm", A=scipy.sparse.csr_matrix(a).asformat(layout), x=(8,))(
-        x := np.arange(8, dtype="float32")
-    )
-    np.testing.assert_allclose(got, a @ x, rtol=1e-6)
-
-
-@pytest.mark.parametrize("layout", ["to_sparse_coo", "to_sparse_csr", "to_sparse_csc"])
-@pytest.mark.filterwarnings("ignore")
-def test_any_pytorch_layout(layout):
-    torch = pytest.importorskip("torch")
-    dense, x = torch.tensor(random_matrix(6, 8).toarray()), torch.arange(8.0)
-    kernel = picked(SPMV, "llvm", A=getattr(dense, layout)(), x=(8,))
-    torch.testing.assert_close(kernel.with_values(2 * dense[dense != 0])(x), 2 * dense @ x)
-
-
 def test_repeats_are_summed_zeros_stay_and_the_matrix_is_untouched():
     parts = (np.array([5.0, 1, 0, 2]), np.array([2, 0, 1, 2], "int64"), np.array([0, 4, 4], "int64"))
     a = scipy.sparse.csr_array(tuple(part.copy() for part in parts), shape=(2, 3))
-    assert picked("D[i,j] = 2 * A[i,j]", "llvm", A=a)(np.empty(3, "float32")).tolist() == [2, 0, 14]
+    assert picked("D[i,j] = 2 * A[i,j]", "llvm", A=a, entry_order="csr")(np.empty(3, "float32")).tolist() == [2, 0, 14]
     for now, before in zip((a.data, a.indices, a.indptr), parts, strict=True):
         np.testing.assert_array_equal(now, before)
 

@@ -45,6 +45,10 @@ def _digest(kernel: Kernel) -> str:
     digest = hashlib.sha256(f"{kernel.source} {kernel._binary.signature}".encode())
     for each in kernel._constants:
         digest.update(each.tobytes() if hasattr(each, "tobytes") else repr(each).encode())
+    if isinstance(kernel, SparseKernel):  # these say what `values=` means
+        digest.update(kernel.workload.product.to_json().encode())
+        for axis in kernel.workload.pattern.coords:
+            digest.update(axis.tobytes())
     return digest.hexdigest()
 
 

@@ -14,7 +14,8 @@ from ..runtime.kernel import Kernel
 from ..runtime.target import parse_target
 from ..sparse.derivatives import derivative
 from ..sparse.kernel import SparseKernel
-from ..sparse.logical import Workload, module_of
+from ..sparse.logical import module_of
+from ..sparse.workload import Workload
 from ..tuner.jobs import Job
 from ..tuner.settings import Settings
 
@@ -23,6 +24,7 @@ _on_device: weakref.WeakKeyDictionary[SparseKernel, dict[Any, tuple[Kernel, Any]
 
 def with_device_values(kernel: Any, values: Any, args: list[Any]) -> None:
     """Calls the kernel with these values in place of its own. They never leave their device."""
+    kernel.workload.require_order("values=")
     dtype, entries = getattr(torch, kernel.workload.product.dtype), kernel.workload.pattern.nnz
     if values.shape != (entries,) or values.dtype != dtype or values.device != args[-1].device:
         raise ArgumentError(
@@ -31,9 +33,14 @@ def with_device_values(kernel: Any, values: Any, args: list[Any]) -> None:
         )
     known = _on_device.setdefault(kernel, {})
     if values.device not in known:
-        known[values.device] = kernel.taking_slots(), torch.from_numpy(kernel.sources % (entries + 1)).to(values.device)
-    taking_slots, sources = known[values.device]
-    slots = torch.nn.functional.pad(values.detach(), (0, 1)).index_select(0, sources)
+        arrays = [torch.from_numpy(each).to(values.device) for each in kernel.routes()]
+        known[values.device] = kernel.taking_slots(), arrays
+    taking_slots, (sources, *repeats) = known[values.device]
+    values = values.detach()
+    if repeats:  # a segment's sum has a fixed order, which index_add's has not on a GPU
+        column = values.index_select(0, repeats[0]).double()[:, None]
+        values = torch.segment_reduce(column, "sum", offsets=repeats[1], unsafe=True)[:, 0].to(dtype)
+    slots = torch.nn.functional.pad(values, (0, 1)).index_select(0, sources)
     if values.is_cuda:
         # The kernel reads its matrix before it waits for the launch ahead, so that must not be the one that wrote it.
         values.new_ones(1)

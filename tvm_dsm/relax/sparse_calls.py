@@ -7,9 +7,10 @@ from tvm import relax
 from ..errors import ArgumentError, OptionError
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import entry
-from ..sparse.logical import Workload, is_sparse_function, workload_of
+from ..sparse.logical import is_sparse_function, workload_of
 from ..sparse.matrix import Pattern
 from ..sparse.product import Product
+from ..sparse.workload import Workload
 from .reading import op_name
 
 _SYMBOL = "tvm_dsm.sparse_product"
