@@ -1,0 +1,246 @@
+"""`torch.export` of a module as it is called: with keywords, caches and structured results."""
+
+import contextlib
+import inspect
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from ...errors import Error, OptionError
+from ..interface import Tree, fixed
+from ..trees import BASES, Path, global_name, mapped, parts_of, spelled, walk
+from .decompositions import decomposition_table
+from .refusal import ConversionError, users_line
+
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Any
+    """An ExportedProgram with no mutation, whose inputs are the leaves that are parameters."""
+    positional: list[str]
+    leaves: list[tuple[Path, Tree]]
+    axes: list[Any]
+    """For each input, what `dynamic_shapes` says of it."""
+    result: Tree
+    """Here and in `changes`, a ["formula", position] still stands for an output of the program."""
+    changes: list[tuple[Path, Tree]]
+
+
+def trace(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Trace:
+    flat = _Flat(call := _Call(module, example_inputs))
+    axes = call.axes(dynamic_shapes)
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            while True:
+                with contextlib.suppress(_Again), _attributes_kept(module):
+                    values = tuple(map(_example, call.inputs.values()))
+                    spec = tuple(
+                        axes.get(path, Dim.AUTO if _is_int(each) else None) for path, each in call.inputs.items()
+                    )
+                    program = torch.export.export(flat, values, dynamic_shapes=(spec,) if any(spec) else None)
+                    break
+            program = program.run_decompositions(decomposition_table())
+    except Error:
+        raise
+    except Exception as error:  # `forward` may raise anything
+        raise _explained(error, call) from error
+    positions = {path: ["parameter", position] for position, path in enumerate(call.inputs)}
+    leaves = [(path, positions.get(path) or fixed(value)) for path, value in call.leaves.items()]
+    return Trace(program, call.positional, leaves, list(spec), call.result, call.changes)
+
+
+class _Again(BaseException):
+    """The trace has shown something that the next one must know from its start."""
+
+
+class _Call:
+    """Calls the module with other tensors in the example's structure, and notes what it returns and changes."""
+
+    def __init__(self, module: Any, example: Any) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise OptionError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}.")
+        example = (example,) if isinstance(example, torch.Tensor) else example
+        if not isinstance(example, tuple | list | Mapping):
+            raise OptionError(f"example_inputs must be a tuple or a dict, not {type(example).__name__}.")
+        self.module, self.by_keyword = module, isinstance(example, Mapping)
+        params = inspect.signature(module.forward).parameters.values()
+        self.positional = [each.name for each in params if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        if not self.by_keyword:
+            self.positional += [f"args.{i}" for i in range(len(example) - len(self.positional))]
+        self.arguments = dict(example if self.by_keyword else zip(self.positional, example, strict=False))
+        self.leaves = {path: value for path, value, parts in _checked_walk(self.arguments) if path and not parts}
+        self.inputs = {path: value for path, value in self.leaves.items() if isinstance(value, torch.Tensor)}
+        self.hidden: dict[tuple[Any, str], str] = {}
+        """The attributes that `forward` assigns. It must do without their old values."""
+        self.result: Tree = []
+        self.changes: list[tuple[Path, Tree]] = []
+
+    def axes(self, dynamic_shapes: Any) -> dict[Path, Any]:
+        """By tensor. An object's axes, or those of a list of tensors, hold for each tensor in it that has them."""
+        if dynamic_shapes is not None and not isinstance(dynamic_shapes, dict):
+            if not isinstance(dynamic_shapes, tuple | list) or len(dynamic_shapes) != len(self.arguments):
+                raise OptionError("dynamic_shapes must be a dict by argument, or have one entry for each argument.")
+            dynamic_shapes = dict(zip(self.arguments, dynamic_shapes, strict=True))
+        found: dict[Path, Any] = {}
+
+        def spread(value: Any, spec: Any, path: Path) -> None:
+            parts, inner = parts_of(value), parts_of(spec) if isinstance(spec, tuple | list | dict) else None
+            if parts is None:
+                found[path] = inner or spec
+            elif path and inner and all(isinstance(n, int) for n in inner) and any(map(_is_dim, inner.values())):
+                for at, tensor, _ in walk(value, path):
+                    if isinstance(tensor, torch.Tensor):
+                        found[at] = {axis: dim for axis, dim in inner.items() if axis < tensor.ndim}
+            elif spec is not None:
+                if inner is None or inner.keys() - parts.keys():
+                    raise OptionError(f"dynamic_shapes does not fit {spelled(path) or 'the names of the arguments'}.")
+                for key, each in inner.items():
+                    spread(parts[key], each, (*path, key))
+
+        spread(self.arguments, dynamic_shapes, ())
+        self._vary([path for path, spec in found.items() if spec and _is_int(self.leaves[path])])
+        return found
+
+    def __call__(self, inputs: tuple[Any, ...]) -> list[Any]:
+        given = dict(zip(self.inputs, inputs, strict=True))
+        arguments = mapped(self.arguments, lambda path, value: given.get(path, value))
+        before = list(walk(arguments))
+        for owner, name in self.hidden:
+            vars(owner).pop(name, None)
+        attributes = _plain_attributes(self.module)
+        returned = self.module(**arguments) if self.by_keyword else self.module(*arguments.values())
+        assigned = {
+            key: words
+            for key, (words, value) in _plain_attributes(self.module).items()
+            if key not in self.hidden and not _is_same(value, attributes.get(key, (None, None))[1])
+        }
+        changed = {path: (value, new) for path, value, old in before if (new := _new_parts(value, old))}
+        counters = [
+            (*path, key)
+            for path, (_, parts) in changed.items()
+            for key in parts
+            if _is_int(self.leaves.get((*path, key))) and (*path, key) not in self.inputs
+        ]
+        if assigned or counters:
+            self.hidden |= assigned
+            self._vary(counters)
+            raise _Again
+        outputs: list[Any] = []
+        known = {id(value): path for path, value, _ in before}
+        self.result = _described(returned, known, outputs)
+        self.changes = [(path, _contents(value, known, outputs)) for path, (value, _) in changed.items()]
+        return outputs
+
+    def _vary(self, integers: list[Path]) -> None:
+        self.inputs = {path: value for path, value in self.leaves.items() if path in self.inputs or path in integers}
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, call: _Call) -> None:
+        super().__init__()
+        self.module, self._call = call.module, call.__call__
+
+    def forward(self, *inputs: Any) -> list[Any]:
+        return self._call(inputs)
+
+
+def _checked_walk(arguments: dict[str, Any]) -> Iterator[tuple[Path, Any, Any]]:
+    holders: dict[int, Path] = {}
+    for path, value, parts in walk(arguments):
+        if isinstance(value, torch.nn.Module) or (hasattr(value, "__dlpack__") and not torch.is_tensor(value)):
+            raise OptionError(f"{spelled(path)} is a {type(value).__name__}. The example inputs must be tensors.")
+        if parts and not isinstance(value, tuple) and holders.setdefault(id(value), path) != path:
+            raise OptionError(f"{spelled(path)} is also {spelled(holders[id(value)])}. Give each its own copy.")
+        yield path, value, parts
+
+
+def _example(value: Any) -> Any:
+    """A built model sees dense inputs that share no memory."""
+    return value.detach().clone(memory_format=torch.contiguous_format) if torch.is_tensor(value) else value
+
+
+def _is_int(value: Any) -> bool:
+    return type(value) is int
+
+
+def _is_dim(spec: Any) -> bool:
+    return spec is not None and not isinstance(spec, tuple | list | dict)
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (type(new) is type(old) and isinstance(new, int | float | str | tuple) and new == old)
+
+
+def _new_parts(value: Any, old: dict[Any, Any] | None) -> list[Any]:
+    new, old = parts_of(value) or {}, old or {}
+    return [key for key in new | old if key not in new or key not in old or not _is_same(new[key], old[key])]
+
+
+def _described(value: Any, known: dict[int, Path], outputs: list[Any]) -> Tree:
+    if value is None or isinstance(value, bool | int | float | str):
+        return ["value", value]
+    if id(value) in known:
+        return ["input", known[id(value)]]
+    if isinstance(value, (torch.Tensor, *_NUMBERS)):
+        if not any(value is each for each in outputs):
+            outputs.append(value)
+        return ["output" if torch.is_tensor(value) else "formula", [value is each for each in outputs].index(True)]
+    if parts_of(value) is not None:
+        return _contents(value, known, outputs)
+    if (leaf := fixed(value))[0] == "opaque":
+        raise ConversionError(f"forward gives a {type(value).__name__}, which a built model cannot. Return tensors.")
+    return leaf
+
+
+def _contents(value: Any, known: dict[int, Path], outputs: list[Any]) -> Tree:
+    parts, base = parts_of(value) or {}, next(name for name, kind in BASES.items() if isinstance(value, kind))
+    if not all(isinstance(key, str | int) for key in parts):
+        raise ConversionError("forward gives a dict whose keys are not all strings or integers.")
+    return [base, global_name(type(value)), list(parts), [_described(part, known, outputs) for part in parts.values()]]
+
+
+def _plain_attributes(module: Any) -> dict[tuple[Any, str], tuple[str, Any]]:
+    """What could hold state that is no buffer, by owner and name: that name in full, and something to compare."""
+    found = {}
+    for prefix, owner in module.named_modules(prefix="self"):
+        for name, value in vars(owner).items():
+            if name in _EVERY_MODULES or (isinstance(owner, torch.nn.RNNBase) and name.startswith("_flat")):
+                continue
+            if isinstance(value, (torch.Tensor, int, float, *_NUMBERS)) and not isinstance(value, bool):
+                found[owner, name] = f"{prefix}.{name}", value
+            elif isinstance(value, tuple | list | dict):
+                found[owner, name] = f"{prefix}.{name}", tuple(map(id, (parts_of(value) or {}).values()))
+    return found
+
+
+_EVERY_MODULES = set(vars(torch.nn.Module()))
+
+
+@contextlib.contextmanager
+def _attributes_kept(module: Any) -> Iterator[None]:
+    saved = [(vars(owner), dict(vars(owner))) for owner in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, old in saved:
+            attributes.update(old)
+
+
+def _explained(error: Exception, call: _Call) -> ConversionError:
+    where = users_line("".join(traceback.format_tb(error.__traceback__)))
+    for (owner, name), words in call.hidden.items():
+        if isinstance(error, AttributeError) and f"{type(owner).__name__}' object has no attribute '{name}'" in str(
+            error
+        ):
+            return ConversionError(
+                f"forward changes {words} and reads it{where}, and a built model keeps only buffers. Register it as "
+                "a buffer, or if it is set only once, call the module before the import."
+            )
+    return ConversionError(f"torch.export cannot trace the module{where}. {type(error).__name__}: {error}")
