@@ -67,6 +67,9 @@ def test_records_of_several_folders_merge_once_and_stock_meta_schedule_reads_the
         (["chain", 8, 8, 8, "--target", "tpu"], "target"),
         (["chain", 8, 8], "Missing"),
         (["sparse", "nowhere.mtx"], "nowhere.mtx"),
+        (["sparse", "a.txt", "--weight", "w", "--no-weight"], "Pass one"),
+        (["sparse", "a.txt", "--columns", "one"], "--columns SOURCE,TARGET"),
+        (["sparse", "a.txt", "--shape", "3x4"], "--shape ROWS,COLUMNS"),
         (["records", "list", "nowhere"], "holds no records"),
     ],
 )
@@ -75,6 +78,40 @@ def test_a_mistake_is_one_message_and_exit_code_2(command, words, message):
     assert code == 2
     assert message in printed
     assert "Traceback" not in printed
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--export", "s.so", "--standalone", "--json"],
+        ["--export", "--compare"],
+        ["--report", "-"],
+        ["--work-dir=--sddmm"],
+        ["--weight", "--renumber"],
+    ],
+)
+def test_an_option_is_not_taken_for_the_value_of_another(command, matrix, words, tmp_path, monkeypatch):
+    (folder := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(folder)
+    code, printed = command("sparse", matrix[0], "--trials", 0, *words)
+    assert code == 2
+    assert "looks like an option" in str(printed)
+    assert not list(folder.iterdir())
+
+
+def test_a_refused_file_names_the_options_that_read_it(command, tmp_path):
+    (path := tmp_path / "base=1.csv").write_text("day,user,film,stars\n9,ann,up,4\n8,bob,it,5\n7,bob,up,3\n7,bob,x,1\n")
+    options = []
+    for advice, more in [
+        ("--columns SOURCE,TARGET and --weight COLUMN", ["--columns", "user,2", "--weight", "stars"]),
+        ("Pass --renumber if", ["--renumber"]),
+        ("--shape square for one, or --shape rectangular", ["--shape", "rectangular"]),
+    ]:
+        code, printed = command("sparse", path, *options)
+        assert (code, advice in printed, str(path) in printed) == (2, True, True), printed
+        options += more
+    assert command("sparse", path, *options, "--trials", 0, "--export", tmp_path / "k.so")[0] == 0
+    assert tvm_dsm.load(tmp_path / "k.so")(np.float32([1, 10, 100])).tolist() == [40, 135]
 
 
 def test_the_doctor_names_a_wrong_tvm_ffi_and_its_remedy(command, monkeypatch):

@@ -1,25 +1,16 @@
 """The entries that a reader found, checked and assembled into a SciPy array."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from .faults import FETCH_AGAIN, Fault
-from .limits import check_entries, check_shape
-
-LineOf = Callable[[int], int | None]
-"""From the position of an entry to its line."""
-
-SYMMETRIES = ("general", "symmetric", "skew-symmetric", "hermitian")
+from .faults import FETCH_AGAIN, Fault, check_entries, check_shape
 
 
-@dataclass(frozen=True)
-class Entries:
+class Entries(NamedTuple):
     shape: tuple[int, ...]
-    coords: tuple[np.ndarray, ...]
-    """From 0, and within the shape."""
+    coords: tuple[np.ndarray, ...]  # from 0, and within the shape
     values: np.ndarray
 
 
@@ -27,104 +18,83 @@ def first(mask: np.ndarray) -> int | None:
     return int(mask.argmax()) if mask.any() else None
 
 
-def from_zero(indices: np.ndarray, size: int, base: int, line_of: LineOf, name: str = "index") -> np.ndarray:
+def from_zero(indices: np.ndarray, size: int, base: int, lines: np.ndarray, name: str) -> np.ndarray:
     if (at := first((indices < base) | (indices >= size + base))) is not None:
-        raise Fault(
-            f"{name} {indices[at]} is outside {base} to {size + base - 1}",
-            "Correct it, or the size in the header.",
-            line_of(at),
-        )
+        cause = f"{name} {indices[at]} is outside {base} to {size + base - 1}"
+        raise Fault(cause, "Correct it, or the size in the header.", lines[at])
     return (indices - base).astype(np.int32)
 
 
-def run_lengths(pointers: np.ndarray, count: int, base: int, line_of: LineOf) -> np.ndarray:
+def run_lengths(pointers: np.ndarray, count: int, base: int, line: int | None = None) -> np.ndarray:
     """The length of each row or column of a compressed format."""
-    if pointers[0] != base:
-        raise Fault(f"the first pointer is {pointers[0]}, not {base}", FETCH_AGAIN, line_of(0))
     if (at := first(pointers[1:] < pointers[:-1])) is not None:
-        raise Fault(f"the pointers fall from {pointers[at]} to {pointers[at + 1]}", FETCH_AGAIN, line_of(at + 1))
-    if pointers[-1] != count + base:
-        raise Fault(
-            f"the last pointer is {pointers[-1]}, and {count:,} entries need {count + base}",
-            FETCH_AGAIN,
-            line_of(len(pointers) - 1),
-        )
+        raise Fault(f"the pointers fall from {pointers[at]} to {pointers[at + 1]}", FETCH_AGAIN, line)
+    if (ends := (int(pointers[0]), int(pointers[-1]))) != (base, count + base):
+        raise Fault(f"the first and last pointers are {ends}, not {base, count + base}", FETCH_AGAIN, line)
     return np.diff(pointers)
-
-
-def complex_values(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
-    # real + 1j * imaginary would turn an infinite part into NaN.
-    values = real.astype(np.complex128)
-    values.imag = imaginary
-    return values
 
 
 def from_scipy(matrix: sparse.sparray) -> Entries:
     check_shape(matrix.shape)
     check_entries(matrix.nnz)
-    listed = matrix.tocoo()
+    if matrix.format in ("csr", "csc", "bsr"):
+        run_lengths(matrix.indptr, len(matrix.indices), 0)  # SciPy passes any pointers if the last is 0.
+        matrix.check_format(full_check=True)
+    listed = matrix.tocoo().reshape(matrix.shape if matrix.ndim > 1 else (*matrix.shape, 1))
     return Entries(listed.shape, listed.coords, listed.data)
 
 
-def check_square(shape: Sequence[int], symmetry: str, line: int) -> None:
-    if symmetry != "general" and shape[0] != shape[1]:
-        raise Fault(f"a {symmetry} matrix cannot be {shape[0]} by {shape[1]}", "Correct the header.", line)
-
-
-def mirror(entries: Entries, symmetry: str, line_of: LineOf) -> Entries:
+def mirror(entries: Entries, symmetry: str, lines: np.ndarray) -> Entries:
     """Adds the triangle that the file leaves out."""
     if symmetry == "general":
         return entries
-    (rows, columns), values = entries.coords, entries.values
-    off = rows != columns
-    check_entries(len(values) + int(off.sum()))
-    _check_one_triangle(entries, symmetry, line_of)
-    mirrored, wrong = values[off], None
-    if symmetry == "skew-symmetric":
-        if values.dtype.kind in "iu" and (at := first(values == np.iinfo(np.int64).min)) is not None:
-            raise Fault(f"the negative of {values[at]} does not fit 64 bits", "Declare the values real.", line_of(at))
-        mirrored, wrong = -mirrored, first(~off & (values != 0))
-    elif symmetry == "hermitian":
-        mirrored, wrong = mirrored.conj(), first(~off & (values.imag != 0))
-    if wrong is not None:
-        raise Fault(
-            f"a {symmetry} matrix cannot have {values[wrong]} on its diagonal",
-            "Correct the entry, or the symmetry in the header.",
-            line_of(wrong),
-        )
-    coords = np.concatenate([rows, columns[off]]), np.concatenate([columns, rows[off]])
-    return replace(entries, coords=coords, values=np.concatenate([values, mirrored]))
+    shape, (rows, columns), values = entries
+    if (at := first((rows < columns) & _is_mirrored(entries))) is not None:
+        cause = f"the matrix is {symmetry}, yet lists both ({rows[at] + 1}, {columns[at] + 1}) and its mirror image"
+        raise Fault(cause, "Declare it general, or keep one triangle.", lines[at])
+    if symmetry == "skew-symmetric" and values.dtype.kind == "i" and (at := first(values == -(2**63))) is not None:
+        raise Fault(f"the negative of {values[at]} does not fit 64 bits", "Declare the values real.", lines[at])
+    images = -values if symmetry == "skew-symmetric" else values.conj() if symmetry == "hermitian" else values
+    if (at := first((rows == columns) & (images != values) & ~np.isnan(values))) is not None:
+        cause = f"a {symmetry} matrix cannot have {values[at]} on its diagonal"
+        raise Fault(cause, "Correct the entry, or the symmetry in the header.", lines[at])
+    return joined(entries, Entries(shape, (columns[off := rows != columns], rows[off]), images[off]))
 
 
-def _check_one_triangle(entries: Entries, symmetry: str, line_of: LineOf) -> None:
-    rows, columns = entries.coords
-    lower, upper = rows > columns, rows < columns
-    if lower.any() and upper.any():
-        pairs = np.maximum(rows, columns).astype(np.int64) * entries.shape[0] + np.minimum(rows, columns)
-        if (at := first(upper & np.isin(pairs, pairs[lower]))) is not None:
-            raise Fault(
-                f"the matrix is declared {symmetry}, yet lists both ({rows[at] + 1}, {columns[at] + 1}) and its mirror"
-                " image, which may be one entry or two",
-                "Declare it general, or keep one triangle.",
-                line_of(at),
-            )
+def both_ways(entries: Entries, multigraph: bool) -> Entries:
+    """An undirected graph. An edge that is listed in both directions is one edge, except in a multigraph."""
+    shape, (rows, columns), values = entries
+    if shape[0] != shape[1]:
+        raise Fault(f"a symmetric matrix cannot be {shape[0]} by {shape[1]}", "Pass shape='square' or symmetric=False.")
+    once = rows != columns if multigraph else ~_is_mirrored(entries)
+    whole = joined(entries, Entries(shape, (columns[once], rows[once]), values[once]))
+    if not np.allclose((total := assemble(whole)).data, total.T.tocsr().data, 1e-12, 0, equal_nan=True):
+        raise Fault("an undirected edge has another weight or count in each direction", "Pass symmetric=False.")
+    return whole
+
+
+def _is_mirrored(entries: Entries) -> np.ndarray:
+    size, (rows, columns) = entries.shape[0], entries.coords
+    if not ((rows < columns).any() and (rows > columns).any()):
+        return rows == columns
+    listed, wanted = np.sort(rows.astype(np.int64) * size + columns), columns.astype(np.int64) * size + rows
+    return listed.take(np.searchsorted(listed, wanted), mode="clip") == wanted
+
+
+def joined(one: Entries, other: Entries) -> Entries:
+    check_entries(len(one.values) + len(other.values))
+    coords = tuple(map(np.concatenate, zip(one.coords, other.coords, strict=True)))
+    return Entries(one.shape, coords, np.concatenate([one.values, other.values]))
 
 
 def assemble(entries: Entries) -> sparse.csr_array | sparse.coo_array:
-    values = entries.values
-    total = _summed(entries, values)
-    if total.nnz == len(values) or values.dtype.kind not in "biu":
+    def summed(dtype: np.dtype | type) -> sparse.csr_array | sparse.coo_array:
+        listed = sparse.coo_array((entries.values.astype(dtype, copy=False), entries.coords), shape=entries.shape)
+        (total := listed.tocsr() if listed.ndim == 2 else listed).sum_duplicates()
         return total
-    # Repeats were summed in an integer type, which may have wrapped around.
-    wide = np.dtype(np.uint64 if values.dtype == np.uint64 else np.int64)
-    total = total if values.dtype == wide else _summed(entries, values.astype(wide))
-    if np.any(np.abs(_summed(entries, values.astype(np.float64)).data - total.data) > 2.0**62):
-        raise Fault("the sum of a repeated entry does not fit 64 bits", "Store the values as reals.")
-    return total
 
-
-def _summed(entries: Entries, values: np.ndarray) -> sparse.csr_array | sparse.coo_array:
-    listed = sparse.coo_array((values, entries.coords), shape=entries.shape)
-    total = listed.tocsr() if listed.ndim == 2 else listed
-    total.sum_duplicates()
+    if (total := summed(dtype := entries.values.dtype)).nnz < len(entries.values) and dtype.kind in "biu":
+        total = summed(np.uint64 if dtype == np.uint64 else np.int64)  # A sum of integers may have wrapped around.
+        if np.any(np.abs(summed(np.float64).data - total.data) > 2.0**62):
+            raise Fault("the sum of a repeated entry does not fit 64 bits", "Store the values as reals.")
     return total

@@ -1,12 +1,11 @@
 """Numbers laid out by a Fortran format such as (16I5) or (1P3D24.15)."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from .faults import FETCH_AGAIN, Fault, quote
-from .limits import MAX_LINE
+from .faults import FETCH_AGAIN, MAX_LINE, Fault, quote
 from .table import INTEGER, REAL, parse
 from .text import Text
 
@@ -18,8 +17,7 @@ _FORMAT = re.compile(
 _BARE_EXPONENT = re.compile(r"(?<=[0-9.])(?:(?=[-+][0-9])|E (?=[0-9]))")
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     per_line: int
     width: int
     kind: str
@@ -27,89 +25,50 @@ class Format:
     scale: int
 
 
-@dataclass(frozen=True)
-class Section:
-    numbers: np.ndarray
-    first_line: int
-    per_line: int
-
-    def line(self, at: int) -> int:
-        return self.first_line + int(at) // self.per_line
+def parse_format(source: str) -> Format:
+    if not (match := _FORMAT.fullmatch(source.upper().replace(" ", ""))):
+        raise Fault(f"{quote(source)} is not a Fortran format of one repeated field", "Write it like (4E20.12).", 4)
+    width, kind = int(match["width"]) + int(match["gap"] or 0), INTEGER if match["letter"] == "I" else REAL
+    scale = int(match["inner"] or match["scale"] or 0)
+    return Format(int(match["repeat"] or 1), width, kind, int(match["decimals"] or 0), scale)
 
 
-def parse_format(source: str, line: int) -> Format:
-    match = _FORMAT.fullmatch(source.upper().replace(" ", ""))
-    if not match:
-        raise Fault(f"{quote(source)} is not a Fortran format of one repeated field", "Write it like (4E20.12).", line)
-    integer = match["letter"] == "I"
-    return Format(
-        per_line=int(match["repeat"] or 1),
-        width=int(match["width"]) + int(match["gap"] or 0),
-        kind=INTEGER if integer else REAL,
-        decimals=0 if integer else int(match["decimals"] or 0),
-        scale=0 if integer else int(match["inner"] or match["scale"] or 0),
-    )
-
-
-def read_section(text: Text, layout: Format, count: int, name: str) -> Section:
-    first_line, parts = text.number + 1, [np.empty(0, layout.kind)]
-    step = layout.per_line * max(1, MAX_LINE // (layout.per_line * layout.width))
-    for done in range(0, count, step):
-        wanted, start = min(step, count - done), text.number + 1
-        lines = [text.line() for _ in range(-(-wanted // layout.per_line))]
-        if not lines[-1] or _is_cut(lines, layout, wanted):
+def read_section(text: Text, layout: Format, count: int, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers, and the line of each."""
+    first, parts, per_line = text.number + 1, [np.empty(0, layout.kind)], layout.per_line
+    for done in range(0, count, step := per_line * max(1, MAX_LINE // (per_line * layout.width))):
+        numbers = first + np.arange(done, min(done + step, count)) // per_line
+        lines = [text.line() for _ in numbers[::per_line]]
+        # A last line with no newline is whole if it ends where a field does, in the format or on the line above.
+        width = min(layout.width, len(lines[-2].rstrip("\n")) // per_line) if len(lines) > 1 else layout.width
+        if not lines[-1].endswith("\n") and len(lines[-1]) < max(1, ((len(numbers) - 1) % per_line + 1) * width):
             raise Fault(f"the file is truncated within its {count:,} {name}", FETCH_AGAIN, text.number)
-        fields = _fields(lines, layout, wanted, start)
-        numbers = (start + np.arange(wanted) // layout.per_line).tolist()
-        parts.append(
-            _reals(fields, layout, numbers) if layout.kind == REAL else parse(fields, [INTEGER], None, numbers)[0]
-        )
-    return Section(np.concatenate(parts), first_line, layout.per_line)
+        # Some writers, SciPy among them, do not keep to the width that they declare.
+        fields = words if len(words := "".join(lines).split()) == len(numbers) else _fields(lines, layout, numbers)
+        parts += [_reals(fields, layout, numbers)] if layout.kind == REAL else parse(fields, [INTEGER], None, numbers)
+    return np.concatenate(parts), first + np.arange(count, dtype=np.uint32) // per_line
 
 
-def _is_cut(lines: list[str], layout: Format, count: int) -> bool:
-    """A last line with no newline is whole if it ends where a field does, in the format or on the line above."""
-    if lines[-1].endswith("\n"):
-        return False
-    fields = (count - 1) % layout.per_line + 1
-    width = min(layout.width, len(lines[-2].rstrip("\n")) // layout.per_line) if len(lines) > 1 else layout.width
-    return len(lines[-1]) < fields * width
-
-
-def _fields(lines: list[str], layout: Format, count: int, start: int) -> list[str]:
-    # Some writers, SciPy among them, do not keep to the width that they declare.
-    if len(words := "".join(lines).split()) == count:
-        return words
+def _fields(lines: list[str], layout: Format, numbers: np.ndarray) -> list[str]:
     lines, length = [line.rstrip() for line in lines], layout.per_line * layout.width
     fields = np.char.strip(np.array(lines, f"U{length}").view(f"U{layout.width}"))
-    wrong = ((fields != "") != (np.arange(len(fields)) < count)).reshape(len(lines), -1).any(axis=1)
-    wrong |= np.array([len(line) > length for line in lines])
-    if wrong.any():
-        at = int(wrong.argmax())
-        expected = min(layout.per_line, count - at * layout.per_line)
-        raise Fault(
-            f"{quote(lines[at])} does not have {expected} fields of {layout.width} characters",
-            "Correct the line, or the sizes and formats in the header.",
-            start + at,
-        )
-    return fields[:count].tolist()
+    wrong = ((fields != "") != (np.arange(len(fields)) < len(numbers))).reshape(len(lines), -1).any(axis=1)
+    for at in np.flatnonzero(wrong | [len(line) > length for line in lines]):
+        cause = f"{quote(lines[at])} does not have {sum(numbers == numbers[0] + at)} fields of width {layout.width}"
+        raise Fault(cause, "Correct the line, or the sizes and formats in the header.", numbers[0] + at)
+    return fields[: len(numbers)].tolist()
 
 
-def _reals(fields: list[str], layout: Format, lines: list[int]) -> np.ndarray:
+def _reals(fields: list[str], layout: Format, lines: np.ndarray) -> np.ndarray:
     joined = "\n".join(fields).upper().replace("D", "E")
     if joined.count("E") < len(fields) or " " in joined:
         joined = _BARE_EXPONENT.sub("E", joined)
-    fields = joined.split("\n")
-    (values,) = parse(fields, [REAL], None, lines)
-    if layout.decimals and joined.count(".") < len(fields):
-        for field, value, line in zip(fields, values, lines, strict=True):
-            if "." not in field and value and np.isfinite(value):
-                raise Fault(
-                    f"{quote(field)} has no decimal point, so Fortran divides it by 1e{layout.decimals} and C does not",
-                    "Write the point, or declare a format with .0 decimals.",
-                    line,
-                )
-    if layout.scale:
-        # On input, a scale factor applies only to a number with no exponent.
-        return np.where(["E" in field for field in fields], values, values / 10.0**layout.scale)
-    return values
+    (values,) = parse(fields := joined.split("\n"), [REAL], None, lines)
+    for at in np.flatnonzero(
+        np.isfinite(values) * values if layout.decimals and joined.count(".") < len(fields) else []
+    ):
+        if "." not in fields[at]:
+            cause = f"{quote(fields[at])} has no decimal point, so Fortran divides it by 1e{layout.decimals}"
+            raise Fault(f"{cause} and C does not", "Write the point, or declare .0 decimals.", lines[at])
+    # On input, a scale factor applies only to a number with no exponent.
+    return np.where(["E" in x for x in fields], values, values / 10.0**layout.scale) if layout.scale else values

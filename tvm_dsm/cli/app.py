@@ -1,6 +1,7 @@
 """The commands and their options. TVM is imported late, so that `--help` is quick and `doctor` works without it."""
 
 import json
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import tvm_dsm
 
-from ..errors import BuildError, DeviceError, Error, TuningError
+from ..errors import BuildError, DeviceError, Error, OptionError, TuningError
+from . import file_options
 from .doctor import examine
 
 app = typer.Typer(help="Tunes chains and sparse products.", no_args_is_help=True, add_completion=False)
@@ -30,7 +33,18 @@ Rpc = Annotated[str | None, typer.Option(help="Measure on a tracker's servers, s
 _EXIT_FAILED, _EXIT_MISTAKE = 1, 2
 
 
-@app.command()
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser gives an option the next word, even where its value was forgotten and that word is an option."""
+        typed = self.make_parser(ctx).parse_args(list(args))[0]
+        for option in self.params:
+            name, value = option.opts[0], typed.get(option.name)
+            if name.startswith("-") and isinstance(value, str) and re.match(r"-(?!\d)", value):
+                raise OptionError(f"{name} needs a value, and {value!r} looks like an option. Start a path with ./")
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=Command)
 def chain(
     tokens: int,
     width: int,
@@ -59,11 +73,22 @@ def chain(
     _finish(result, race, export, standalone, report, as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def sparse(
     matrix: Path,
     width: Annotated[int, typer.Option(min=1, help="The dense operands' columns. 1 is SpMV.")] = 1,
     sampled: Annotated[bool, typer.Option("--sddmm", help="Dot products at the entries, in place of SpMM.")] = False,
+    format: file_options.Format = None,
+    member: file_options.Member = None,
+    variable: file_options.Variable = None,
+    header: file_options.Header = None,
+    base: file_options.Base = None,
+    columns: file_options.Columns = None,
+    weight: file_options.Weight = None,
+    no_weight: file_options.NoWeight = False,
+    symmetric: file_options.Symmetric = None,
+    shape: file_options.Shape = None,
+    renumber: file_options.Renumber = False,
     dtype: str = "float32",
     target: Target = "llvm",
     trials: Trials = 64,
@@ -78,7 +103,8 @@ def sparse(
     """Tunes a product with the matrix in a file."""
     from .vendors import sparse_times
 
-    a = tvm_dsm.sparse.load(matrix)
+    plain = {"format": format, "member": member, "variable": variable, "header": header, "base": base}
+    a = file_options.load(matrix, columns, weight, no_weight, shape, symmetric=symmetric, renumber=renumber, **plain)
     text, dense = "C[i,j] = A[i,k] * B[k,j]", dict[str, Any](B=(a.shape[-1], width))
     if sampled:
         text, dense = "D[i,j] = A[i,j] * B[i,k] * C[j,k]", {"B": (a.shape[0], width), "C": (a.shape[-1], width)}
@@ -109,7 +135,7 @@ def _finish(
     _say(facts, lines, as_json)
 
 
-@records.command("list")
+@records.command("list", cls=Command)
 def list_records(folder: Annotated[Path | None, typer.Argument()] = None, as_json: Json = False) -> None:
     """Each function and target in a folder, or in the user's cache."""
     from .stored import summaries
@@ -119,7 +145,7 @@ def list_records(folder: Annotated[Path | None, typer.Argument()] = None, as_jso
     _say(found, lines or ["There are no records."], as_json)
 
 
-@records.command()
+@records.command(cls=Command)
 def merge(into: Path, folders: list[Path], as_json: Json = False) -> None:
     """Adds to a folder the records of others, such as other machines'."""
     from .stored import merged
@@ -128,7 +154,7 @@ def merge(into: Path, folders: list[Path], as_json: Json = False) -> None:
     _say({"added": added}, [f"Added {added} records."], as_json)
 
 
-@records.command("export")
+@records.command("export", cls=Command)
 def export_records(into: Path, as_json: Json = False) -> None:
     """Gathers the user's cache into one folder, which is a work_dir and a stock MetaSchedule database."""
     from .stored import merged
@@ -137,7 +163,7 @@ def export_records(into: Path, as_json: Json = False) -> None:
     _say({"added": added}, [f"Added {added} records."], as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def serve(
     tracker: Annotated[str, typer.Argument(help="The tracker and this kind of host's key: 127.0.0.1:9190/h100.")],
     host: Annotated[str, typer.Option(help="Whoever reaches this address can run any code here.")] = "127.0.0.1",
@@ -157,7 +183,7 @@ def serve(
         server.terminate()
 
 
-@app.command()
+@app.command(cls=Command)
 def doctor(as_json: Json = False) -> None:
     """Checks the versions, the compilers and the GPU, and says how to mend each."""
     findings = examine()

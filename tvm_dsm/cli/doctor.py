@@ -16,7 +16,9 @@ PINS = {
     "apache-tvm-ffi>=0.1.14.post0,<0.1.15": "With a later one, TVM crashes whenever it stores a module.",
 }
 _START = "import sys; sys.modules['torch'] = None; import tvm; "
-_NVRTC = "from tvm_dsm.lower.nvrtc import compile_with_log as c; c('#include <cuda_fp16.h>', 'sm_90a'); print('works')"
+_NVRTC = (
+    "from tvm_dsm.runtime.nvrtc import compile_with_log as c; c('#include <cuda_fp16.h>', 'sm_90a'); print('works')"
+)
 _GPU = "g = tvm.cuda(); print(g.device_name + ', sm_' + g.compute_version.replace('.', '') if g.exist else '')"
 _PATIENCE = 120  # seconds
 
