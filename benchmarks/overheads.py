@@ -57,7 +57,7 @@ def gpu_call(placement):
     mod = tvm_dsm.workloads.ffn(16, 64, 64)
     kernel = tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=0, space={"placement": placement}).build()
     arrays = [torch.ones(param.shape, dtype=torch.half, device="cuda") for param in kernel.params]
-    function, scratch = kernel._bound(tvm.cuda()), kernel._scratch(tvm.cuda(), 0)
+    function, scratch = kernel._bound(tvm.cuda()), kernel._scratch(tvm.cuda(), 0, {})
     ours, bare = seconds(lambda: kernel(*arrays), 2000), seconds(lambda: function(*arrays, *scratch), 2000)
     print(f"GPU call, H in {placement}: {1e6 * ours:.1f} us, against {1e6 * bare:.1f} for TVM's function")
 

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-import tvm
 
 from tvm_dsm.errors import ArgumentError, ResourceError
 from tvm_dsm.ir.expressions import numpy_dtype
-from tvm_dsm.runtime import threads
 from tvm_dsm.runtime.arguments import sized
 from tvm_dsm.runtime.arrays import library_of
 from tvm_dsm.runtime.binary import Binary, export, exported_arrays
@@ -49,25 +47,9 @@ class SparseKernel(Kernel):
         params = tuple(replace(param, shape=sized(param, numbers_of(self._pattern))) for param in signature.params)
         hidden = constants(signature, self._pattern, self._packed, self._packed.values(workload.stored))
         super().__init__(replace(built, signature=replace(signature, params=params)), hidden)
-        self._direct: Any = None
 
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
-        # The compiled function checks NumPy arrays itself. Whatever it refuses takes the long way.
-        if self._direct and not named and threads.state.ready:
-            for each in args:
-                if type(each) is not np.ndarray:
-                    break
-            else:
-                try:
-                    if args[-1].flags.writeable:
-                        self._direct(*args)
-                        return args[-1]
-                except (TypeError, ValueError, BufferError, IndexError):
-                    pass
-        result = super().__call__(*args, **named)
-        if self._direct is None and not self._binary.signature.architecture:
-            self._direct = self._bound(tvm.cpu())
-        return result
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseKernel, (self._generic, self.workload, self._packed)
 
     @property
     def pattern(self) -> scipy.sparse.sparray:

@@ -59,7 +59,7 @@ def test_views(torch):
     shifted = torch.empty(x.numel() + 1, dtype=x.dtype, device="cuda")[1:].view_as(x).copy_(x)
     wide = torch.zeros(64, 128, dtype=x.dtype, device="cuda")
     kernel(shifted, w1.t().contiguous().t(), torch.nn.Parameter(w2), wide[:, ::2])
-    program.check(wide[:, ::2].cpu(), arrays)
+    program.check(wide[:, ::2].detach().cpu(), arrays)
     assert not wide[:, 1::2].any()
 
 

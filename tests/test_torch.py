@@ -20,6 +20,7 @@ from models import BLOCKS, Attention, Block, assert_close, tokens  # noqa: E402
 from torch._inductor.compile_fx import compile_fx  # noqa: E402
 
 import tvm_dsm.torch  # noqa: E402
+from tvm_dsm.pytorch.operators import inference_op  # noqa: E402
 from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
 from tvm_dsm.torch import custom_op, report  # noqa: E402
 
@@ -32,7 +33,7 @@ def rewritten_on_cpu(module, served, whole=True, **options):
 
     def serve(func, layers):
         served.extend(map(str, layers))
-        return custom_op(tvm_dsm.tune(func, "llvm").build())
+        return inference_op(tvm_dsm.tune(func, "llvm").build())
 
     def inner(graph, examples, **_):
         replace_layers(graph, serve)
@@ -140,7 +141,7 @@ def test_a_repeated_call_still_refuses_and_copies_what_it_must():
     for wrong in ((x, w, x), (x[:8], w, y), (x.double(), w, y)):
         with pytest.raises(ArgumentError):
             kernel(*wrong)
-    tensors = [tvm.runtime.tensor(each.numpy()) for each in (x, w, y)]
+    tensors = [tvm.runtime.tensor(each.detach().numpy()) for each in (x, w, y)]
     assert_close(kernel(*tensors).numpy(), x @ w.T)
 
 

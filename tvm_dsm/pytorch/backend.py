@@ -19,7 +19,7 @@ from ..runtime.target import HOPPER, parse_target
 from ..tuner.settings import Settings
 from ..tuner.units import Unit
 from .comparison import compare
-from .operators import custom_op
+from .operators import inference_op
 from .reading import is_dense, op_name
 from .reports import Outcome, note
 from .rewriting import replace_layers
@@ -83,4 +83,4 @@ def _contest(settings: Settings, func: tirx.PrimFunc, layer: Layer) -> tuple[str
         ours, theirs = times = compare(kernel, layer)
     except (BuildError, ScheduleError, TuningError, torch.OutOfMemoryError) as error:
         return f"it could not be tuned: {error}", None, (None, None)
-    return (None, custom_op(kernel), times) if ours < theirs else ("that is faster", None, times)
+    return (None, inference_op(kernel), times) if ours < theirs else ("that is faster", None, times)

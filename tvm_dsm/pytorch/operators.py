@@ -12,12 +12,37 @@ from ..runtime.kernel import Kernel
 from ..runtime.signature import Param
 from ..sparse.kernel import SparseKernel
 from ..tuner.settings import Settings
-from .sparse_gradients import Gradients, with_device_values
+from .no_gradient import NoGradient
+from .registration import NAMESPACE, define, register_autocast, register_transforms, returned
+from .sparse_gradients import Products
+from .sparse_values import WithValues
 
-NAMESPACE = "tvm_dsm"
+_SEARCH_OBJECTS = ("rules", "strategy", "cost_model")  # options that cannot be pickled
 
-_library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_defined: dict[str, tuple[str, Any]] = {}
+
+class _Definition:
+    """An operator with all that PyTorch's own have. It pickles as the call of `custom_op` that makes it."""
+
+    def __init__(self, kernel: Kernel, name: str, digest: str) -> None:
+        self._kernel, self._name, self.digest, self._options = kernel, name, digest, dict[str, Any]()
+        self.operator, self._products = _define(kernel, name), None
+        dtypes = [getattr(torch, param.dtype, None) for param in kernel.params if param.role != "output"]
+        if isinstance(kernel, SparseKernel):
+            self._products = Products(kernel, self.operator, Settings.of({}))
+            dtypes.append(getattr(torch, kernel.workload.product.dtype))
+        else:
+            register_transforms(self.operator, NoGradient(name))
+        register_autocast(self.operator, dtypes)
+        self.operator.__reduce_ex__ = lambda protocol: (_unpickled, (self._kernel, self._name, self._options))
+
+    def tune_with(self, options: dict[str, Any]) -> None:
+        self._options = {name: value for name, value in options.items() if name not in _SEARCH_OBJECTS}
+        if self._products:
+            self._products.settings = Settings.of(options)
+
+
+_defined: dict[str, _Definition] = {}
+_layers: dict[str, Any] = {}
 _defining = threading.RLock()
 
 
@@ -30,19 +55,35 @@ def custom_op(kernel: Kernel, name: str | None = None, **options: Any) -> Any:
         raise OptionError(f"custom_op takes a built kernel, such as result.build(), not {type(kernel).__name__}.")
     if name is not None and not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise OptionError(f"name must be an identifier, not {name!r}.")
-    settings, digest = Settings.of(options), _digest(kernel)
+    Settings.of(options)
+    digest = _digest(kernel)
     name = name or f"kernel_{digest[:16]}"
     with _defining:
         if name not in _defined:
-            _defined[name] = digest, _define(kernel, name, settings)
-        if _defined[name][0] != digest:
+            _defined[name] = _Definition(kernel, name, digest)
+        if _defined[name].digest != digest:
             raise OptionError(f"{NAMESPACE}::{name} is already another kernel. Give this one a name of its own.")
-        return _defined[name][1]
+        if options:
+            _defined[name].tune_with(options)
+        return _defined[name].operator
+
+
+def inference_op(kernel: Kernel) -> Any:
+    """For a graph that has been traced with no gradients. It spares each call autograd's turn through Python."""
+    name = f"_layer_{_digest(kernel)[:16]}"
+    with _defining:
+        if name not in _layers:
+            _layers[name] = _define(kernel, name)
+        return _layers[name]
+
+
+def _unpickled(kernel: Kernel, name: str, options: dict[str, Any]) -> Any:
+    return custom_op(kernel, name, **options)
 
 
 def _digest(kernel: Kernel) -> str:
     """The same in every process, so that Inductor's cache holds."""
-    digest = hashlib.sha256(f"{kernel.source} {kernel._binary.signature}".encode())
+    digest = hashlib.sha256(f"{kernel._binary.digest()} {kernel._binary.signature}".encode())
     for each in kernel._constants:
         digest.update(each.tobytes() if hasattr(each, "tobytes") else repr(each).encode())
     if isinstance(kernel, SparseKernel):  # these say what `values=` means
@@ -52,32 +93,25 @@ def _digest(kernel: Kernel) -> str:
     return digest.hexdigest()
 
 
-def _define(kernel: Kernel, name: str, settings: Settings) -> Any:
+def _define(kernel: Kernel, name: str) -> Any:
     inputs = [param for param in kernel.params if param.role != "output"]
     outputs = [param for param in kernel.params if param.role == "output"]
     places = [(inputs + outputs).index(param) for param in kernel.params]
-    allocate, is_sparse = _allocator(inputs, outputs), isinstance(kernel, SparseKernel)
+    allocate, with_values = _allocator(inputs, outputs), isinstance(kernel, SparseKernel) and WithValues(kernel)
 
     def run(*args: Any) -> Any:
         made = allocate(args)
-        if len(args) > len(inputs) and args[-1] is not None:
-            with_device_values(kernel, args[-1], [*args[:-1], *made])
+        if with_values and len(args) > len(inputs):
+            with_values(args[-1], *args[:-1], *made)
         else:
-            everything = (*args[: len(inputs)], *made)
+            everything = (*args, *made)
             kernel(*[everything[i] for i in places])
-        return _returned(made)
+        return returned(made)
 
     arguments = [f"{_schema_type(param, i)} arg{i}" for i, param in enumerate(inputs)]
-    arguments += ["Tensor? values=None"] * is_sparse
+    arguments += ["Tensor? values=None"] * bool(with_values)
     returns = "Tensor" if len(outputs) == 1 else f"({', '.join(['Tensor'] * len(outputs))})"
-    _library.define(f"{name}({', '.join(arguments)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
-    torch.library.register_fake(operator, lambda *args: _returned(allocate(args)), lib=_library)
-    if isinstance(kernel, SparseKernel):
-        gradients = Gradients(kernel, settings, custom_op)
-        torch.library.register_autograd(operator, gradients.backward, setup_context=gradients.remember, lib=_library)
-    return operator
+    return define(name, f"({', '.join(arguments)}) -> {returns}", run, lambda *args: returned(allocate(args)))
 
 
 def _allocator(inputs: list[Param], outputs: list[Param]) -> Callable[[Sequence[Any]], list[Any]]:
@@ -105,7 +139,3 @@ def _schema_type(param: Param, position: int) -> str:
     if param.shape is None:
         return "SymInt" if "int" in param.dtype else "float"
     return f"Tensor(a{position}!)" if param.role == "inout" else "Tensor"
-
-
-def _returned(outputs: list[Any]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

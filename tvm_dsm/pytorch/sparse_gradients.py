@@ -1,16 +1,20 @@
-"""A sparse kernel on values that PyTorch holds, and its gradients, which are sparse products of the same pattern."""
+"""The derivatives of a sparse operator, of any order and in either mode.
+
+The output of a plain product, summed against a tensor of its own shape, is a number that is linear in each of its
+*places*: the dense operands, the matrix's values, and that tensor. Leave one place open, and the rest give a sparse
+product of the same pattern: the operator for the last place, and a gradient for any other. So a derivative of one of
+these products is again one of them, and there are never more kernels than places.
+"""
 
 import functools
-import weakref
-from collections.abc import Callable
-from dataclasses import replace
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..errors import ArgumentError
-from ..runtime.kernel import Kernel
 from ..runtime.target import parse_target
 from ..sparse.derivatives import derivative
 from ..sparse.kernel import SparseKernel
@@ -18,77 +22,89 @@ from ..sparse.logical import module_of
 from ..sparse.workload import Workload
 from ..tuner.jobs import Job
 from ..tuner.settings import Settings
-
-_on_device: weakref.WeakKeyDictionary[SparseKernel, dict[Any, tuple[Kernel, Any]]] = weakref.WeakKeyDictionary()
-
-
-def with_device_values(kernel: Any, values: Any, args: list[Any]) -> None:
-    """Calls the kernel with these values in place of its own. They never leave their device."""
-    kernel.workload.require_order("values=")
-    dtype, entries = getattr(torch, kernel.workload.product.dtype), kernel.workload.pattern.nnz
-    if values.shape != (entries,) or values.dtype != dtype or values.device != args[-1].device:
-        raise ArgumentError(
-            f"values must be {entries} of {dtype} on {args[-1].device}, not {tuple(values.shape)} of {values.dtype} "
-            f"on {values.device}."
-        )
-    known = _on_device.setdefault(kernel, {})
-    if values.device not in known:
-        arrays = [torch.from_numpy(each).to(values.device) for each in kernel.routes()]
-        known[values.device] = kernel.taking_slots(), arrays
-    taking_slots, (sources, *repeats) = known[values.device]
-    values = values.detach()
-    if repeats:  # a segment's sum has a fixed order, which index_add's has not on a GPU
-        column = values.index_select(0, repeats[0]).double()[:, None]
-        values = torch.segment_reduce(column, "sum", offsets=repeats[1], unsafe=True)[:, 0].to(dtype)
-    slots = torch.nn.functional.pad(values, (0, 1)).index_select(0, sources)
-    if values.is_cuda:
-        # The kernel reads its matrix before it waits for the launch ahead, so that must not be the one that wrote it.
-        values.new_ones(1)
-    taking_slots(slots, *args)
+from .registration import define, register_transforms
+from .sparse_values import WithValues, lasting
 
 
-class Gradients:
-    def __init__(self, kernel: SparseKernel, settings: Settings, as_operator: Callable[[Kernel], Any]) -> None:
-        self._workload, self._as_operator = kernel.workload, as_operator
-        self._settings = replace(settings, space=None)
-        architecture = kernel._binary.signature.architecture
-        self._target = parse_target(f"cuda -arch={architecture}" if architecture else "llvm")
-        self._operator = functools.cache(self._tuned)
+class Products:
+    """The values' place holds None for the matrix's own. A kernel is tuned with `settings` when it first runs."""
+
+    def __init__(self, kernel: SparseKernel, forward: Any, settings: Settings) -> None:
+        self.settings, self._workload, self._forward = settings, kernel.workload, forward
+        self._architecture, product = kernel._binary.signature.architecture, kernel.workload.product
+        self._names = [access.name for access in (*product.dense_operands, product.sparse)]
+        self._shapes = [*(param.shape for param in kernel.params[:-1]), (kernel.workload.pattern.nnz,)]
+        self._kernels: dict[int, WithValues] = {}
         self._own_values: dict[Any, Any] = {}
+        # One operator for all gradients, and from the start: a graph from PyTorch's cache calls it by its name.
+        schema = f"(int open, {', '.join(f'Tensor? place{i}' for i in range(len(self._names) + 1))}) -> Tensor"
+        self._gradient = define(f"{forward._opname}__gradient", schema, self._run, self._allocate)
+        register_transforms(forward, _Derivatives(self, is_gradient=False))
+        register_transforms(self._gradient, _Derivatives(self, is_gradient=True))
 
-    def remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs)
+    def product(self, open: int, places: Sequence[Any]) -> Any:
+        return self._forward(*places[:-1]) if open == len(self._names) else self._gradient(open, *places)
 
-    def backward(self, ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        product = self._workload.product
-        *dense, values = ctx.saved_tensors
-        names = [access.name for access in product.dense_operands]
-        arrays, found = dict(zip(names, dense, strict=True)), []
-        for name, is_needed in zip([*names, product.sparse.name], ctx.needs_input_grad, strict=False):
-            found.append(self._one(name, gradient, arrays, values) if is_needed else None)
-        return tuple(found)
+    def require_linear(self, place: int) -> None:
+        if place < len(self._names):
+            derivative(self._workload.product, self._names[place])
 
-    def _one(self, name: str, gradient: Any, arrays: dict[str, Any], values: Any) -> Any:
-        product = self._workload.product
-        operator, operands = self._operator(name)
-        args = [arrays.get(each, gradient) for each in operands]
-        if product.reduction is not None:
-            return operator(*args, None if name == product.sparse.name else values)
-        # An output at each entry: its gradient takes the place of the matrix's values.
-        if name == product.sparse.name:
-            return operator(*args, gradient)
-        if values is None:
-            values = self._own_values.get(gradient.device)
-        if values is None:
-            values = torch.from_numpy(self._workload.values.astype(np.float64)).to(gradient)
-            if type(values) is torch.Tensor:  # not while it is being traced
-                self._own_values[gradient.device] = values
-        return operator(*args, gradient * values)
+    def _allocate(self, open: int, *places: Any) -> Any:
+        return places[-1].new_empty(self._shapes[open])
 
-    def _tuned(self, name: str) -> tuple[Any, list[str]]:
-        workload, sparse = self._workload, self._workload.product.sparse.name
-        product = derivative(workload.product, name)
-        values = np.ones_like(workload.values) if name == sparse else workload.values
-        mod = module_of(Workload(product, workload.pattern, values))
-        kernel = Job.of(mod, self._target, self._settings).tune(self._settings).build()
-        return self._as_operator(kernel), [access.name for access in product.dense_operands]
+    def _run(self, open: int, *places: Any) -> Any:
+        *dense, values, gradient = places
+        if open not in self._kernels:
+            self._kernels[open] = WithValues(self._tuned(self._names[open]))
+        call, out = self._kernels[open], self._allocate(open, *places)
+        if self._workload.product.reduction is None:  # an output at each entry: its gradient scales the values
+            values = gradient if open == len(dense) else gradient * (self._own(out) if values is None else values)
+        named = dict(zip(self._names, dense, strict=False))
+        call(values, *(named.get(each.name, gradient) for each in call.kernel.workload.product.dense_operands), out)
+        return out
+
+    def _own(self, like: torch.Tensor) -> Any:
+        if like.device not in self._own_values:
+            self._own_values[like.device] = lasting([self._workload.values], like.device)[0]
+        return self._own_values[like.device]
+
+    def _tuned(self, name: str) -> SparseKernel:
+        workload, settings = self._workload, replace(self.settings, space=None)
+        values = np.ones_like(workload.values) if name == workload.product.sparse.name else workload.values
+        mod = module_of(Workload(derivative(workload.product, name), workload.pattern, values))
+        target = parse_target(f"cuda -arch={self._architecture}" if self._architecture else "llvm")
+        return Job.of(mod, target, settings).tune(settings).build()
+
+
+@dataclass(frozen=True)
+class _Derivatives:
+    products: Products
+    is_gradient: bool
+    """Then the first argument says which place is open. The operator itself lacks only the last."""
+
+    def saved(self, args: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
+        """No place is needed for its own gradient."""
+        return [None if is_needed and sum(needed) == 1 else arg for arg, is_needed in zip(args, needed, strict=True)]
+
+    def backward(self, saved: Sequence[Any], gradients: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
+        open, places = self._places(saved)
+        places[open] = gradients[0]
+        return [
+            self.products.product(place, _with(places, place, None)) if is_needed else None
+            for place, is_needed in enumerate(needed, -self.is_gradient)
+        ]
+
+    def forward(self, args: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (open, places), terms = self._places(args), []
+        for place, tangent in enumerate(tangents, -self.is_gradient):
+            if tangent is not None:
+                self.products.require_linear(place)
+                terms.append(self.products.product(open, _with(places, place, tangent)))
+        return functools.reduce(operator.add, terms)
+
+    def _places(self, args: Sequence[Any]) -> tuple[int, list[Any]]:
+        return (args[0], list(args[1:])) if self.is_gradient else (len(args), [*args, None])
+
+
+def _with(places: Sequence[Any], place: int, value: Any) -> list[Any]:
+    return [*places[:place], value, *places[place + 1 :]]

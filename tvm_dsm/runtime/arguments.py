@@ -1,14 +1,20 @@
 """Matches a call's arguments to a signature, and refuses what would give a wrong result."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 
 from ..errors import ArgumentError, DeviceError
-from . import driver
+from ..ir.expressions import numpy_dtype
+from . import driver, lifetimes
 from .arrays import Layout, Library, library_of
+from .autograd import note_writes
 from .signature import Param, Signature
 
 
@@ -37,17 +43,51 @@ class Call:
             else:
                 copies[i] = each.library.dense_copy(each.value)
                 passed[i] = each.library.passed_copy(copies[i])
+        if self.device != "cpu" and len({each.library for each in self.arrays.values()}) > 1:
+            for i in self.arrays:  # given one of PyTorch's own tensors, tvm-ffi would switch to PyTorch's stream
+                passed[i] = passed[i] if isinstance(passed[i], tvm_ffi.Tensor) else tvm_ffi.from_dlpack(passed[i])
         return passed, copies
 
+    @property
+    def gpu(self) -> tvm.runtime.Device:
+        return tvm.cuda(int(self.device.removeprefix("cuda:")))
+
     def gpu_and_stream(self) -> tuple[tvm.runtime.Device, int]:
-        device = tvm.cuda(int(self.device.removeprefix("cuda:")))
-        streams = (each.library.stream(device.index) for each in self.arrays.values())
-        stream = next((each for each in streams if each is not None), None)
-        return device, tvm_ffi.get_raw_stream(device) if stream is None else stream
+        return self.gpu, self._streams(())[0]
+
+    @contextmanager
+    def launching(self, copied: Collection[int]) -> Iterator[tuple[tvm.runtime.Device, int]]:
+        """The device and the stream to launch on. Each library sees the launch in order with its own work."""
+        device, (stream, *others) = self.gpu, self._streams(copied)
+        lifetimes.used_gpus.add(device.index)
+        lifetimes.collect()
+        with driver.launching(), tvm_ffi.use_raw_stream(device, stream):
+            for other in others:
+                _order(device, other, stream)
+            yield device, stream
+            for other in others:
+                _order(device, stream, other)
+
+    def _streams(self, copied: Collection[int]) -> list[int]:
+        """A graph cannot wait for a stream outside its capture, so only those inside count, if there are any."""
+        of_library = {each: each.stream(self.gpu.index) for each in {each.library for each in self.arrays.values()}}
+        streams = list(dict.fromkeys(of_library[each.library] for each in self.arrays.values()))
+        captured = [each for each in streams if len(streams) > 1 and driver.capture_id(each) is not None]
+        for i in copied if captured else ():
+            if of_library[self.arrays[i].library] not in captured:
+                raise ArgumentError(
+                    f"{self.arrays[i].param.name} is strided or misaligned, and its library would copy it outside the "
+                    "graph that is being captured. Pass a dense array."
+                )
+        return captured or streams
+
+
+def _order(device: tvm.runtime.Device, earlier: int, later: int) -> None:
+    tvm.get_global_func("runtime.Device_StreamSyncFromTo")(device, earlier, later)
 
 
 def bind(signature: Signature, args: tuple[Any, ...], named: dict[str, Any]) -> Call:
-    """Allocates the outputs that were left out."""
+    """Allocates the outputs that were left out, and tells PyTorch that all outputs are being written."""
     params = signature.params
     values = _in_order(params, args, named)
     arrays: dict[int, Argument] = {}
@@ -55,21 +95,27 @@ def bind(signature: Signature, args: tuple[Any, ...], named: dict[str, Any]) -> 
     for i, (param, value) in enumerate(zip(params, values, strict=True)):
         if value is None and param.role != "output":
             raise ArgumentError(f"{param.name} is missing. The kernel takes {_names(params)}.")
-        if value is not None and param.shape is None:
-            if library_of(value) or not isinstance(value, int | float):
-                raise ArgumentError(f"{param.name} must be a number, not {type(value).__name__}.")
-            extents[param.name] = int(value) if param.dtype.startswith("int") else 0
-        elif value is not None:
+        if value is None:
+            continue
+        if param.shape is None or (param.shape == () and param.role == "input" and _is_number(value)):
+            values[i] = _number(param, value)
+            if param.shape is None:
+                extents[param.name] = int(value) if param.dtype.startswith("int") else 0
+        else:
             arrays[i] = _checked(param, value, extents)
     if not arrays:
         raise ArgumentError(f"Give at least one array, which says where to run. The kernel takes {_names(params)}.")
     first = next(iter(arrays.values()))
     _check_device(signature, first, arrays)
     for i, param in enumerate(params):
-        if values[i] is None:
-            values[i] = first.library.empty_like(first.value, sized(param, extents), param.dtype)
+        if param.shape is not None and i not in arrays:
+            if values[i] is None:
+                values[i] = first.library.empty_like(first.value, sized(param, extents), param.dtype)
+            else:
+                values[i] = first.library.number_like(first.value, values[i], param.dtype)
             arrays[i] = _checked(param, values[i], extents)
     _check_writes(list(arrays.values()))
+    note_writes(*([each.value for each in arrays.values() if each.param.role != but] for but in ("output", "input")))
     return Call(values, arrays, extents, first.layout.device)
 
 
@@ -94,6 +140,21 @@ def _in_order(params: tuple[Param, ...], args: tuple[Any, ...], named: dict[str,
             raise ArgumentError(f"{params[matches[0]].name} was given twice.")
         values[matches[0]] = value
     return values
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, np.generic) and np.can_cast(value.dtype, np.float64))
+
+
+def _number(param: Param, value: Any) -> Any:
+    if not _is_number(value):
+        raise ArgumentError(f"{param.name} must be a number, not {type(value).__name__}.")
+    number = value.item() if isinstance(value, np.generic) else value
+    if "int" in param.dtype:
+        limits = np.iinfo(numpy_dtype(param.dtype))
+        if not (isinstance(number, int) and limits.min <= number <= limits.max):
+            raise ArgumentError(f"{param.name} must be an integer that {param.dtype} holds, not {value}.")
+    return number
 
 
 def _checked(param: Param, value: Any, extents: dict[str, int]) -> Argument:
@@ -137,16 +198,13 @@ def _check_device(signature: Signature, first: Argument, arrays: dict[int, Argum
 
 
 def _check_writes(arrays: list[Argument]) -> None:
-    spans = [each.layout.span for each in arrays]
-    for out, (low, high) in zip(arrays, spans, strict=True):
+    for out in arrays:
         if out.param.role == "input":
             continue
-        layout = out.layout
-        repeats = any(stride == 0 and n > 1 for stride, n in zip(layout.byte_strides, layout.shape, strict=True))
-        if not layout.writable or (repeats and 0 not in layout.shape):
+        if not out.layout.writable or (not out.layout.direct and out.layout.repeats):
             raise ArgumentError(f"The output {out.param.name} is read-only or broadcast. Give an array of its own.")
-        for other, (start, end) in zip(arrays, spans, strict=True):
-            if other is not out and low < end and start < high:
+        for other in arrays:
+            if other is not out and out.layout.overlaps(other.layout):
                 raise ArgumentError(f"The output {out.param.name} overlaps {other.param.name}. Give it its own memory.")
 
 

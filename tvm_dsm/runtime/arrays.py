@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ import tvm_ffi
 
 from ..errors import ArgumentError
 from ..ir.expressions import numpy_dtype
+
+_OVERLAP_WORK = 100_000  # candidate solutions; the views that people make take a handful
 
 
 class Layout(NamedTuple):
@@ -32,6 +35,31 @@ class Layout(NamedTuple):
         reaches = [stride * (extent - 1) for stride, extent in zip(self.byte_strides, self.shape, strict=True)]
         low = self.address + sum(reach for reach in reaches if reach < 0)
         return low, low + sum(map(abs, reaches)) + self.itemsize
+
+    @property
+    def repeats(self) -> bool:
+        """Whether two of its elements may share memory."""
+        reach = self.itemsize
+        for stride, extent in sorted(zip(map(abs, self.byte_strides), self.shape, strict=True)):
+            if extent > 1 and stride < reach:
+                return 0 not in self.shape
+            reach += stride * (extent - 1)
+        return False
+
+    def overlaps(self, other: "Layout") -> bool:
+        """Whether they have a byte in common. Two columns of one matrix have none."""
+        (low, high), (start, end) = self.span, other.span
+        if high <= start or end <= low:
+            return False
+        try:
+            return np.shares_memory(self._outline(), other._outline(), max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _outline(self) -> np.ndarray:
+        """An array at the same addresses, never to be read."""
+        interface = {"shape": self.shape, "strides": self.byte_strides, "typestr": f"|V{self.itemsize}"}
+        return np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (self.address, True), "version": 3}))
 
 
 class Library:
@@ -63,6 +91,10 @@ class Library:
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return tvm.runtime.empty(shape, dtype, self.passed(array).device)
 
+    def number_like(self, array: Any, number: float, dtype: str) -> Any:
+        """An array with no axes."""
+        return upload([np.array(number, numpy_dtype(dtype))], self.passed(array).device)[0]
+
     def to_numpy(self, array: Any) -> np.ndarray:
         return (array if isinstance(array, tvm.runtime.Tensor) else tvm.runtime.from_dlpack(array)).numpy()
 
@@ -70,9 +102,9 @@ class Library:
         """A TVM tensor as an array of this library."""
         return tensor
 
-    def stream(self, device: int) -> int | None:
-        """The library's current stream, if it keeps one."""
-        return None
+    def stream(self, device: int) -> int:
+        """The library's current stream."""
+        return tvm_ffi.get_raw_stream(tvm.cuda(device))
 
 
 class _NumPy(Library):
@@ -95,6 +127,9 @@ class _NumPy(Library):
     def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
         return tensor.numpy()
 
+    def number_like(self, array: Any, number: float, dtype: str) -> Any:
+        return np.array(number, numpy_dtype(dtype))
+
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         nbytes = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
         raw = np.empty(nbytes + 64, np.uint8)
@@ -104,7 +139,12 @@ class _NumPy(Library):
 
 class _Torch(Library):
     def layout(self, array: Any) -> Layout:
-        if array.layout is not sys.modules["torch"].strided:
+        torch = sys.modules["torch"]
+        if torch._C._functorch.is_functorch_wrapped_tensor(array):
+            raise ArgumentError(
+                "torch.func cannot transform a kernel's call. Call tvm_dsm.torch.custom_op(kernel) in its place."
+            )
+        if array.layout is not torch.strided:
             raise ArgumentError(f"Expected a dense tensor, not one with the layout {array.layout}.")
         itemsize, direct = array.element_size(), array.is_contiguous() and not array.is_neg()
         strides = tuple(stride * itemsize for stride in array.stride())
@@ -127,6 +167,9 @@ class _Torch(Library):
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return array.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
+    def number_like(self, array: Any, number: float, dtype: str) -> Any:
+        return self.empty_like(array, (), dtype).fill_(np.array(number, numpy_dtype(dtype)).item())
+
     def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
         return sys.modules["torch"].from_dlpack(tensor)
 
@@ -140,7 +183,7 @@ class _CuPy(Library):
         return Layout(array.shape, dtype.name, device, array.data.ptr, array.strides, dtype.itemsize, direct)
 
     def passed(self, array: Any) -> Any:
-        return tvm_ffi.from_dlpack(array.__dlpack__(stream=-1))  # we run on its stream, so it need not wait
+        return tvm_ffi.from_dlpack(array.__dlpack__(stream=-1))  # Call.launching orders the streams
 
     def dense_copy(self, array: Any) -> Any:
         return array.copy(order="C")
@@ -158,15 +201,19 @@ class _CuPy(Library):
         with array.device:
             return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
 
+    def number_like(self, array: Any, number: float, dtype: str) -> Any:
+        with array.device:
+            return sys.modules["cupy"].full((), number, numpy_dtype(dtype))
+
     def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
         return sys.modules["cupy"].from_dlpack(tensor)
 
     def stream(self, device: int) -> int:
-        return sys.modules["cupy"].cuda.get_current_stream(device).ptr
+        return sys.modules["cupy.cuda"].get_current_stream(device).ptr
 
 
-_NUMPY, _DLPACK = _NumPy(), Library()
-_BY_CLASS = {("numpy", "ndarray"): _NUMPY, ("torch", "Tensor"): _Torch(), ("cupy", "ndarray"): _CuPy()}
+_NUMPY, _TORCH, _CUPY, _DLPACK = _NumPy(), _Torch(), _CuPy(), Library()
+_BY_CLASS = {("numpy", "ndarray"): _NUMPY, ("torch", "Tensor"): _TORCH, ("cupy", "ndarray"): _CUPY}
 
 
 def library_of(array: Any) -> Library | None:
@@ -174,6 +221,14 @@ def library_of(array: Any) -> Library | None:
         if module in sys.modules and isinstance(array, getattr(sys.modules[module], name, ())):
             return library
     return _DLPACK if hasattr(array, "__dlpack__") else None
+
+
+def current_streams(device: int) -> list[int]:
+    """Of the libraries that are in use. The garbage collector may ask while one is still being imported."""
+    torch_cuda = sys.modules.get("torch.cuda")
+    in_use = {_DLPACK: True, _TORCH: getattr(torch_cuda, "_initialized", False)}
+    in_use[_CUPY] = hasattr(sys.modules.get("cupy.cuda"), "get_current_stream")
+    return [library.stream(device) for library, is_used in in_use.items() if is_used]
 
 
 def upload(constants: Sequence[Any], device: tvm.runtime.Device) -> list[Any]:

@@ -1,5 +1,6 @@
 """Compiled code, and how it moves between processes and files."""
 
+import hashlib
 import io
 import shutil
 import struct
@@ -9,7 +10,7 @@ import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..errors import BuildError, DeviceError, FormatError
+from . import threads
 from .nvrtc import compile_cubin
 from .signature import Signature
 from .target import HOPPER
@@ -36,6 +38,35 @@ class Binary:
     source: str
     library: bytes | None = None
     """The exported file that it was loaded from."""
+    origin: str | None = None
+    """The digest of what it is a copy of."""
+
+    def __post_init__(self) -> None:
+        if self.signature.architecture is None:
+            threads.use_pool()
+
+    def digest(self) -> str:
+        """Of all its code, the host's included: that says which part of an array a GPU kernel is given."""
+        if self.origin or self.library:
+            return self.origin or hashlib.sha256(self.library or b"").hexdigest()
+        device = device_bytes(self.module) if self.module.imports else b""
+        host = self.module.inspect_source("ll") if device else self.source
+        return hashlib.sha256(host.encode() + device).hexdigest()
+
+    def __deepcopy__(self, memo: object) -> "Binary":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its exported library."""
+        if self.library is not None:
+            return _unpickled, (self.library, self.signature, self.digest())
+        with tempfile.TemporaryDirectory() as folder:
+            _link(self, made := Path(folder, "kernel.so"))
+            return _unpickled, (made.read_bytes(), self.signature, self.digest() if self.source else None)
+
+
+def _unpickled(library: bytes, signature: Signature, origin: str | None) -> Binary:
+    return replace(_loaded(library, "The pickle"), signature=signature, origin=origin)
 
 
 def stash(binary: Binary, folder: Path) -> None:
@@ -59,6 +90,7 @@ def stashed_signature(folder: Path) -> Signature:
 
 def unstash(folder: Path) -> Binary:
     signature = stashed_signature(folder)
+    threads.use_pool()
     module = tvm.runtime.load_module(str(folder / ("host.ll" if (folder / "host.ll").exists() else "host.so")))
     if (folder / "device.bin").exists():
         with compiling_for(signature.architecture):
@@ -127,16 +159,22 @@ def load_exported(path: Path) -> Binary:
         raise FormatError(f"{path} is a standalone export. Open it with tvm_ffi.load_module.")
     if _DESCRIBE.encode() not in library or _length(library) > len(library):
         raise FormatError(f"{path} is not a whole kernel that tvm_dsm exported.")
+    return _loaded(library, str(path))
+
+
+def _loaded(library: bytes, name: str) -> Binary:
+    """It is unloaded with the last of its functions."""
+    threads.use_pool()
     # From a copy, as the dynamic loader would hand back an earlier file of the same name.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.so").write_bytes(library)
         try:
             with compiling_for(_architecture_in(library)):
-                module = tvm.runtime.load_module(str(Path(folder, "kernel.so")))
+                module = tvm_ffi.load_module(Path(folder, "kernel.so"), keep_module_alive=False)
         except (RuntimeError, ValueError) as error:
             if "load_from_bytes.cuda" in str(error) or "{cuda}" in str(error):
-                raise DeviceError(f"{path} holds a GPU kernel, and loads only where there is a CUDA driver.") from None
-            raise FormatError(f"Cannot load {path}: {error}") from None
+                raise DeviceError(f"{name} holds a GPU kernel, and loads only where there is a CUDA driver.") from None
+            raise FormatError(f"{name} cannot be loaded: {error}") from None
     description: list[str] = []
     with _replaced(_DESCRIPTION, lambda *texts: description.extend(map(str, texts))):
         module.get_function(_DESCRIBE, query_imports=True)()

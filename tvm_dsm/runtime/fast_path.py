@@ -12,8 +12,9 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from . import threads
+from . import driver
 from .arguments import Call
+from .autograd import note_writes
 from .signature import Signature
 
 FastPath = Callable[[tuple[Any, ...]], bool]
@@ -21,17 +22,17 @@ FastPath = Callable[[tuple[Any, ...]], bool]
 _REMEMBERED = 1024  # sets of addresses
 
 
-class _Scratches(threading.local):
-    def __init__(self) -> None:
-        self.by_stream: dict[int, list[Any]] = {}
-
-
 def fast_path_for(
-    signature: Signature, call: Call, bound: Callable[[Any], Any], scratch: Callable[[Any, int], list[Any]]
+    signature: Signature, call: Call, function: Callable[..., Any], of_thread: threading.local
 ) -> FastPath | None:
-    """For later calls with PyTorch's, NumPy's or TVM's arrays, as in this one, where the last is the only output."""
+    """For later calls with PyTorch's, NumPy's or TVM's arrays, as in this one, where the last is the only output.
+
+    `of_thread` has the scratch, by device and stream. Nothing here may refer to the kernel, which would be a cycle.
+    """
     torch: Any = sys.modules.get("torch")
     is_numpy = type(call.values[-1]) is np.ndarray
+    if is_numpy and signature.recipe:
+        return functools.partial(_unchecked, function)
     kind = tvm.runtime.Tensor if is_numpy else type(call.values[-1])
     is_torch = torch is not None and kind is torch.Tensor
     roles = [param.role for param in signature.params if param.shape is not None]
@@ -42,12 +43,11 @@ def fast_path_for(
         return None
     kinds = frozenset((kind, torch.nn.Parameter) if is_torch else (kind,))
     sizes = [math.prod(each.layout.shape) * each.layout.itemsize for _, each in sorted(call.arrays.items())]
-    device = call.gpu_and_stream()[0] if signature.architecture else tvm.cpu()
-    function, index, misaligned, varies = bound(device), device.index, signature.alignment - 1, bool(call.extents)
+    device = call.gpu if signature.architecture else tvm.cpu()
+    index, misaligned, varies = device.index, signature.alignment - 1, bool(call.extents)
     on_gpu = bool(signature.architecture)
     current_gpu = torch._C._cuda_getDevice if is_torch and on_gpu and torch.cuda.device_count() > 1 else None
     safe: set[tuple[int, ...]] = set()
-    of_thread = _Scratches()
 
     def is_safe(args: tuple[Any, ...], starts: tuple[int, ...]) -> bool:
         """With fixed sizes it depends on the addresses alone, which recur from call to call."""
@@ -66,19 +66,25 @@ def fast_path_for(
             safe.add(starts)
         return True
 
-    def current_scratch() -> list[Any]:
-        if not is_torch:
-            return scratch(device, tvm_ffi.get_raw_stream(device))
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        if stream and torch._C._cuda_isCurrentStreamCapturing():
-            return scratch(device, stream)
-        return of_thread.by_stream.get(stream) or of_thread.by_stream.setdefault(stream, scratch(device, stream))
+    def scratch() -> list[Any] | None:
+        """None for a launch that is being captured, or is this thread's first on its stream."""
+        if current_gpu and current_gpu() != index:
+            return None
+        stream = torch._C._cuda_getCurrentRawStream(index) if is_torch else tvm_ffi.get_raw_stream(device)
+        if stream and (torch._C._cuda_isCurrentStreamCapturing() if is_torch else driver.capture_id(stream)):
+            return None
+        if not signature.scratch:
+            return []
+        found = of_thread.__dict__.get((index, stream))  # type: ignore[call-overload]
+        return found and found.arrays
 
     names: dict[str, Any] = {"kind": kind, "kinds": kinds, "safe": safe, "is_safe": is_safe, "function": function}
-    names |= {"state": threads.state, "current_gpu": current_gpu, "index": index, "scratch": current_scratch}
-    is_ready = "current_gpu() == index" if current_gpu else "True" if on_gpu else "state.ready"
-    exec(_compiled(len(sizes), is_torch, is_ready, bool(signature.scratch)), names)
-    fast_path: FastPath = names["fast_path"]
+    names |= {"scratch": scratch, "note_writes": note_writes}
+    if is_torch:
+        names |= {"forward_ad": torch.autograd.forward_ad, "is_recording": torch.is_grad_enabled}
+        names |= {"count_version": torch._C._increment_version}
+    exec(_compiled(len(sizes), is_torch, on_gpu), names)
+    fast_path: FastPath = names.pop("fast_path")  # these are its globals, and would close a cycle
 
     def from_numpy(args: tuple[Any, ...]) -> bool:
         try:
@@ -90,20 +96,37 @@ def fast_path_for(
     return from_numpy if is_numpy else fast_path
 
 
+def _unchecked(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """A sparse product's function checks the overlap of its arrays too."""
+    for each in args:
+        if type(each) is not np.ndarray:
+            return False
+    try:
+        return args[-1].flags.writeable and function(*args) is None
+    except (TypeError, ValueError, BufferError, IndexError):
+        return False
+
+
 @functools.cache
-def _compiled(count: int, is_torch: bool, is_ready: str, has_scratch: bool) -> CodeType:
+def _compiled(count: int, is_torch: bool, on_gpu: bool) -> CodeType:
     """Spelled out for so many arrays, as a loop over them would take as long as the checks."""
     arrays = [f"a{i}" for i in range(count)]
-    checks = [f"type({arrays[-1]}) is kind", *(f"type({each}) in kinds" for each in arrays[:-1]), is_ready]
-    checks += [f"not {each}.is_neg()" for each in arrays if is_torch]
+    checks = [f"type({arrays[-1]}) is kind", *(f"type({each}) in kinds" for each in arrays[:-1])]
+    checks += [*(f"not {each}.is_neg()" for each in arrays), "forward_ad._current_level < 0"] * is_torch
+    checks += ["(hidden := scratch()) is not None"] * on_gpu
+    tell_pytorch = f"""
+                if is_recording() and ({" or ".join(f"{each}.requires_grad" for each in arrays)}):
+                    note_writes(args[:-1], args[-1:])
+                else:
+                    count_version(args[-1:])"""
     source = f"""
 def fast_path(args):
     try:
         {", ".join(arrays)}, = args
         if {" and ".join(checks)}:
             starts = {", ".join(f"{each}.data_ptr()" for each in arrays)},
-            if starts in safe or is_safe(args, starts):
-                function({"*args, *scratch()" if has_scratch else "*args"})
+            if starts in safe or is_safe(args, starts):{tell_pytorch * is_torch}
+                function({"*args, *hidden" if on_gpu else "*args"})
                 return True
     except (TypeError, ValueError, RuntimeError, BufferError):
         pass

@@ -4,35 +4,39 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
-import tvm_ffi
 
 from ..errors import ArgumentError
-from . import binary, driver, threads
+from . import binary, driver, lifetimes
 from .arguments import Call, bind, sized
 from .arrays import upload
 from .fast_path import FastPath, fast_path_for
 from .signature import Param
 from .standalone.linking import export_standalone
 
-# A CUDA graph can be replayed at any time, so the code and the scratch that it captured are never freed.
-_captured: dict[tuple[int, int, int], tuple[Any, list[Any], list[Any]]] = {}
+
+class _Scratch(lifetimes.Owner):
+    def __init__(self, params: Sequence[Param], shapes: Sequence[Any], device: tvm.runtime.Device) -> None:
+        self.shapes = shapes
+        with driver.allocating():
+            self.arrays = [tvm.runtime.empty(shape, p.dtype, device) for shape, p in zip(shapes, params, strict=True)]
 
 
-class Kernel:
+class Kernel(lifetimes.Owner):
     """Call it with its parameters in order or by name. An output that is left out is allocated."""
 
     def __init__(self, built: binary.Binary, constants: Sequence[Any] = ()) -> None:
         """`constants` are numbers and NumPy arrays that the function takes before the caller's arguments."""
         self._binary, self._constants = built, constants
+        self._is_for_gpu = bool(built.signature.architecture)
         self._functions: dict[int, Callable[..., Any]] = {}
         self._launched: set[int] = set()
         self._of_thread = threading.local()
-        self._scratch_shapes = [param.shape for param in built.signature.scratch]
+        """Launches that can overlap never share scratch: each thread, stream and captured graph has its own."""
         self._fast_path: FastPath | None = None
 
     @property
@@ -56,20 +60,26 @@ class Kernel:
             return args[-1]
         signature = self._binary.signature
         call = bind(signature, args, named)
-        passed, copies = call.passed(signature.alignment)
+        (passed, copies), is_captured = call.passed(signature.alignment), False
         try:
             if signature.architecture:
-                self._launch(call, passed)
+                is_captured = self._launch(call, passed, copies)
             else:
-                threads.run(self._bound(tvm.cpu()), *passed)
+                self._bound(tvm.cpu())(*passed)
         except (TypeError, ValueError) as error:
             raise ArgumentError(str(error)) from None
-        if not copies and len(args) == len(self.params):
-            self._fast_path = fast_path_for(signature, call, self._bound, self._scratch)
+        if is_captured:
+            self._fast_path = None  # the next call takes the long way, which frees what destroyed graphs have left
+        elif not copies and len(args) == len(self.params):
+            function = self._bound(call.gpu if signature.architecture else tvm.cpu())
+            self._fast_path = fast_path_for(signature, call, function, self._of_thread)
         outputs = [i for i, param in enumerate(self.params) if param.role != "input"]
         for i in copies.keys() & outputs:
             call.arrays[i].library.copy_back(call.values[i], copies[i])
         return call.values[outputs[0]] if len(outputs) == 1 else tuple(call.values[i] for i in outputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self._binary, self._constants)
 
     def __repr__(self) -> str:
         params = ", ".join(f"{param.name}: {param.dtype}{list(param.shape or ())}" for param in self.params)
@@ -86,28 +96,26 @@ class Kernel:
             self._functions.setdefault(device.index, functools.partial(self._binary.module["main"], *constants))
         return self._functions[device.index]
 
-    def _launch(self, call: Call, passed: list[Any]) -> None:
-        device, stream = call.gpu_and_stream()
-        is_known = device.index in self._launched and not call.extents
-        with driver.launching(), contextlib.nullcontext() if is_known else driver.first_launch:
-            function, scratch = self._bound(device), self._scratch(device, stream, call.extents)
-            with tvm_ffi.use_raw_stream(device, stream):
-                function(*passed, *scratch)
-            self._launched.add(device.index)
+    def _launch(self, call: Call, passed: list[Any], copied: Collection[int]) -> bool:
+        """Returns whether the launch went into a graph."""
+        with call.launching(copied) as (device, stream):
+            graph, is_known = lifetimes.graph_of(stream), device.index in self._launched and not call.extents
+            with contextlib.nullcontext() if is_known else driver.first_launch:
+                self._bound(device)(*passed, *self._scratch(device, stream, call.extents, graph))
+                self._launched.add(device.index)
+        return graph is not None
 
-    def _scratch(self, device: tvm.runtime.Device, stream: int, extents: dict[str, int] | None = None) -> list[Any]:
-        """Launches that can overlap never share scratch: each thread, stream and captured graph has its own."""
+    def _scratch(
+        self, device: tvm.runtime.Device, stream: int, extents: dict[str, int], graph: lifetimes.Graph | None = None
+    ) -> list[Any]:
         params = self._binary.signature.scratch
-        shapes: list[Any] = [sized(param, extents) for param in params] if extents else self._scratch_shapes
-        capture = driver.capture_id(stream)
-        store: dict[Any, Any]
-        key: Any
-        if capture is None:
-            store, key = vars(self._of_thread), f"{device.index} {stream}"
-        else:
-            store, key = _captured, (id(self), capture, hash((stream, *shapes)))
-        if key not in store or store[key][1] != shapes:
-            with driver.allocating():
-                arrays = [tvm.runtime.empty(shape, p.dtype, device) for shape, p in zip(shapes, params, strict=True)]
-            store[key] = (self if capture is not None else None, shapes, arrays)
-        return store[key][2]
+        shapes = tuple(sized(param, extents) for param in params)
+        if graph is not None:
+            key = (self, stream, shapes)  # which also keeps the code and the constants
+            graph.needs[key] = graph.needs.get(key) or graph.inherit(key) or _Scratch(params, shapes, device)
+            return graph.needs[key].arrays
+        own: dict[Any, _Scratch] = vars(self._of_thread)
+        place = device.index, stream
+        if place not in own or own[place].shapes != shapes:
+            own[place] = _Scratch(params, shapes, device)
+        return own[place].arrays

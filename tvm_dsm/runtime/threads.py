@@ -1,63 +1,41 @@
-"""Starts TVM's CPU thread pool on all usable cores, and keeps it working after a fork."""
+"""One pool of threads for the parallel loops of all CPU kernels.
+
+TVM's own gives each calling thread a pool, on half of the cores, and pins that thread. A forked child inherits it
+without its workers, and waits for them in its first loop, or as it exits. Generated code reaches its pool through a
+pointer that is set when it is loaded, so pool.ll takes its place.
+"""
 
 import functools
 import os
-import threading
+import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from .target import usable_cores
 
-_SHARE_ALL_CORES = -3  # TVM's affinity mode that takes its number of threads from a list of cores
+_MOST_THREADS = 1024  # the length of @signals
 
 
-class _State(threading.local):
-    ready = False
-    """TVM has a pool for each calling thread."""
-    orphaned = False
-    """This thread came through a fork, and its pool's workers did not."""
-
-
-state = _State()
-_environment = threading.Lock()
+def use_pool() -> None:
+    """Call it before CPU code is loaded. The workers start with the first parallel loop."""
+    _pool()["resize"](max(1, min(_MOST_THREADS, int(os.environ.get("TVM_NUM_THREADS") or usable_cores()))))
 
 
 def run(function: Callable[..., Any], *args: Any) -> None:
-    if state.orphaned:
-        _stand_in().submit(run, function, *args).result()
-        return
-    if not state.ready:
-        _start_pool()
     function(*args)
 
 
-def _start_pool() -> None:
-    """By default TVM takes half of the cores, and pins the calling thread to one of them."""
-    cores = int(os.environ.get("TVM_NUM_THREADS") or usable_cores())
-    with _environment:
-        unset = "TVM_BIND_THREADS" not in os.environ
-        os.environ.setdefault("TVM_BIND_THREADS", "0")
-        try:
-            tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, cores, list(map(str, range(cores))))
-        finally:
-            if unset:
-                del os.environ["TVM_BIND_THREADS"]
-    state.ready = True
-
-
 @functools.cache
-def _stand_in() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1)
-
-
-def _after_fork() -> None:
-    global _environment
-    _environment = threading.Lock()
-    _stand_in.cache_clear()
-    state.ready, state.orphaned = False, True
-
-
-os.register_at_fork(after_in_child=_after_fork)
+def _pool() -> tvm_ffi.Module:
+    # An empty module says which machine the code is for.
+    empty = tvm.get_global_func("codegen.LLVMModuleCreate")("llvm", "pool")
+    with tempfile.NamedTemporaryFile("w", suffix=".ll") as file:
+        print(empty.inspect_source("ll"), Path(__file__).with_name("pool.ll").read_text(), file=file, flush=True)
+        pool = tvm_ffi.load_module(file.name)
+    pool["register"]()
+    os.register_at_fork(after_in_child=pool["forget"])
+    return pool
