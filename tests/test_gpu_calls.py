@@ -6,6 +6,7 @@ import by_hand
 import numpy as np
 import programs
 import pytest
+import scipy.sparse
 import tvm
 from programs import HOPPER, check_on_gpu
 
@@ -145,6 +146,49 @@ def test_cupy_on_its_own_stream():
     with cupy.cuda.Stream(non_blocking=True):
         x, w1, w2 = map(cupy.asarray, arrays)
         program.check(kernel(X=x, W1=cupy.asfortranarray(w1), W2=w2).get(), arrays)
+
+
+@pytest.mark.parametrize("late", ["cupy", "torch"])
+@pytest.mark.parametrize("out", ["cupy", "torch"])
+def test_arrays_of_two_libraries_on_two_streams(torch, late, out):
+    cupy = pytest.importorskip("cupy")
+    program = programs.chain(64, 128, 64, 64)
+    kernel, arrays = picked(program, placement="global"), program.inputs()
+    with cupy.cuda.Stream(non_blocking=True) as theirs, torch.cuda.stream(ours := torch.cuda.Stream()):
+        x, (w1, w2) = cupy.asarray(arrays[0]), on_gpu(torch, arrays[1:])
+        y = cupy.zeros((64, 64), "float16") if out == "cupy" else w1.new_zeros(64, 64)
+        kernel(x, w1, w2, y)
+        right_x, right_w1 = x.copy(), w1.clone()
+        x.fill(0), w1.zero_(), torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.ExternalStream(theirs.ptr) if late == "cupy" else ours):
+            torch.cuda._sleep(200_000_000)
+        x.data.copy_from_device_async(right_x.data, x.nbytes, theirs), w1.copy_(right_w1)
+        kernel(x, w1, w2, y)
+        program.check(y.get() if out == "cupy" else y.cpu(), arrays)
+
+
+def test_a_capture_by_cupy_with_pytorchs_weights(torch):
+    cupy = pytest.importorskip("cupy")
+    program = programs.chain(64, 128, 64, 64)
+    kernel, arrays = picked(program, placement="global"), program.inputs()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, weights = cupy.asarray(arrays[0]), on_gpu(torch, arrays[1:])
+        y = kernel(x, *weights)
+        stream.begin_capture()
+        kernel(x, *weights, y)
+        graph = stream.end_capture()
+        torch.cuda.synchronize(), y.fill(0)
+        graph.launch(stream)
+        program.check(y.get(), arrays)
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_a_number_and_two_columns_of_one_matrix(name):
+    a, host = scipy.sparse.random_array((40, 40), density=0.2, rng=0, format="csr"), np.arange(80.0).reshape(40, 2)
+    mod = tvm_dsm.sparse.compute("y[i] = alpha * A[i,k] * x[k]", A=a, alpha=(), x=(40,))
+    v = pytest.importorskip(name).asarray(host, **{"device": "cuda"} if name == "torch" else {})
+    tvm_dsm.tune(mod, HOPPER, max_trials=0).build()(0.5, v[:, 0], v[:, 1])
+    np.testing.assert_allclose(v[:, 1].tolist(), 0.5 * a @ host[:, 0])
 
 
 def test_wrong_arrays_are_refused(torch):

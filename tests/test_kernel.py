@@ -1,11 +1,13 @@
 """Calling, exporting and loading a kernel. The checks are the same for a CPU and a GPU."""
 
+import itertools
 import subprocess
 import sys
 
 import numpy as np
 import programs
 import pytest
+import scipy.sparse
 import tvm
 from programs import HOPPER
 from tvm import te
@@ -44,6 +46,44 @@ def test_strided_read_only_and_byte_swapped_arrays(kernel):
     assert not wide[:, 1::2].any()
 
 
+@pytest.fixture(scope="module")
+def scaled():
+    a = scipy.sparse.csr_array([[1.0, 2], [3, 4]])
+    mod = tvm_dsm.sparse.compute("y[i] = alpha * A[i,k] * x[k]", A=a, alpha=(), x=(2,))
+    return tvm_dsm.tune(mod, "llvm", max_trials=0).build()
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "tvm"])
+def test_a_number_stands_for_an_array_with_no_axes(scaled, library):
+    make = tvm.runtime.tensor if library == "tvm" else pytest.importorskip(library).asarray
+    x, y = make(np.ones(2)), make(np.zeros(2))
+    for alpha in (make(np.array(3.0)), 0.1, 2, np.float32(0.5), np.int64(-1)):
+        assert scaled(alpha, x, y) is y
+        number = float(np.from_dlpack(alpha) if hasattr(alpha, "__dlpack__") else alpha)
+        np.testing.assert_allclose(np.from_dlpack(y), [3 * number, 7 * number], 1e-15)
+    for wrong in ("0.5", 1j, [0.5]):
+        with pytest.raises(ArgumentError, match="alpha must be"):
+            scaled(wrong, x)
+
+
+def test_an_output_may_lie_between_the_elements_of_an_input(scaled):
+    v = np.array([[1.0, 0], [1, 0]])
+    scaled(1, v[:, 0], v[:, 1])
+    assert v.tolist() == [[1, 3], [1, 7]]
+
+
+def test_views_are_refused_exactly_if_they_share_an_element(scaled):
+    pairs = [(start, step) for start in range(5) for step in (-2, -1, 1, 2, 3) if 0 <= start + step < 6]
+    for (a, a_step), (b, b_step) in itertools.product(pairs, repeat=2):
+        v = np.ones(6)
+        x, y = v[a::a_step][:2], v[b::b_step][:2]
+        if {a, a + a_step} & {b, b + b_step}:
+            with pytest.raises(ArgumentError, match="overlaps x"):
+                scaled(np.ones(()), x, y)
+        else:
+            assert scaled(np.ones(()), x, y).tolist() == [3, 7]
+
+
 def test_bfloat16_in_numpy():
     program = programs.chain(8, 16, 8, dtype="bfloat16")
     program.check(tvm_dsm.build(program.mod, "llvm")(*program.inputs()), program.inputs())
@@ -63,6 +103,7 @@ def test_bfloat16_in_numpy():
         (lambda k, x, w1, w2: k(x, w1, w2, x), "overlaps X"),
         (lambda k, x, w1, w2: k(x, w1, w2, w1[4:12][::-1]), "overlaps W1"),
         (lambda k, x, w1, w2: k(x, w1, w2, np.broadcast_to(x[0].copy(), (8, 8))), "read-only or broadcast"),
+        (lambda k, x, w1, w2: k(x, w1, w2, np.lib.stride_tricks.as_strided(x.copy(), x.shape, (2, 2))), "broadcast"),
     ],
 )
 def test_a_wrong_call_is_refused(kernel, call, message):
