@@ -35,7 +35,7 @@ def times_us(name, trials):
             plans.append(tvm_dsm.tune(mod, TARGET, **{"max_trials": trials} | options, work_dir=empty).plan)
     family = FuseChain().family(mod, TARGET, Options())
     binaries = [generate(lower_chain(family.space.chain, plan), TARGET) for plan in plans]
-    return list(map(new_bench(family.problem, on_gpu=True).time_us, binaries))
+    return list(map(new_bench(family.problem, 0).time_us, binaries))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """A run survives its candidates, and its records survive the run."""
 
+import errno
 import os
 import resource
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,7 +19,13 @@ from tvm.s_tir import meta_schedule as ms
 
 import tvm_dsm
 from tvm_dsm.errors import CacheMissError, FormatError
+from tvm_dsm.runtime.binary import unstash
+from tvm_dsm.runtime.folders import cache_folder
+from tvm_dsm.runtime.kernel import Kernel
+from tvm_dsm.runtime.nvrtc import compile_cubin
 from tvm_dsm.runtime.target import parse_target
+from tvm_dsm.tuner.building import lower
+from tvm_dsm.tuner.measure.artifacts import build_artifact
 from tvm_dsm.tuner.records.folder import RECORDS
 from tvm_dsm.tuner.records.store import Records
 
@@ -123,3 +131,46 @@ def test_a_record_is_no_hit_for_another_target_type_or_pattern(tmp_path):
     for mod, target in others:
         with pytest.raises(CacheMissError):
             tvm_dsm.tune(mod, target, work_dir=tmp_path, cache="only")
+
+
+@pytest.mark.parametrize("left", [0, 0.5])
+def test_files_of_the_cache_that_are_cut_short_are_made_again(left, tmp_path):
+    source = 'extern "C" __global__ void kernel() {}'
+    cubin = compile_cubin(source, "sm_90a")
+    tvm_dsm.tune(spmm(), "llvm", work_dir=tmp_path / "first", max_trials=3)
+    candidates = sorted(cache_folder().glob("candidates/*"))
+    damaged = [next(each.glob(name)) for each, name in zip(candidates, ("host.*", "*.json", "*"), strict=True)]
+    whole = {path: path.read_bytes() for path in (*damaged, *cache_folder().glob("cubins/*"))}
+    for path, content in whole.items():
+        path.write_bytes(content[: int(left * len(content))])
+    assert compile_cubin(source, "sm_90a") == cubin
+    again = tvm_dsm.tune(spmm(), "llvm", work_dir=tmp_path / "second", max_trials=3)
+    assert [record.run_secs[0] < 1 for record in again.database.get_all_tuning_records()] == [True] * 3
+    assert all(path.stat().st_size >= 0.9 * len(content) for path, content in whole.items())
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, caplog):
+    """A file in its place stops even root."""
+    cache_folder().touch()
+    assert tvm_dsm.tune(spmm(), "llvm", work_dir=tmp_path / "records", max_trials=2).measured
+    result = tvm_dsm.tune(spmm(), "llvm", max_trials=2)
+    assert (result.measured, len(result.database), caplog.text.count("will not be remembered")) == (True, 2, 1)
+    with pytest.raises(FormatError, match="Cannot keep records"):
+        tvm_dsm.tune(spmm(), "llvm", work_dir=cache_folder(), max_trials=2)
+
+
+def test_a_candidate_that_does_not_fit_into_the_cache_is_kept_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.copytree", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    target = parse_target("llvm")
+    path = build_artifact(lambda: lower(add_one()["main"], target), target, "name", tmp_path)
+    assert Kernel(unstash(path))(np.zeros(64, np.float32)).tolist() == [1] * 64
+    assert not list(cache_folder().glob("candidates/*"))
+
+
+def test_records_in_a_folder_that_cannot_be_written_are_read(tmp_path):
+    first = tvm_dsm.tune(spmm(), "llvm", max_trials=2)
+    (lock,) = cache_folder().glob("records/*/lock")
+    lock.unlink()
+    lock.mkdir()  # which nobody can open to write
+    again = tvm_dsm.tune(spmm(), "llvm", cache="only")
+    assert (again.time_us, len(again.database)) == (pytest.approx(first.time_us), 2)

@@ -191,7 +191,7 @@ mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(9)
 print(tvm_dsm.tune(mod, "llvm", max_trials=2).trials)
 """)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], cwd=folder, capture_output=True, text=True)
-    assert (done.stdout, done.stderr.strip(), list(folder.iterdir())) == ("2\n", "", [])
+    assert (done.stdout, done.stderr, list(folder.iterdir())) == ("2\n", "", [])
 
 
 def test_a_notebook_is_shown_no_table(monkeypatch):

@@ -33,7 +33,7 @@ from tvm_dsm.runtime.target import gpu_architecture, parse_target
 from tvm_dsm.search.choices import ChoiceSearch
 from tvm_dsm.space.choice import Choice, allows
 from tvm_dsm.sparse.lowering import lower_plan, plan_identity
-from tvm_dsm.tuner.measure.artifacts import artifact_folder, artifact_name, build_artifact
+from tvm_dsm.tuner.measure.artifacts import artifact_name, build_artifact, cached_artifact
 from tvm_dsm.tuner.measure.bench import new_bench
 
 HANG_SECONDS = 30
@@ -43,13 +43,13 @@ loaded = functools.cache(unstash)
 class Sampler:
     def __init__(self, name, options, known, scratch):
         self.name, self.options, self.random = name, options, np.random.default_rng()
-        self.target, self.folder = parse_target(tasks.TARGETS[name.device]), artifact_folder(scratch)
+        self.target, self.scratch = parse_target(tasks.TARGETS[name.device]), scratch
         family = tasks.family(name, options.folder)
         self.space = family.space
         if options.sketches:
             self.space.sketches = {k: v for k, v in self.space.sketches.items() if k in options.sketches}
             self.space.starts()  # before the bench is made for nothing
-        self.bench = new_bench(family.problem, name.device == "gpu")
+        self.bench = new_bench(family.problem, 0 if name.device == "gpu" else None)
         self.search = ChoiceSearch(first_surrogate(None, self.space), int(self.random.integers(1 << 30)))
         self.compiled, self.seen = scratch / str(name._replace(case="")), set()
         self.compiled.touch()
@@ -91,8 +91,8 @@ class Sampler:
         else:
             identity = plan_identity(self.space.product, plan)
             lower = functools.partial(lower_plan, self.space.product, plan, gpu_architecture(self.target))
-        if not (path := self.folder / artifact_name(identity, self.target)).is_dir():
-            build_artifact(lower, self.target, path)
+        name = artifact_name(identity, self.target)
+        path = cached_artifact(name) or build_artifact(lower, self.target, name, self.scratch)
         if is_own:
             with self.compiled.open("a") as file:
                 file.write(json.dumps([choice.sketch, dict(choice.values)]) + "\n")

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error
+from .runtime import cudart as _cudart
 
 if TYPE_CHECKING:
     from . import cost, meta_schedule_rules, overlap, relax, schedule, search, sparse, workloads
@@ -40,6 +41,8 @@ _HOMES = {
     "measuring": "tuner.measure.measuring",
     "tune": "tuning",
 }
+
+_cudart.load()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,9 @@
 """The small kernels of a call. Each is described by a frozen value, which also names it in the cache."""
 
-import functools
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,9 +19,10 @@ from ..codegen.host import VECTOR_PIPELINE, Program
 from ..ir.expressions import cast
 from ..ir.loops import Buffer, Expr
 from ..runtime.binary import unstash
+from ..runtime.device import Device, planning_for
 from ..runtime.signature import Signature
-from ..runtime.target import HOPPER, gpu_architecture, usable_cores
-from ..tuner.measure.artifacts import artifact_folder, artifact_name, build_artifact
+from ..runtime.target import HOPPER, gpu_architecture, gpu_of, usable_cores
+from ..tuner.measure.artifacts import artifact_name, build_artifact, cached_artifact
 from ..tuner.measure.workers import Workers
 from .layout import Field, Layout
 from .link import Link, Team
@@ -40,36 +40,29 @@ class Step(Protocol):
 def built(step: Step, target: Target) -> Any:
     with _building:
         if (name := artifact_name(repr(step), target)) not in _loaded:
-            if not (path := _folder() / name).is_dir():
-                build_artifact(step.lower, target, path)
-            _loaded[name] = unstash(path).module["main"]
+            with tempfile.TemporaryDirectory(prefix="tvm_dsm") as spare:
+                path = cached_artifact(name) or build_artifact(step.lower, target, name, Path(spare))
+                _loaded[name] = unstash(path).module["main"]
         return _loaded[name]
 
 
 def build_ahead(steps: Sequence[Step], target: Target) -> None:
-    """Side by side in worker processes. What fails there is built again by `built`, which raises the reason."""
-    paths = {_folder() / artifact_name(repr(step), target): step for step in steps}
-    if len(missing := {path: step for path, step in paths.items() if not path.is_dir()}) < 3 or usable_cores() < 4:
+    """Side by side, into the cache. What fails there is built again by `built`, which raises the reason."""
+    named = {artifact_name(repr(step), target): step for step in steps}
+    missing = [step for name, step in named.items() if name not in _loaded and not cached_artifact(name)]
+    if len(missing) < 3 or usable_cores() < 4:
         return
     workers = Workers(min(usable_cores(), len(missing)), int, compiles=bool(gpu_architecture(target)))
-    try:
-        for job in [workers.submit(_build, *each, str(target), timeout=_BUILD_TIMEOUT) for each in missing.items()]:
+    with closing(workers):
+        for job in [
+            workers.submit(_build, step, str(target), gpu_of(target), timeout=_BUILD_TIMEOUT) for step in missing
+        ]:
             job.result()
-    finally:
-        workers.close()
 
 
-def _build(path: Path, step: Step, target: str) -> None:
-    build_artifact(step.lower, Target(target), path)
-
-
-@functools.cache
-def _spare_folder() -> tempfile.TemporaryDirectory:
-    return tempfile.TemporaryDirectory(prefix="tvm_dsm")
-
-
-def _folder() -> Path:
-    return artifact_folder(Path(_spare_folder().name))
+def _build(step: Step, target: str, gpu: Device) -> None:
+    with planning_for(gpu), tempfile.TemporaryDirectory(prefix="tvm_dsm") as spare:
+        build_artifact(step.lower, parsed := Target(target), artifact_name(repr(step), parsed), Path(spare))
 
 
 class Launch:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import platformdirs
 
+CACHE_VARIABLE = "TVM_DSM_CACHE"
 MAX_CACHED = 20_000
 
 
 def cache_folder() -> Path:
-    """`TVM_DSM_CACHE`, or else the user's cache folder."""
-    return Path(os.environ.get("TVM_DSM_CACHE") or platformdirs.user_cache_dir("tvm_dsm"))
+    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("tvm_dsm"))
 
 
 def trim(folder: Path) -> None:

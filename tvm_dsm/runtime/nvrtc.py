@@ -1,16 +1,18 @@
 """Compiles CUDA source to a cubin with NVRTC, through a cache on disk."""
 
+import contextlib
 import functools
 import hashlib
-import importlib.util
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from ..errors import BuildError
+from .cudart import wheel_folders
 from .folders import cache_folder, trim
 
+_SEAL_BYTES = hashlib.sha256().digest_size
 _PRELUDE = """
 struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
 #define INFINITY __int_as_float(0x7f800000)
@@ -31,21 +33,24 @@ def compile_cubin(source: str, architecture: str) -> bytes:
     """Without fast math, which TVM's own wrapper would force on float32 code."""
     key = hashlib.sha256(f"{_nvrtc().nvrtcVersion()[1:]} {architecture} {_PRELUDE}{source}".encode()).hexdigest()
     path = cache_folder() / "cubins" / f"{key}.cubin"
-    try:
-        return path.read_bytes()
-    except OSError:
-        pass
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored == _sealed(cubin := stored[:-_SEAL_BYTES]):
+            return cubin
     cubin, _ = compile_with_log(source, architecture)
-    try:
+    with contextlib.suppress(OSError):  # a read-only or full cache costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(cubin)
-        os.replace(partial.name, path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as beside:
+            (partial := Path(beside, path.name)).write_bytes(_sealed(cubin))
+            partial.replace(path)
         if key.startswith("0"):  # one in 16, since listing a full folder is slow
             trim(path.parent)
-    except OSError:
-        pass  # a read-only or full cache costs only time
     return cubin
+
+
+def _sealed(cubin: bytes) -> bytes:
+    """With its digest after it, so that a file that a crash has cut short or left blank is never used."""
+    return cubin + hashlib.sha256(cubin).digest()
 
 
 def compile_with_log(source: str, architecture: str) -> tuple[bytes, str]:
@@ -93,8 +98,7 @@ def _nvrtc() -> Any:
 
 @functools.cache
 def include_folders() -> list[Path]:
-    wheels = importlib.util.find_spec("nvidia")
-    roots = [Path(folder, "cu13") for folder in (wheels.submodule_search_locations or [])] if wheels else []
+    roots = list(map(Path, wheel_folders()))
     roots += [Path(os.environ[name]) for name in ("CUDA_PATH", "CUDA_HOME") if name in os.environ]
     folders = [root / "include" for root in (*roots, Path("/usr/local/cuda"))]
     folders = [each for folder in folders for each in (folder, folder / "cccl") if each.is_dir()]

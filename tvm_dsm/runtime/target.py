@@ -9,8 +9,10 @@ import tvm
 from tvm.target import Target
 
 from ..errors import TargetError
+from . import driver
+from .device import H100, Device, gpu_of_model
 
-HOPPER = "sm_90a"
+HOPPER = driver.HOPPER
 _EXAMPLES = 'Use "cuda -arch=sm_90a" for an H100, or "llvm" for this CPU.'
 _ARCHITECTURES = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)  # what CUDA 13 compiles for
 
@@ -43,8 +45,20 @@ def gpu_architecture(target: Target) -> str | None:
 
 def identity(target: Target) -> tuple[str, ...]:
     """What must agree for a time measured on one target to hold for another."""
-    keys = ("arch",) if target.kind.name == "cuda" else ("mcpu", "mattr", "num-cores")
-    return (target.kind.name, *(str(target.attrs.get(key)) for key in keys))
+    if target.kind.name != "cuda":
+        return (target.kind.name, *(str(target.attrs.get(key)) for key in ("mcpu", "mattr", "num-cores")))
+    model = str(target.attrs.get("model", H100.model))  # a record that names none is an H100's
+    return ("cuda", str(target.attrs.get("arch")), *[model] * (model != H100.model))
+
+
+def with_model(target: Target, gpu: Device) -> Target:
+    """The target that records get: it names the GPU's model."""
+    return Target(_config(target) | {"model": gpu.model}) if gpu_architecture(target) else target
+
+
+def gpu_of(target: Target) -> Device:
+    """The GPU that a target is planned for. The stand-in serves a CPU's, so that CUDA is not started for it."""
+    return gpu_of_model(target.attrs.get("model")) if gpu_architecture(target) else H100
 
 
 def _config(target: object) -> dict[str, Any]:
@@ -71,8 +85,8 @@ def _config(target: object) -> dict[str, Any]:
 
 def _architecture(name: str | None) -> str:
     if name is None:
-        gpu = tvm.cuda()
-        name = "sm_" + gpu.compute_version.replace(".", "") if gpu.exist else HOPPER
+        version = driver.compute_version(driver.current_index())
+        name = f"sm_{version[0]}{version[1]}" if version else HOPPER
     match = re.fullmatch(r"sm_(\d+)[af]?", str(name))
     if not match or int(match[1]) not in _ARCHITECTURES:
         raise ValueError(f"{name} is not a GPU architecture that CUDA 13 knows")

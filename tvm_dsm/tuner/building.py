@@ -12,8 +12,9 @@ from ..codegen.host import Program
 from ..dense.lowering import lower_dense
 from ..errors import OptionError
 from ..ir.loops import entry
+from ..runtime.device import planning_for
 from ..runtime.kernel import Kernel
-from ..runtime.target import parse_target
+from ..runtime.target import gpu_of, parse_target
 from ..sparse.kernel import SparseKernel
 from ..sparse.levels import read_plan
 from ..sparse.logical import is_sparse_function, product_of, workload_of
@@ -34,7 +35,8 @@ def as_module(mod: object) -> tvm.IRModule:
 
 
 def lower(func: tirx.PrimFunc, target: Target) -> Program:
-    return lower_sparse(func, target) if is_sparse_function(func) else lower_dense(func, target)
+    with planning_for(gpu_of(target)):
+        return lower_sparse(func, target) if is_sparse_function(func) else lower_dense(func, target)
 
 
 def identity(func: tirx.PrimFunc) -> str:

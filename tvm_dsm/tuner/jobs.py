@@ -1,12 +1,13 @@
 """Tunes one function: from its records and new trials to its best schedule."""
 
+import functools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tvm
 from tvm.s_tir import Schedule
@@ -18,8 +19,9 @@ from ..cost.model import MultimodalModel, first_surrogate
 from ..errors import CacheMissError, OptionError, PatternError, TuningError
 from ..ir.loops import entry, private_copy
 from ..meta_schedule_rules.rules import rule_for
-from ..runtime.driver import can_run
-from ..runtime.target import gpu_architecture
+from ..runtime.device import planning_for
+from ..runtime.driver import gpu_that_runs
+from ..runtime.target import gpu_architecture, gpu_of, with_model
 from ..search.choices import ChoiceSearch
 from ..search.family import Family, Options
 from ..search.strategy import DQNAnnealing
@@ -36,6 +38,16 @@ from .settings import Settings
 from .trials import Search, Trials
 
 _FLOPS_PER_US = 1e4
+_Result = TypeVar("_Result")
+
+
+def _for_its_gpu(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    @functools.wraps(method)
+    def planned(job: "Job", *args: Any) -> _Result:
+        with planning_for(gpu_of(job.target)):
+            return method(job, *args)
+
+    return planned
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,12 @@ class Job:
 
     @staticmethod
     def of(mod: tvm.IRModule, target: Target, settings: Settings) -> "Job":
+        """For the GPU that would measure it, which its target then names."""
+        with planning_for(gpu := settings.gpu(target)):
+            return Job._of(mod, with_model(target, gpu), settings)
+
+    @staticmethod
+    def _of(mod: tvm.IRModule, target: Target, settings: Settings) -> "Job":
         whole, mod, rules = mod, private_copy(mod), settings.rules
         options = Options(settings.space, settings.deterministic, settings.allow_tf32)
         given = [rule_for(mod)] if rules is None else list(rules)
@@ -74,18 +92,19 @@ class Job:
             raise OptionError(f"space has no decision to pin, as tvm_dsm has no plan for this function: {reason}.")
         return Job(mod, whole.attrs, target, others, bool(foreign), None, reason)
 
+    @_for_its_gpu
     def tune(self, settings: Settings) -> Result:
         deadline = math.inf if settings.time_budget is None else time.monotonic() + settings.time_budget
         store, max_trials, cache = self.store(settings), settings.max_trials, settings.cache
         if not self.rules:
             return self.fallback(store)
         stored = store.stored()
-        records = [record for record in stored if self.is_current(record)]
+        records, borrowed = self.sorted_out(stored)
         can_measure = settings.rpc is not None or self.has_device
         if cache == "refresh" and max_trials and can_measure:
             records = []
         if not any(record.time_us for record in records):
-            if cache == "only":
+            if cache == "only" and not borrowed:
                 raise CacheMissError(
                     f'{store.folder} has no record for this function and target. Tune with cache="use".'
                 )
@@ -94,6 +113,7 @@ class Job:
         count = max_trials - len(records) if cache != "only" and can_measure and settings.time_budget != 0 else 0
         settled = self.search_name() if settings.strategy is None else None
         if count > 0 and not (records and settled and store.settled_at(settled) >= max_trials):
+            store.check_writable()
             with self.workers(settings, count) as workers:
                 trials = Trials(self.mod, self.target, workers, count)
                 parts = settings.strategy or DQNAnnealing(seed=settings.seed), settings.cost_model or MultimodalModel()
@@ -105,7 +125,7 @@ class Job:
                 raise TuningError(f"None of {len(trials.records)} candidates worked. The first failure: {reason}")
             if settled and len(records) < max_trials and not trials.out_of_time:
                 store.settle(settled, max_trials)
-        return self.best(records, store, settings)
+        return self.best(records, borrowed, store, settings)
 
     def workers(self, settings: Settings, count: int) -> AbstractContextManager[tuple[ms.Builder, ms.Runner]]:
         problem = self.family.problem if self.family else AnyFunction(self.mod)
@@ -113,14 +133,16 @@ class Job:
             return workers_for(problem, self.target, count)
         return servers_for(Address.of(settings.rpc), problem, self.target)
 
+    @_for_its_gpu
     def recall(self, database: ms.Database, settings: Settings) -> Result:
         """The best of this database's records, or else the cost model's pick."""
         store = self.store(settings)
-        return self.best(list(filter(self.is_current, store.stored_in(database))), store, settings)
+        return self.best(*self.sorted_out(store.stored_in(database)), store, settings)
 
     def store(self, settings: Settings) -> Records:
         return Records(None if settings.work_dir is None else Path(settings.work_dir), self.mod, self.target)
 
+    @_for_its_gpu
     def estimate_us(self) -> float:
         """The same whatever has been measured. Without a plan of ours, it is only a rough proportion."""
         if self.family is None:
@@ -130,11 +152,17 @@ class Job:
     @property
     def has_device(self) -> bool:
         architecture = gpu_architecture(self.target)
-        return architecture is None or can_run(architecture)
+        return architecture is None or gpu_that_runs(architecture) is not None
 
     def choice_of(self, record: Record) -> Choice | None:
         """The record's choice, if the space still allows it."""
         return allowed_choice(self.family.space, record.trace) if self.family else None
+
+    def sorted_out(self, stored: list[Record]) -> tuple[list[Record], list[Record]]:
+        """The records that count as trials, and the ones that worked on other models of GPU."""
+        current = list(filter(self.is_current, stored))
+        borrowed = [record for record in current if record.is_borrowed and record.time_us]
+        return [record for record in current if not record.is_borrowed], borrowed
 
     def is_current(self, record: Record) -> bool:
         found = recorded(record.trace)
@@ -156,23 +184,23 @@ class Job:
         past = {choice: record.time_us for record in records if (choice := self.choice_of(record))}
         return Task(self.family.space, past, [choice for choice in stale if choice])
 
-    def best(self, records: list[Record], store: Records, settings: Settings) -> Result:
+    def best(self, records: list[Record], borrowed: list[Record], store: Records, settings: Settings) -> Result:
         sch = Schedule(tvm.IRModule(private_copy(self.mod).functions, attrs=self.attrs))
         timed = [record for record in records if record.time_us]
-        if timed:
-            best = min(timed, key=lambda record: record.time_us or 0)
+        if best := min(timed or borrowed, key=lambda record: record.time_us or 0, default=None):
             best.trace.apply_to_schedule(sch, remove_postproc=True)
-            time_us, ours = best.time_us, recorded(best.trace) is not None
+            time_us, pick = best.time_us if timed else None, self.choice_of(best)
         elif self.family:
-            surrogate = first_surrogate(settings.cost_model, self.family.space)
-            (pick,) = ChoiceSearch(surrogate, settings.seed).propose(1)
-            sch, ours = apply(surrogate.space, pick, sch), True
-            time_us = max(math.exp(surrogate.guess([pick])[0]), self.family.floor_us or 0)
+            (pick,) = ChoiceSearch(first_surrogate(settings.cost_model, self.family.space), settings.seed).propose(1)
+            sch = apply(self.family.space, pick, sch)
         else:
             return self.fallback(store)
-        plan, traffic = self.family.describe(entry(sch.mod)) if self.family and ours else (None, None)
+        if self.family and pick and not timed:
+            guess = first_surrogate(settings.cost_model, self.family.space).guess([pick])[0]
+            time_us = max(math.exp(guess), self.family.floor_us or 0)
+        plan, traffic = self.family.describe(entry(sch.mod)) if self.family and pick else (None, None)
         floor = self.family.floor_us if self.family else None
-        convert = self.family.conversion_us if self.family and ours else None
+        convert = self.family.conversion_us if self.family and pick else None
         counts = (len(records), bool(timed), None, convert(plan) if convert else None)
         times = {choice: each.time_us for each in timed if (choice := self.choice_of(each))}
         measured = (self.family.space, times) if self.family else None

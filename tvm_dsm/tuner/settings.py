@@ -1,5 +1,6 @@
 """The options of `tune`, checked."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -7,9 +8,13 @@ from numbers import Integral, Real
 from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
 
 from ..errors import OptionError
+from ..runtime.device import H100, Device, local_gpu
+from ..runtime.target import gpu_architecture
 from .remote.address import Address
+from .remote.pool import servers_gpu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +38,19 @@ class Settings:
         if unknown := [name for name in options if name not in names]:
             raise OptionError(f"{unknown[0]!r} is not an option of tune. They are {', '.join(names)}.")
         return Settings(**options)
+
+    def gpu(self, target: Target) -> Device:
+        """The GPU that is tuned for: the servers' if they answer, or else the one here."""
+        if (architecture := gpu_architecture(target)) is None:
+            return H100
+        if self.rpc is not None and architecture not in self._servers_gpus:
+            waits = self.max_trials > 0 and self.cache != "only"
+            self._servers_gpus[architecture] = servers_gpu(Address.of(self.rpc), target, waits)
+        return self._servers_gpus.get(architecture) or local_gpu(architecture)
+
+    @functools.cached_property
+    def _servers_gpus(self) -> dict[str, Device | None]:
+        return {}
 
     def __post_init__(self) -> None:
         for name, (is_valid, expected) in _CHECKS.items():

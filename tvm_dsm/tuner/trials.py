@@ -12,6 +12,7 @@ import tvm
 import tvm_ffi
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from threadpoolctl import threadpool_limits
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
@@ -22,13 +23,14 @@ from ..ir.loops import private_copy
 from ..meta_schedule_rules import MutateDecision, VerifyPlan
 from ..space.task import Task, announce
 from .measure.measuring import BATCH
+from .records.folder import UnwritableError
 from .records.store import Record, Records
 
 _log = logging.getLogger("tvm_dsm")
 _STORE_SECONDS = 1
 
 # The scheduler calls us back through C++, which turns an exception that it does not know into a RuntimeError.
-for _kind in (KeyboardInterrupt, SystemExit, DeviceError, FormatError):
+for _kind in (KeyboardInterrupt, SystemExit, DeviceError, FormatError, UnwritableError):
     tvm_ffi.register_error(f"{_kind.__module__}.{_kind.__name__}", _kind)
 
 # In a notebook it would display a table after each round, and need pandas for that.
@@ -66,10 +68,8 @@ class Trials:
         _ffi_api.TuneContextInitialize(context)
         if search.task:
             announce(context.__chandle__(), search.task)
-        columns = (TextColumn("Tuning"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        # In a notebook, the bar needs widgets.
-        console = Console(stderr=True, force_jupyter=None if importlib.util.find_spec("ipywidgets") else False)
-        with Progress(*columns, TextColumn("{task.description}"), console=console, transient=True) as bar:
+        # BLAS gains nothing on the search's small matrices, and its idle threads spin on the workers' cores.
+        with _progress() as bar, threadpool_limits(1, "blas"):
             task = bar.add_task("", total=self._count)
 
             def note(candidates: Sequence[Any], results: Sequence[Any]) -> None:
@@ -146,6 +146,14 @@ class _Callback(ms.measure_callback.PyMeasureCallback):
 
     def apply(self, scheduler: Any, task: int, candidates: Any, built: Any, results: Any) -> None:
         self._note(candidates, results)
+
+
+def _progress() -> Progress:
+    """It is shown in a terminal, and in a notebook that has widgets."""
+    console = Console(stderr=True, force_jupyter=None if importlib.util.find_spec("ipywidgets") else False)
+    columns = TextColumn("Tuning"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
+    is_seen = console.is_interactive or console.is_jupyter
+    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_seen)
 
 
 def _quiet(*_: object) -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +18,7 @@ from ...ir.arithmetic import ceil_div
 from ...runtime import threads
 from ...runtime.arrays import upload
 from ...runtime.binary import Binary
-from ...runtime.device import current_gpu
-from ...runtime.driver import api, checked
-from ...runtime.folders import cache_folder
+from ...runtime.driver import api, attribute, checked, gpu_that_runs, uuid
 from ...search.problem import Case, Problem, random_array
 from .difference import DTYPES, GpuDifference
 from .reference import Expected
@@ -78,11 +78,11 @@ def _time_calls(call: Callable[[], Any], times: list[float]) -> None:
 class GpuBench(Bench):
     """Times calls back to back in a CUDA graph, over enough copies of the cold arrays to flush L2."""
 
-    def __init__(self, case: Case) -> None:
-        super().__init__(case, tvm.cuda())
+    def __init__(self, case: Case, gpu: int) -> None:
+        super().__init__(case, tvm.cuda(gpu))
         cold_bytes = sum(case.arrays[i].nbytes for i in case.cold)
-        calls = ceil_div(4 * current_gpu().l2_bytes, cold_bytes) if cold_bytes else 20
-        with _turn():
+        calls = ceil_div(4 * attribute(gpu, "L2_CACHE_SIZE"), cold_bytes) if cold_bytes else 20
+        with turn_on(gpu):
             self._calls = [self._arrays] + [
                 [array.copyto(self._device) if i in case.cold else array for i, array in enumerate(self._arrays)]
                 for _ in range(min(max(calls, _FEWEST_CALLS), _MOST_CALLS) - 1)
@@ -101,7 +101,7 @@ class GpuBench(Bench):
 
     def time_us(self, binary: Binary) -> float:
         self.case.constants(binary.signature)  # converts before our turn
-        with _turn():
+        with turn_on(self._device.index):
             return self._time_us(binary)
 
     def _time_us(self, binary: Binary) -> float:
@@ -149,25 +149,28 @@ class GpuBench(Bench):
         return 1e3 * checked(cuda.cuEventElapsedTime(start, end))
 
 
-def new_bench(problem: Problem, on_gpu: bool) -> Bench:
-    if not on_gpu:
+def new_bench(problem: Problem, gpu: int | None) -> Bench:
+    """On the GPU of this index, or with None on the CPU."""
+    if gpu is None:
         return Bench(problem.case(), tvm.cpu())
     with ThreadPoolExecutor(1) as beside:
         case = beside.submit(problem.case)
-        tvm.runtime.empty((1,), "int8", tvm.cuda())  # starts CUDA meanwhile
-        return GpuBench(case.result())
+        tvm.runtime.empty((1,), "int8", tvm.cuda(gpu))  # starts CUDA meanwhile
+        return GpuBench(case.result(), gpu)
 
 
 def unchecked_time_us(binary: Binary) -> float:
     """In this process, on random arrays. It is for TVM's stock schedules, which need no reference."""
     case = Case([random_array(param, seed) for seed, param in enumerate(binary.signature.params)], {})
-    return (GpuBench(case) if binary.signature.architecture else Bench(case, tvm.cpu())).time_us(binary)
+    architecture = binary.signature.architecture
+    bench = GpuBench(case, gpu_that_runs(architecture) or 0) if architecture else Bench(case, tvm.cpu())
+    return bench.time_us(binary)
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
-    """Runs that share a cache folder take turns on the GPU. None waits long for another's hung candidate."""
-    lock = FileLock(cache_folder() / "gpu.lock")
+def turn_on(gpu: int) -> Iterator[None]:
+    """A user's runs take turns on a GPU, or each would time the others' slices. None waits long for a hung one."""
+    lock = FileLock(os.path.join(tempfile.gettempdir(), f"tvm_dsm-{os.getuid()}-{uuid(gpu)}.lock"))
     with contextlib.suppress(OSError):  # its Timeout is one
         lock.acquire(_LONGEST_WAIT, poll_interval=0.001)
     try:

@@ -11,8 +11,9 @@ from tvm.target import Target
 
 from ...codegen.host import Program
 from ...ir.loops import entry
-from ...runtime.target import usable_cores
-from .artifacts import artifact_name, build_artifact
+from ...runtime.device import Device, planning_for
+from ...runtime.target import gpu_architecture, gpu_of, usable_cores
+from .artifacts import artifact_name, build_artifact, cached_artifact
 from .workers import Failure, Workers, awaited
 
 _TIMEOUT = 120
@@ -22,39 +23,42 @@ Lower = Callable[[tvm.tirx.PrimFunc, Target], Program]
 
 @derived_object
 class ParallelBuilder(ms.builder.PyBuilder):
-    """Lowers and compiles in long-lived processes. An artifact is a folder under `folder`.
+    """Lowers and compiles in long-lived processes. An artifact is a folder in the cache, or else under `spare`.
 
     Functions with the same `identity` must lower to the same program.
     """
 
     def __init__(
-        self, folder: Path, processes: int, for_gpu: bool, lower: Lower, identity: Callable[[tvm.tirx.PrimFunc], str]
+        self, spare: Path, processes: int, target: Target, lower: Lower, identity: Callable[[tvm.tirx.PrimFunc], str]
     ) -> None:
         super().__init__()
-        self.workers = Workers(processes, int, compiles=for_gpu)
-        self._folder, self._lower, self._identity = folder, lower, identity
+        self.workers = Workers(processes, int, compiles=bool(gpu_architecture(target)))
+        self._spare, self._gpu, self._lower, self._identity = spare, gpu_of(target), lower, identity
 
     def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
         with ThreadPoolExecutor(usable_cores()) as threads:
-            paths = list(threads.map(self._path, build_inputs))
+            names = list(threads.map(self._name, build_inputs))
+        cached = {name: cached_artifact(name) for name in names}
         jobs = {
-            path: self.workers.submit(_build, self._lower, each.mod, str(each.target), path, timeout=_TIMEOUT)
-            for each, path in zip(build_inputs, paths, strict=True)
-            if not path.is_dir()
+            name: self.workers.submit(
+                _build, self._lower, each.mod, str(each.target), self._gpu, name, self._spare, timeout=_TIMEOUT
+            )
+            for name, each in dict(zip(names, build_inputs, strict=True)).items()
+            if not cached[name]
         }
-        results = [awaited(jobs[path]) if path in jobs else None for path in paths]
         # A file in the folder, since MetaSchedule's own callback removes an artifact's parent.
         return [
             ms.builder.BuilderResult(None, result.reason)
-            if isinstance(result, Failure)
-            else ms.builder.BuilderResult(str(path / "signature.json"), None)
-            for result, path in zip(results, paths, strict=True)
+            if isinstance(result := cached[name] or awaited(jobs[name]), Failure)
+            else ms.builder.BuilderResult(str(result / "signature.json"), None)
+            for name in names
         ]
 
-    def _path(self, candidate: ms.builder.BuilderInput) -> Path:
-        return self._folder / artifact_name(self._identity(entry(candidate.mod)), candidate.target)
+    def _name(self, candidate: ms.builder.BuilderInput) -> str:
+        return artifact_name(self._identity(entry(candidate.mod)), candidate.target)
 
 
-def _build(lower: Lower, mod: tvm.IRModule, target: str, path: Path) -> None:
+def _build(lower: Lower, mod: tvm.IRModule, target: str, gpu: Device, name: str, spare: Path) -> Path:
     parsed = Target(target)
-    build_artifact(lambda: lower(entry(mod), parsed), parsed, path)
+    with planning_for(gpu):
+        return build_artifact(lambda: lower(entry(mod), parsed), parsed, name, spare)

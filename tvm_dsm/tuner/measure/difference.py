@@ -19,7 +19,7 @@ _CTAS, _THREADS = 128, 512
 
 class GpuDifference:
     def __init__(self, expected: Expected, got: tvm.runtime.Tensor) -> None:
-        target = parse_target("cuda")
+        target = parse_target({"kind": "cuda", "arch": "sm_" + got.device.compute_version.replace(".", "")})
         program = _program(str(got.dtype), gpu_architecture(target))
         self._function = generate(program, target).module["main"]
         self._got = got._create_view((got.numel(),))

@@ -10,8 +10,11 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
+from typing import Any
 
 import psutil
+
+from ...runtime.folders import CACHE_VARIABLE, cache_folder
 
 _IDLE_SECONDS = 60
 
@@ -26,6 +29,9 @@ if sys.argv[2] == "True":
     workers.load_compiler()
 forker.serve(int(sys.argv[1]), workers.serve)
 """
+# TVM's CUDA module starts a context, of half a gigabyte, when it is freed. So builders make the module that only holds
+# source, as on a host with no GPU, and they see none.
+_FOR_COMPILING = {"TVM_COMPILE_FORCE_FALLBACK": "1", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class _Forker:
@@ -38,17 +44,19 @@ class _Forker:
     def _start(self) -> None:
         """Returns at once. A forker from another environment is replaced, as its workers would inherit that."""
         affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        ours = {name: value for name, value in os.environ.items() if name.startswith(("CUDA", "TVM", "XDG"))}
+        env = {name: value for name, value in os.environ.items() if name != CACHE_VARIABLE}
+        ours = {name: value for name, value in env.items() if name.startswith(("CUDA", "TVM", "TMP"))}
         setting = (ours, list(sys.path), affinity)
         if self._process is None or self._process.poll() is not None or setting != self._setting:
             self.stop()
             self._requests, theirs = socket.socketpair()
             with theirs:
                 command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), str(self._compiles), *map(str, sys.path)]
-                null = subprocess.DEVNULL
+                quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+                env |= _FOR_COMPILING if self._compiles else {}
                 # In a session of its own, or Ctrl-C would crash the workers, and their candidates would be blamed.
                 self._process = subprocess.Popen(
-                    command, stdin=null, stdout=null, stderr=null, pass_fds=[theirs.fileno()], start_new_session=True
+                    command, env=env, pass_fds=[theirs.fileno()], start_new_session=True, **quiet
                 )
             self._setting = setting
 
@@ -58,6 +66,7 @@ class _Forker:
             self._start()
             socket.send_fds(self._requests, [b"?"], [theirs.fileno()])
         try:
+            pipe.send(str(cache_folder().absolute()))
             return pipe, psutil.Process(pipe.recv())
         except psutil.Error as error:
             raise EOFError from error
@@ -70,7 +79,7 @@ class _Forker:
             process.wait()
 
 
-# NVRTC may start CUDA, which does not survive a fork. So the workers that run kernels come from another process.
+# The workers that run kernels come from another process, which sees the GPU, and has had no NVRTC start CUDA.
 _forkers = {compiles: _Forker(compiles) for compiles in (False, True)}
 os.register_at_fork(after_in_child=lambda: _forkers.update({compiles: _Forker(compiles) for compiles in _forkers}))
 
@@ -101,6 +110,7 @@ def serve(descriptor: int, work: Callable[[Connection], None]) -> None:
                     requests.close()
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     pipe = Connection(descriptors[0])
+                    os.environ[CACHE_VARIABLE] = pipe.recv()
                     pipe.send(os.getpid())
                     work(pipe)
                 finally:

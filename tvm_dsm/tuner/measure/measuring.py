@@ -13,12 +13,12 @@ from tvm.target import Target
 from ...errors import PatternError
 from ...ir.loops import private_copy
 from ...meta_schedule_rules.rules import rule_for
+from ...runtime.driver import gpu_that_runs
 from ...runtime.target import gpu_architecture, parse_target, usable_cores
 from ...search.family import Options
 from ...search.problem import Problem
 from ..building import as_module, identity, lower
 from . import forker
-from .artifacts import artifact_folder
 from .builder import ParallelBuilder
 from .reference import AnyFunction
 from .runner import VerifyingRunner
@@ -42,14 +42,17 @@ def measuring(
 
 
 @contextmanager
-def workers_for(problem: Problem, target: Target, trials: int) -> Iterator[tuple[ms.Builder, ms.Runner]]:
-    """They start at once, while the caller plans."""
-    on_gpu = bool(gpu_architecture(target))
+def workers_for(
+    problem: Problem, target: Target, trials: int, index: int | None = None
+) -> Iterator[tuple[ms.Builder, ms.Runner]]:
+    """They start at once, while the caller plans. `index` is the GPU's, for a caller that cannot ask CUDA."""
+    if index is None and (architecture := gpu_architecture(target)):
+        index = gpu_that_runs(architecture) or 0
     with leaving_no_process(), ExitStack() as stack:
-        folder = artifact_folder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm"))))
-        runner = VerifyingRunner(problem, on_gpu, _RUN_TIMEOUT)
+        spare = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm")))
+        runner = VerifyingRunner(problem, index, _RUN_TIMEOUT)
         stack.callback(runner.workers.close)
-        builder = ParallelBuilder(folder, min(usable_cores(), trials, BATCH), on_gpu, lower, identity)
+        builder = ParallelBuilder(spare, min(usable_cores(), trials, BATCH), target, lower, identity)
         stack.callback(builder.workers.close)
         yield builder, runner
 

@@ -20,10 +20,10 @@ _bench: Bench  # in the worker
 class VerifyingRunner(ms.runner.PyRunner):
     """Runs candidates one at a time in another process. A time counts only with a right result."""
 
-    def __init__(self, problem: Problem, on_gpu: bool, timeout: float) -> None:
+    def __init__(self, problem: Problem, gpu: int | None, timeout: float) -> None:
         super().__init__()
-        self.workers = Workers(1, _prepare, problem, on_gpu)
-        self._on_gpu, self._timeout = on_gpu, timeout
+        self.workers = Workers(1, _prepare, problem, gpu)
+        self._on_gpu, self._timeout = gpu is not None, timeout
 
     def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
         # A failed candidate may have broken the CUDA context, or written over the inputs.
@@ -51,9 +51,9 @@ class Pending(ms.runner.PyRunnerFuture):
         return ms.runner.RunnerResult([outcome / 1e6], None)
 
 
-def _prepare(problem: Problem, on_gpu: bool) -> None:
+def _prepare(problem: Problem, gpu: int | None) -> None:
     global _bench
-    _bench = new_bench(problem, on_gpu)
+    _bench = new_bench(problem, gpu)
 
 
 def _prepare_constants(paths: list[Path]) -> None:

@@ -16,6 +16,10 @@ WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 _RECORD_LINE = re.compile(rb"\s*\[\s*(\d+)\s*,(.*)")
 
 
+class UnwritableError(FormatError):
+    """The folder is read-only or full."""
+
+
 class RecordFolder:
     """Read and append only inside `opened`, which holds the lock."""
 
@@ -34,7 +38,7 @@ class RecordFolder:
         with other.opened():
             workloads, records = other.lines(WORKLOADS), other.records()
             functions = [workloads[position] for position, _ in records]
-        with self.opened():
+        with self.opened(to_write=True):
             ours = self.lines(WORKLOADS)
             self.append(WORKLOADS, new := [line for line in dict.fromkeys(functions) if line not in ours])
             known, positions = set(self.records()), {line: i for i, line in enumerate(ours + new)}
@@ -44,16 +48,20 @@ class RecordFolder:
         return len(added)
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
+    def opened(self, *, to_write: bool = False) -> Iterator[None]:
+        """Reading writes nothing but the lock, and does without that in a folder that is read-only or full."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path / "lock"):
-                self._check_format()
+            with contextlib.ExitStack() as held:
+                if to_write or self.path.exists():
+                    with contextlib.suppress(*() if to_write else (OSError,)):
+                        held.enter_context(FileLock(self.path / "lock"))  # which makes the folder
+                self._check_format(to_write)
                 yield
         except FormatError:
             raise
         except OSError as error:
-            raise FormatError(f"Cannot keep records in {self.path}: {error.strerror}. Give another work_dir.") from None
+            kind = UnwritableError if to_write else FormatError
+            raise kind(f"Cannot keep records in {self.path}: {error.strerror}. Give another work_dir.") from None
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
             raise FormatError(
                 f"Cannot read the records in {self.path}: {str(error)[:200]}. Mend them, or give another work_dir."
@@ -78,10 +86,11 @@ class RecordFolder:
             file.flush()
             os.fsync(file.fileno())
 
-    def _check_format(self) -> None:
+    def _check_format(self, to_write: bool) -> None:
         path = self.path / "format.json"
         if not path.exists() or not path.stat().st_size:
-            path.write_text(json.dumps({"format": FORMAT}))
+            if to_write:
+                path.write_text(json.dumps({"format": FORMAT}))
         elif (version := json.loads(path.read_text())["format"]) > FORMAT:
             raise FormatError(f"{self.path} has format {version}, and this release reads {FORMAT}. Upgrade tvm_dsm.")
 

@@ -4,8 +4,9 @@ import contextlib
 import errno
 import hashlib
 import json
+import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,10 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ...runtime.folders import cache_folder
-from ...runtime.target import identity
-from .folder import RECORDS, WORKLOADS, RecordFolder
+from ...runtime.target import gpu_architecture, identity
+from .folder import RECORDS, WORKLOADS, RecordFolder, UnwritableError
 
+_log = logging.getLogger("tvm_dsm")
 _FAILED = 1e10  # seconds; how MetaSchedule records a candidate that did not run
 
 
@@ -28,6 +30,8 @@ class Record:
     trace: Trace
     time_us: float | None
     """None for a candidate that failed."""
+    is_borrowed: bool = False
+    """It was timed on another model of GPU, so it is only a starting point."""
 
 
 class Records:
@@ -38,7 +42,7 @@ class Records:
         self._hash = tvm_ffi.structural_hash(mod) % 2**64
         self.folder = (folder or cache_folder() / "records" / f"{self._hash:016x}").absolute()
         self._files, self._target = RecordFolder(self.folder), target
-        self._mod = mod
+        self._mod, self._is_cache, self._has_unsaved = mod, folder is None, False
         self.forget()
 
     def forget(self) -> None:
@@ -47,20 +51,19 @@ class Records:
         self._workload = self.in_memory.commit_workload(self._mod)
 
     def stored(self) -> list[Record]:
-        """The fastest first."""
-        found = []
+        """The fastest first, with those of the architecture's other models."""
         with self._files.opened(), tempfile.TemporaryDirectory() as excerpt:
             workloads = self._files.lines(WORKLOADS)
             if not (ours := self._positions(workloads)):
                 return []
             kept = [b"[0," + rest for position, rest in self._files.records() if position in ours]
-            Path(excerpt, WORKLOADS).write_bytes(workloads[ours[0]] + b"\n")
-            Path(excerpt, RECORDS).write_bytes(b"".join(line + b"\n" for line in kept))
-            records = ms.database.JSONDatabase(work_dir=excerpt).get_all_tuning_records()
+            records = _database_of([workloads[ours[0]]], kept, excerpt).get_all_tuning_records()
+        found = []
         for record in records:
             if read := self._read(record):
                 found.append(read)
-                self.in_memory.commit_tuning_record(self._stock(read, record.args_info))
+                if not read.is_borrowed:
+                    self.in_memory.commit_tuning_record(self._stock(read, record.args_info))
         return found
 
     def history(self) -> list[float | None]:
@@ -78,14 +81,21 @@ class Records:
         theirs = (each for each in database.get_all_tuning_records() if each.workload.same_as(workload))
         return list(filter(None, map(self._read, theirs)))
 
+    def check_writable(self) -> None:
+        """Before any trial. A `work_dir` must keep the records; the cache is done without."""
+        with self._sparing_the_cache(), self._files.opened(to_write=True):
+            pass
+
     def add(self, records: Sequence[Record], arguments: list[ms.arg_info.ArgInfo]) -> None:
         """When it returns, the death of this process can no longer lose them."""
-        with self._files.opened(), tempfile.TemporaryDirectory() as excerpt:
+        stock = [self._stock(record, arguments) for record in records]
+        for record in stock:
+            self.in_memory.commit_tuning_record(record)
+        with self._sparing_the_cache(), self._files.opened(to_write=True), tempfile.TemporaryDirectory() as excerpt:
             writer = ms.database.JSONDatabase(work_dir=excerpt)
             writer.commit_workload(self._workload.mod)
-            for record in records:
-                for database in (writer, self.in_memory):
-                    database.commit_tuning_record(self._stock(record, arguments))
+            for record in stock:
+                writer.commit_tuning_record(record)
             function, lines = (RecordFolder(Path(excerpt)).lines(name) for name in (WORKLOADS, RECORDS))
             if (len(function), len(lines)) != (1, len(records)):  # TVM does not report a write that fails
                 raise OSError(errno.ENOSPC, f"No space left in {tempfile.gettempdir()}")
@@ -95,12 +105,29 @@ class Records:
             start = b"[%d," % min(ours, default=len(workloads))
             self._files.append(RECORDS, [start + line.partition(b",")[2] for line in lines])
 
+    @contextlib.contextmanager
+    def _sparing_the_cache(self) -> Iterator[None]:
+        try:
+            yield
+        except UnwritableError as error:
+            if not self._is_cache:
+                raise
+            if not self._has_unsaved:
+                _log.warning("This tuning will not be remembered. %s", error)
+            self._has_unsaved = True
+
     def database(self) -> ms.Database:
-        """All of the folder."""
-        with self._files.opened():
-            for name in (WORKLOADS, RECORDS):
-                self._files.append(name, [])
-            return ms.database.JSONDatabase(work_dir=str(self.folder))
+        """All of the folder. If that cannot be written, it is a copy in memory."""
+        if self._has_unsaved:
+            return self.in_memory
+        try:
+            with self._files.opened(to_write=True):
+                for name in (WORKLOADS, RECORDS):
+                    self._files.append(name, [])
+                return ms.database.JSONDatabase(work_dir=str(self.folder))
+        except UnwritableError:
+            with self._files.opened(), tempfile.TemporaryDirectory() as copy:
+                return merged([_database_of(self._files.lines(WORKLOADS), self._files.lines(RECORDS), copy)])
 
     def settled_at(self, search: str) -> int:
         """The largest budget within which this search has ended by itself."""
@@ -119,10 +146,13 @@ class Records:
         return self.folder / "settled" / hashlib.sha256(name.encode()).hexdigest()[:32]
 
     def _read(self, record: ms.database.TuningRecord) -> Record | None:
-        if not record.run_secs or record.target is None or identity(record.target) != identity(self._target):
+        if not record.run_secs or record.target is None:
+            return None
+        architecture, is_borrowed = gpu_architecture(self._target), identity(record.target) != identity(self._target)
+        if is_borrowed and not (architecture and architecture == gpu_architecture(record.target)):
             return None
         seconds = sum(map(float, record.run_secs)) / len(record.run_secs)
-        return Record(record.trace, 1e6 * seconds if seconds < _FAILED / 10 else None)
+        return Record(record.trace, 1e6 * seconds if seconds < _FAILED / 10 else None, is_borrowed)
 
     def _stock(self, record: Record, arguments: Any) -> ms.database.TuningRecord:
         seconds = _FAILED if record.time_us is None else record.time_us / 1e6
@@ -136,6 +166,21 @@ class Records:
             if int(fields[0]) % 2**64 == self._hash
             and tvm_ffi.structural_equal(ms.database.Workload.from_json(fields).mod, self._workload.mod)
         ]
+
+
+def _database_of(workloads: list[bytes], records: list[bytes], folder: str) -> ms.Database:
+    for name, lines in ((WORKLOADS, workloads), (RECORDS, records)):
+        Path(folder, name).write_bytes(b"".join(line + b"\n" for line in lines))
+    return ms.database.JSONDatabase(work_dir=folder)
+
+
+def merged(databases: Iterable[ms.Database]) -> ms.Database:
+    """A copy of their records, in memory."""
+    copy = ms.database.MemoryDatabase()
+    for record in (record for each in databases for record in each.get_all_tuning_records()):
+        fields = (record.trace, copy.commit_workload(record.workload.mod), record.run_secs, record.target)
+        copy.commit_tuning_record(ms.database.TuningRecord(*fields, record.args_info))
+    return copy
 
 
 def trial_of(rest: bytes) -> tuple[tuple[str, ...], float | None]:

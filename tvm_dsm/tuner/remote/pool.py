@@ -19,7 +19,8 @@ from tvm.target import Target
 
 from ...errors import DeviceError
 from ...ir.arithmetic import ceil_div
-from ...runtime.target import gpu_architecture, parse_target
+from ...runtime.device import Device
+from ...runtime.target import gpu_architecture, gpu_of, parse_target
 from ...search.problem import Problem
 from ..measure.artifacts import generator_digest
 from ..measure.measuring import BATCH, leaving_no_process
@@ -30,7 +31,7 @@ from .address import Address
 from .serving import check_tracker, cpu_name
 
 _log = logging.getLogger("tvm_dsm")
-_CALL_SECONDS = 30
+_CALL_SECONDS, _RETRY_SECONDS = 30, 0.2
 _SLOWEST_BYTES_PER_SECOND = 100_000
 _PATIENCE = 600  # seconds with every server busy
 _ATTEMPTS = 2  # a candidate may be what brings its servers down
@@ -43,6 +44,22 @@ def servers_for(address: Address, problem: Problem, target: Target) -> Iterator[
         pool.start()
         modules: dict[str, str] = {}
         yield _Packer(modules), _Dealer(modules, pool)
+
+
+def servers_gpu(address: Address, target: Target, waits: bool) -> Device | None:
+    """None if no server can tell. Stored records may do, and otherwise `servers_for` gives the reason."""
+    deadline = time.monotonic() + _PATIENCE * waits
+    with contextlib.suppress(DeviceError):
+        check_tracker(address)
+        with leaving_no_process(), contextlib.closing(Workers(1, int)) as link:
+            while _count(link, address):
+                with contextlib.suppress(_LostError):
+                    fields = _device(link, address, target)
+                    return Device(**fields | {"clusters_at_once": tuple(fields["clusters_at_once"])})
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(_RETRY_SECONDS)
+    return None
 
 
 @dataclass
@@ -65,11 +82,11 @@ class _Pool:
         self._waiting: deque[_Candidate] = deque()
         self._links = [Workers(1, int)]
         self._connected, self._last_seen = 0, time.monotonic()
-        self._device: str | None = None
+        self._device = gpu_of(target).model if gpu_architecture(target) else None
         self._end: BaseException | None = None
 
     def start(self) -> None:
-        self._links += [Workers(1, int) for _ in range(min(self._count(self._links[0]), BATCH) - 1)]
+        self._links += [Workers(1, int) for _ in range(min(_count(self._links[0], self._address), BATCH) - 1)]
         for link in self._links:
             threading.Thread(target=self._attend, args=(link,), daemon=True).start()
 
@@ -107,34 +124,20 @@ class _Pool:
                         raise DeviceError(
                             f"No server of {self._address} has served for {_PATIENCE} s: {lost}"
                         ) from None
-                    time.sleep(0.2)
+                    time.sleep(_RETRY_SECONDS)
         except Exception as error:
             self._stop(error)
 
-    def _count(self, link: Workers) -> int:
-        try:
-            count = _ask(link, session.count_servers, self._address)
-        except _LostError as lost:
-            raise DeviceError(f"The tracker of {self._address} does not answer: {lost}") from None
-        if not count:
-            raise DeviceError(f"The tracker has no server. Start one with: tvm-dsm serve {self._address}")
-        return count
-
     def _connect(self, link: Workers) -> None:
         if not self._connected:
-            self._count(link)
-        self._check(_ask(link, session.connect, self._address, str(self._target)))
+            _count(link, self._address)
+        device = _device(link, self._address, self._target)
+        self._check(device["model"] if gpu_architecture(self._target) else device)
         _ask(link, session.call, "open", self._problem, str(self._target), size=len(self._problem))
 
-    def _check(self, about: dict[str, Any]) -> None:
+    def _check(self, device: str) -> None:
         """Times from another device would be stored as this target's."""
-        server, device = f"A server of {self._address}", about.get("device")
-        if not about:
-            raise DeviceError(f"{server} cannot build our candidates. Start it with: tvm-dsm serve {self._address}")
-        if about["generator"] != generator_digest():
-            raise DeviceError(f"{server} has another version of tvm_dsm or TVM. Install the same on both hosts.")
-        if device is None:
-            raise DeviceError(f"{server} has no GPU that runs {gpu_architecture(self._target)}.")
+        server = f"A server of {self._address}"
         if not gpu_architecture(self._target) and device != cpu_name(self._target):
             if cpu_name(self._target) == cpu_name(parse_target("llvm")):
                 raise DeviceError(f'{server} has another CPU than this host. Give target="{device}".')
@@ -170,6 +173,28 @@ class _Pool:
             self._changed.wait_for(lambda: self._waiting or self._end)
             count = min(len(self._waiting), ceil_div(BATCH, len(self._links)))
             return deque(self._waiting.popleft() for _ in range(count))
+
+
+def _count(link: Workers, address: Address) -> int:
+    try:
+        count = _ask(link, session.count_servers, address)
+    except _LostError as lost:
+        raise DeviceError(f"The tracker of {address} does not answer: {lost}") from None
+    if not count:
+        raise DeviceError(f"The tracker has no server. Start one with: tvm-dsm serve {address}")
+    return count
+
+
+def _device(link: Workers, address: Address, target: Target) -> Any:
+    """Takes a free server, and gives the name of its CPU or the fields of its GPU."""
+    server, about = f"A server of {address}", _ask(link, session.connect, address, str(target))
+    if not about:
+        raise DeviceError(f"{server} cannot build our candidates. Start it with: tvm-dsm serve {address}")
+    if about["generator"] != generator_digest():
+        raise DeviceError(f"{server} has another version of tvm_dsm or TVM. Install the same on both hosts.")
+    if about["device"] is None:
+        raise DeviceError(f"{server} has no GPU that runs {gpu_architecture(target)}.")
+    return about["device"]
 
 
 def _ask(link: Workers, job: Any, *args: Any, size: int = 0) -> Any:

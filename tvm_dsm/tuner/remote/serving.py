@@ -1,6 +1,7 @@
 """The server's side. Each RPC session is a process, which builds and times with the workers of a local run."""
 
 import contextlib
+import dataclasses
 import json
 import multiprocessing.util
 import os
@@ -16,11 +17,12 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ...errors import DeviceError, OptionError
-from ...runtime.driver import can_run
+from ...runtime.device import H100, Device, local_gpu, planning_for
+from ...runtime.driver import gpu_that_runs
 from ...runtime.target import gpu_architecture, parse_target
 from ..measure.artifacts import generator_digest
 from ..measure.measuring import BATCH, workers_for
-from ..measure.workers import Failure, Workers
+from ..measure.workers import Workers
 from .address import Address
 
 PREFIX = "tvm_dsm.remote."
@@ -53,24 +55,13 @@ def check_tracker(address: Address) -> None:
 def _register() -> None:
     session = _Session()
     multiprocessing.util.register_after_fork(session, _Session.begin)
-    for function in (describe, session.open, session.submit, session.poll):
+    for function in (session.describe, session.open, session.submit, session.poll):
         tvm_ffi.register_global_func(PREFIX + function.__name__, function, override=True)
 
 
-def describe(target: str) -> str:
-    """The code that builds here, and the device that this target's kernels would run on."""
-    if architecture := gpu_architecture(Target(str(target))):
-        # A session is forked, and importing PyTorch may have started CUDA, which does not survive that.
-        with contextlib.closing(Workers(1, int)) as fresh:
-            device = fresh.submit(_gpu_name, architecture, timeout=_START_SECONDS).result()
-        device = None if isinstance(device, Failure) else device
-    else:
-        device = cpu_name(parse_target("llvm"))
-    return json.dumps({"generator": generator_digest(), "device": device})
-
-
-def _gpu_name(architecture: str) -> str | None:
-    return str(tvm.cuda().device_name) if can_run(architecture) else None
+def _gpu(architecture: str) -> tuple[int, Device] | None:
+    index = gpu_that_runs(architecture)
+    return None if index is None else (index, local_gpu(architecture))
 
 
 def cpu_name(target: Target) -> str:
@@ -86,10 +77,24 @@ class _Session:
         self._stack.callback(os._exit, 0)
         multiprocessing.util.Finalize(None, self._stack.close, exitpriority=0)  # the process skips atexit
 
+    def describe(self, target: str) -> str:
+        """The code that builds here, and the device that this target's kernels would run on."""
+        device: object = cpu_name(parse_target("llvm"))
+        self._index, self._gpu = None, H100
+        if architecture := gpu_architecture(Target(str(target))):
+            # A session is forked, and importing PyTorch may have started CUDA, which does not survive that.
+            with contextlib.closing(Workers(1, int)) as fresh:
+                found, device = fresh.submit(_gpu, architecture, timeout=_START_SECONDS).result(), None
+            if isinstance(found, tuple):
+                self._index, self._gpu = found
+                device = dataclasses.asdict(self._gpu)
+        return json.dumps({"generator": generator_digest(), "device": device})
+
     def open(self, problem: bytes, target: str) -> None:
         self._target = Target(str(target))
-        workers = workers_for(cloudpickle.loads(bytes(problem)), self._target, BATCH)
-        self._builder, self._runner = self._stack.enter_context(workers)
+        workers = workers_for(cloudpickle.loads(bytes(problem)), self._target, BATCH, self._index)
+        with planning_for(self._gpu):
+            self._builder, self._runner = self._stack.enter_context(workers)
         self._outcomes: queue.SimpleQueue[float | str] = queue.SimpleQueue()
         self._thread = ThreadPoolExecutor(1)
 
