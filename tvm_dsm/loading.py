@@ -15,5 +15,5 @@ def load(path: str | os.PathLike[str]) -> Any:
     if built.module.implements_function("vm_load_executable"):
         from .relax.model import Model  # late, as Relax takes a while to import
 
-        return Model(built)
+        return Model.of_export(built, Path(path))
     return SparseKernel.of_export(built, Path(path)) if built.signature.recipe else Kernel(built)

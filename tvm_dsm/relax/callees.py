@@ -1,7 +1,8 @@
 """The functions in a Relax module that we can tune, and their built kernels in its calls."""
 
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,10 +21,12 @@ from ..sparse.logical import module_of
 from ..tuner.result import Result
 from ..tuner.settings import Settings
 from ..tuner.units import Unit
-from .fusing import LAYER
+from .fusing import LAYER, OPAQUE
 from .reading import op_name
 from .rewriting import Replacements, rewritten
 from .sparse_calls import read_sparse_call
+
+Named = tuple[str, tvm.IRModule]
 
 
 @dataclass(eq=False)
@@ -34,13 +37,23 @@ class Callee:
     bindings: list[relax.VarBinding] = field(default_factory=list)
 
 
+def with_opaque_chains(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM's fusion then leaves the module's own TensorIR chains as they are."""
+    mod = mod.clone()
+    for var, func in list(mod.functions.items()):
+        if isinstance(func, tirx.PrimFunc) and LAYER not in func.attrs and _is_chain(func):
+            mod[var] = func.with_attr("op_pattern", OPAQUE)
+    return mod
+
+
 def find_callees(mod: tvm.IRModule, target: Target, settings: Settings) -> tuple[tvm.IRModule, list[Callee]]:
     """The module in the form that `with_kernels` takes, and each distinct function that it calls."""
     found: list[Callee] = []
+    function = functools.cache(functools.partial(_function, mod))
 
     def note(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
         for binding in block.bindings:
-            if isinstance(binding, relax.VarBinding) and (called := _called(mod, binding.value)):
+            if isinstance(binding, relax.VarBinding) and (called := _called(binding.value, function)):
                 same = (each for each in found if tvm_ffi.structural_equal(each.mod["main"], called[1]["main"]))
                 if not (callee := next(same, None)):
                     found.append(callee := Callee(*called, Unit.of(called[1], target, settings)))
@@ -71,16 +84,20 @@ def with_kernels(mod: tvm.IRModule, callees: Sequence[Callee], results: Sequence
     return mod.with_attr("external_mods", libraries) if libraries else mod
 
 
-def _called(mod: tvm.IRModule, value: relax.Expr) -> tuple[str, tvm.IRModule] | None:
+def _called(value: relax.Expr, function: Callable[[tvm.ir.GlobalVar], Named | None]) -> Named | None:
     if sparse := read_sparse_call(value):
         return sparse[0].product.text, module_of(sparse[0])
     if op_name(value) != "call_tir" or len(value.args) != 2 or not isinstance(value.ty, relax.TensorType):
         return None
-    func = mod[value.args[0]]
+    return function(value.args[0])
+
+
+def _function(mod: tvm.IRModule, var: tvm.ir.GlobalVar) -> Named | None:
+    func = mod[var]
     if not isinstance(func, tirx.PrimFunc) or not (LAYER in func.attrs or _is_chain(func)):
         return None
     bare = func.without_attr(LAYER).without_attr("op_pattern").with_attr("global_symbol", "main")
-    return str(func.attrs.get(LAYER, value.args[0].name_hint)), tvm.IRModule({"main": bare})
+    return str(func.attrs.get(LAYER, var.name_hint)), tvm.IRModule({"main": bare})
 
 
 def _is_chain(func: tirx.PrimFunc) -> bool:

@@ -15,7 +15,7 @@ from .rewriting import Replacements, as_matrix, rewritten, shaped_like
 
 LAYER = "tvm_dsm.layer"
 """An attribute of the functions that it makes: the layer in words."""
-_OPAQUE = 8  # the op_pattern with which TVM's own fusion leaves a function alone
+OPAQUE = 8  # the op_pattern with which TVM's own fusion leaves a function alone
 
 
 def FuseChains() -> tvm.transform.Pass:
@@ -49,7 +49,7 @@ def _plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacemen
 
 
 def _emit(builder: relax.BlockBuilder, matrix: Callable[..., relax.Expr], layer: Layer) -> relax.Var:
-    func = function_of(layer).without_attr("global_symbol").with_attr({LAYER: str(layer), "op_pattern": _OPAQUE})
+    func = function_of(layer).without_attr("global_symbol").with_attr({LAYER: str(layer), "op_pattern": OPAQUE})
     x = matrix(layer.inputs[0])
     rows = layer.results[0].rows or x.ty.shape.values[0]
     args = [x, *(matrix(node, rows) for node in layer.inputs[1:])]

@@ -9,9 +9,10 @@ from tvm import relax
 
 from ..errors import OptionError
 from ..layers.nodes import Node
+from .reading import is_constant
 
-Replacements = dict[relax.Var, Callable[[], relax.Expr]]
-"""For a variable, what emits its new value."""
+Replacements = dict[relax.Var, Callable[[], relax.Expr | None]]
+"""For a variable, what emits its new value, or gives None to leave it."""
 
 
 def rewritten(
@@ -43,8 +44,8 @@ class _Rewriter:
         builder, replacements = self._builder, self._plan(self._builder, block)
         builder._begin_dataflow_block()
         for binding in block.bindings:
-            if binding.var in replacements:
-                binding = relax.VarBinding(binding.var, builder.normalize(replacements[binding.var]()))
+            if binding.var in replacements and (value := replacements[binding.var]()) is not None:
+                binding = relax.VarBinding(binding.var, builder.normalize(value))
             builder.emit_normalized(binding)
         return builder._end_block()
 
@@ -57,6 +58,11 @@ class _Rewriter:
 
 def as_matrix(builder: relax.BlockBuilder, node: Node, rows: Any = None) -> relax.Expr:
     """The node's value with its leading axes flattened. `rows` is how to spell their product."""
+    if node.image and 1 in (node.image[1], math.prod(node.image[2:])):
+        return builder.emit(relax.op.reshape(node.origin, (node.rows, node.cols)))
+    if node.image and is_constant(node.origin):
+        turned = node.origin.value.numpy().reshape(node.image).transpose(0, 2, 3, 1)
+        return relax.const(tvm.runtime.tensor(turned.reshape(node.rows, node.cols)))
     if node.image:
         turned = relax.op.permute_dims(relax.op.reshape(node.origin, node.image), [0, 2, 3, 1])
         return builder.emit(relax.op.reshape(turned, (node.rows, node.cols)))

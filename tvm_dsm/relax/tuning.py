@@ -1,31 +1,35 @@
 """`tune` for a Relax module: its tasks, their shares of the budget, and one executable."""
 
 import itertools
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import tvm
-from tvm import relax, tirx
-from tvm.relax.backend import cpu_generic, cuda
+from tvm import relax
 from tvm.target import Target
 
-from ..codegen.stock import has_threads, stock_schedule, with_plain_names
-from ..errors import BuildError, Error
-from ..ir.loops import entry
-from ..runtime.binary import Binary, compiling_for, describer
+from ..runtime.binary import Binary, describer
 from ..runtime.target import gpu_architecture
 from ..tuner.jobs import Job
 from ..tuner.result import Combined, Result
 from ..tuner.settings import Settings
 from ..tuner.units import tune_all
-from .callees import find_callees, with_kernels
+from .callees import find_callees, with_kernels, with_opaque_chains
+from .compiling import compiled, legalized
 from .fusing import fuse_chains
+from .interface import INITIAL_STATE
 from .model import Model, signature_of
+from .outputs import without_checks
 from .pruned import sparse_where_faster
+from .remainder import ModelResult, StockPart, stock_parts
 
 
 def tune_model(mod: tvm.IRModule, target: Target, settings: Settings) -> Result:
-    fused = fuse_chains(sparse_where_faster(mod, target, replace(settings, max_trials=0)))
-    fused, callees = find_callees(fused, target, settings)
+    signature = signature_of(mod["main"], gpu_architecture(target))
+    mod, state = _without_state(mod) if signature.recipe else (mod, [])
+    mod = sparse_where_faster(
+        without_checks(mod) if signature.architecture else mod, target, replace(settings, max_trials=0)
+    )
+    mod, callees = find_callees(legalized(with_opaque_chains(fuse_chains(mod)), target), target, settings)
     jobs, weights, calls, names = list[Job](), list[float](), list[int](), list[str]()
     for number, callee in enumerate(callees, 1):
         own, count = callee.unit.jobs, len(callee.bindings)
@@ -35,42 +39,31 @@ def tune_model(mod: tvm.IRModule, target: Target, settings: Settings) -> Result:
         weights += [count * own[len(own) // 2].estimate_us() / len(own)] * len(own)
         names += [f"{number}. {count} x {callee.name}. {each}".strip() for each in callee.unit.ranges()]
     results = tune_all(jobs, weights, settings)
+    tasks = iter(results)
+    by_callee = [list(itertools.islice(tasks, len(callee.unit.jobs))) for callee in callees]
 
     def build() -> Model:
-        tasks = iter(results)
-        by_callee = [list(itertools.islice(tasks, len(callee.unit.jobs))) for callee in callees]
-        executable = _compiled(with_kernels(fused, callees, by_callee), target)
-        signature = signature_of(mod["main"], gpu_architecture(target))
+        executable = compiled(with_kernels(mod, callees, by_callee), target)
         executable.mod.import_module(describer(signature, ""))
-        return Model(Binary(executable.mod, signature, ""))
+        return Model(Binary(executable.mod, signature, ""), [each.numpy() for each in state])
+
+    def stock() -> list[StockPart]:
+        middle = [(callee.bindings, own[len(own) // 2]) for callee, own in zip(callees, by_callee, strict=True)]
+        reasons = {each.var: task.fallback_reason for bindings, task in middle for each in bindings}
+        return stock_parts(mod, target, reasons, sum(len(bindings) * (task.time_us or 0) for bindings, task in middle))
 
     is_fixed = len(jobs) == len(callees)
-    return Combined.of(dict(zip(names, results, strict=True)), target, build, calls if is_fixed else None)
+    whole = Combined.of(dict(zip(names, results, strict=True)), target, build, calls if is_fixed else None)
+    return ModelResult(**{each.name: getattr(whole, each.name) for each in fields(whole)}, _stock=stock)
 
 
-def _compiled(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
-    """TVM's own pipeline for the target, with our choice of stock schedules, and CUDA graphs on a GPU."""
-    passes, architecture = relax.transform, gpu_architecture(target)
-    fusion = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FoldConstant(), passes.FuseOps()]
-    stock = cuda.pipeline if architecture else cpu_generic.pipeline
-    dispatch = stock.library_dispatch_passes(target)
-    lowering = stock.dataflow_lower_passes(target) + stock.finalize_passes(target)
-    try:
-        with target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": bool(architecture)}):
-            mod = tvm.transform.Sequential([*dispatch, *fusion, passes.FuseTIR(), passes.DeadCodeElimination()])(mod)
-            for var, func in list(mod.functions.items()):
-                if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_scheduled"):
-                    mod[var] = _scheduled(func, target)
-            with compiling_for(architecture):
-                return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(lowering))
-    except Error:
-        raise
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise BuildError(f"TVM could not compile the model: {error}") from error
-
-
-def _scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
-    mod = stock_schedule(tvm.IRModule({"main": func}), target).mod
-    if gpu_architecture(target) and not has_threads(entry(mod)):
-        mod = tvm.s_tir.transform.DefaultGPUSchedule()(mod)
-    return with_plain_names(entry(mod)).with_attr("tirx.is_scheduled", True)
+def _without_state(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:
+    """An imported module's first state, which the executable would otherwise hold for good."""
+    if INITIAL_STATE not in mod:
+        return mod, []
+    first = relax.transform.CanonicalizeBindings()(tvm.IRModule({INITIAL_STATE: mod[INITIAL_STATE]}))[INITIAL_STATE]
+    values = {each.var: each.value for block in first.body.blocks for each in block.bindings}
+    constants = [values.get(each, each) for each in values.get(first.body.body, first.body.body).fields]
+    rest = mod.clone()
+    del rest[INITIAL_STATE]
+    return rest, [each.value for each in constants]

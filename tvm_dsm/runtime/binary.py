@@ -176,7 +176,7 @@ def _loaded(library: bytes, name: str) -> Binary:
                 raise DeviceError(f"{name} holds a GPU kernel, and loads only where there is a CUDA driver.") from None
             raise FormatError(f"{name} cannot be loaded: {error}") from None
     description: list[str] = []
-    with _replaced(_DESCRIPTION, lambda *texts: description.extend(map(str, texts))):
+    with replaced(_DESCRIPTION, lambda *texts: description.extend(map(str, texts))):
         module.get_function(_DESCRIBE, query_imports=True)()
     return Binary(module, Signature.from_json(description[0]), description[1], library[: _length(library)])
 
@@ -202,11 +202,11 @@ def device_bytes(module: tvm.runtime.Module) -> bytes:
 
 
 def compiling_for(architecture: str | None) -> Any:
-    return _replaced(_COMPILE, lambda source, *_: bytearray(compile_cubin(str(source), architecture or HOPPER)))
+    return replaced(_COMPILE, lambda source, *_: bytearray(compile_cubin(str(source), architecture or HOPPER)))
 
 
 @contextmanager
-def _replaced(name: str, function: Callable[..., Any]) -> Iterator[None]:
+def replaced(name: str, function: Callable[..., Any]) -> Iterator[None]:
     with _global_functions:
         before = tvm_ffi.get_global_func(name, allow_missing=True)
         tvm_ffi.register_global_func(name, function, override=True)

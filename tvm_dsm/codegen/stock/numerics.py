@@ -1,0 +1,155 @@
+"""Arithmetic as NumPy and PyTorch do it, where TVM's code generators would give other numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...ir.expressions import FUNCTIONS, HALVES, cast, dtype_of, function_name
+from ...ir.loops import Buffer, Expr, find
+
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.FloorMod, tirx.Mod, tirx.Min, tirx.Max)
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_WIDE = ("float32", "float64")
+# TVM has formulas that cancel for some of these, and approximate instructions for others.
+_FROM_LIBM = "acosh asinh atanh cos cosh exp log log10 log1p log2 pow sin sinh tan tanh"
+
+
+def wide_type(dtype: str) -> str:
+    return "float32" if dtype in HALVES else dtype
+
+
+def in_float32(node: Any) -> Any:
+    """16-bit arithmetic is done in float32. Only casts and stores round, so an expression's result does not."""
+    unrounded: dict[int, Expr] = {}
+
+    def widen(value: Expr) -> Expr:
+        if isinstance(value, tirx.FloatImm):
+            return tirx.const(value.value, wide_type(dtype_of(value)))
+        return value.value if value.__chandle__() in unrounded else cast(wide_type(dtype_of(value)), value)
+
+    def narrow(like: Expr, value: Expr) -> Expr:
+        if dtype_of(like) in HALVES:
+            value = tirx.Cast(dtype_of(like), value)
+            unrounded[value.__chandle__()] = value
+        return value
+
+    def binary(op: Expr) -> Expr:
+        return narrow(op, type(op)(widen(op.a), widen(op.b))) if dtype_of(op.a) in HALVES else op
+
+    def select(op: Expr) -> Expr:
+        if dtype_of(op) not in HALVES:
+            return op
+        return narrow(op, tirx.Select(op.condition, widen(op.true_value), widen(op.false_value)))
+
+    def call(op: Expr) -> Expr:
+        if (name := function_name(op)) not in FUNCTIONS or dtype_of(op.args[-1]) not in HALVES:
+            return op
+        return narrow(op, getattr(tirx, "abs" if name == "fabs" else name)(*map(widen, op.args)))
+
+    def convert(op: Expr) -> Expr:
+        if dtype_of(op) in HALVES or dtype_of(op.value) in HALVES:
+            return cast(dtype_of(op), cast("float32", widen(op.value)))
+        return op
+
+    rules = [((*_ARITHMETIC, *_COMPARISONS), binary), (tirx.Select, select), (tvm.ir.Call, call), (tirx.Cast, convert)]
+    mapped = tvm_ffi.structural_map(node, rules)
+    return mapped if isinstance(mapped, tirx.Stmt) else widen(mapped)
+
+
+def with_exact_operations(body: tirx.Stmt) -> tirx.Stmt:
+    """For float32 and float64: a NaN survives max and min, is unequal to all, and fails each comparison."""
+
+    def extreme(op: Expr) -> Expr:
+        if dtype_of(op) not in _WIDE:
+            return op
+        wins = tirx.GT if isinstance(op, tirx.Max) else tirx.LT
+        return _let(op.a, lambda a: _let(op.b, lambda b: tirx.Select(tirx.Or(wins(a, b), tirx.isnan(a)), a, b)))
+
+    def unequal(op: Expr) -> Expr:
+        return _negated(tirx.EQ(op.a, op.b)) if dtype_of(op.a) in _WIDE else op
+
+    def negation(op: Expr) -> Expr:
+        compares_floats = any(dtype_of(each.a) in _WIDE for each in find(op.a, _COMPARISONS))
+        return _negated(op.a) if compares_floats else op
+
+    def convert(op: Expr) -> Expr:
+        if dtype_of(op) == "bool" and (dtype := dtype_of(op.value)) in _WIDE:
+            return _negated(tirx.EQ(op.value, tirx.const(0, dtype)))
+        return op
+
+    def call(op: Expr) -> Expr:
+        name = function_name(op)
+        if name not in (*_FROM_LIBM.split(), "sigmoid") or (dtype := dtype_of(op)) not in _WIDE:
+            return op
+        suffix, one = "f" * (dtype == "float32"), tirx.const(1, dtype)
+        if name == "sigmoid":
+            return one / (one + tirx.call_pure_extern(dtype, f"exp{suffix}", -op.args[0]))
+        if name == "pow" and isinstance(exponent := op.args[1], tirx.FloatImm) and exponent.value in (2, 3):
+            return _let(op.args[0], lambda x: x * x if exponent.value == 2 else x * x * x)
+        return tirx.call_pure_extern(dtype, name + suffix, *op.args)
+
+    rules = [((tirx.Max, tirx.Min), extreme), (tirx.NE, unequal), (tirx.Not, negation), (tirx.Cast, convert)]
+    return tvm_ffi.structural_map(body, [*rules, (tvm.ir.Call, call)])
+
+
+def with_bfloat16_as_bits(body: tirx.Stmt, temporaries: list[Buffer]) -> tirx.Stmt:
+    """TVM's own pass for a CPU drops casts that round, and converts some loads as if they were integers."""
+    wider = {each: tirx.decl_buffer(each.shape, "float32", each.name, scope=each.scope()) for each in temporaries}
+
+    def load(op: Expr) -> Expr:
+        if op.source not in wider.values():
+            return op
+        return _narrowed(tirx.reinterpret("uint32", tirx.BufferLoad(op.source, op.indices)))
+
+    def store(op: tirx.BufferStore) -> tirx.Stmt:
+        value = op.value
+        if isinstance(value, tirx.FloatImm) and dtype_of(value) == "bfloat16":
+            value = _rounded(tirx.const(value.value, "float32"))
+        if dtype_of(value) != dtype_of(op.buffer) and op.buffer in wider.values():
+            value = _widened(value)
+        return op if value.same_as(op.value) else tirx.BufferStore(op.buffer, value, op.indices)
+
+    def convert(op: Expr) -> Expr:
+        if dtype_of(op) == "bfloat16":
+            return _rounded(op.value)
+        return _widened(op.value) if dtype_of(op.value) == "bfloat16" else op
+
+    if wider:
+        body = tvm_ffi.structural_map(body, (tvm.ir.Var, lambda var: wider.get(var, var)))
+    return tvm_ffi.structural_map(body, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.Cast, convert)])
+
+
+def _rounded(value: Expr) -> Expr:
+    def to_nearest_even(x: Expr) -> Expr:
+        bits = tirx.reinterpret("uint32", x)
+        return tirx.Select(tirx.isnan(x), _u32(0x7FC00000), bits + _u32(0x7FFF) + ((bits >> _u32(16)) & _u32(1)))
+
+    return _narrowed(_let(value, to_nearest_even))
+
+
+def _narrowed(bits: Expr) -> Expr:
+    return tirx.reinterpret("bfloat16", tirx.Cast("uint16", bits >> _u32(16)))
+
+
+def _widened(value: Expr) -> Expr:
+    return tirx.reinterpret("float32", tirx.Cast("uint32", tirx.reinterpret("uint16", value)) << _u32(16))
+
+
+def _u32(value: int) -> Expr:
+    return tirx.const(value, "uint32")
+
+
+def _negated(condition: Expr) -> Expr:
+    """TVM would turn `not a < b` into `b <= a`, and its `!=` on a CPU is false for a NaN."""
+    return tirx.EQ(tirx.Cast("int32", condition), tirx.const(0))
+
+
+def _let(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
+    """Spelling the value out at each use would double the expression at each level."""
+    if isinstance(value, tvm.ir.Var | tirx.FloatImm):
+        return use(value)
+    var = tvm.ir.Var("value", value.ty)
+    return tirx.Let(var, value, use(var))

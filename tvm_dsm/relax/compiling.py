@@ -1,0 +1,103 @@
+"""From Relax operators to calls of TensorIR functions, and from those to an executable."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax.backend import cpu_generic, cuda
+from tvm.target import Target
+
+from ..codegen.stock.lowering import with_scratch
+from ..codegen.stock.scheduling import scheduled
+from ..errors import BuildError, Error
+from ..ir.expressions import dtype_of, substitute
+from ..ir.loops import Buffer, contains, find
+from ..runtime.binary import compiling_for
+from ..runtime.target import gpu_architecture
+from .meanings import with_exact_operators
+from .outputs import with_own_outputs
+from .reading import op_name
+from .rewriting import Replacements, rewritten
+
+_READY = "tvm_dsm.ready"
+_passes = relax.transform
+
+
+def legalized(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """Constants are not folded: that would hold a second copy of a weight, and compute with TVM's own numerics."""
+    with _reported(), target:
+        mod = with_exact_operators(mod, bool(gpu_architecture(target)))
+        fusion = [_passes.LegalizeOps(), _passes.AnnotateTIROpPattern(), _passes.FuseOps(), _passes.FuseTIR()]
+        cleaning = [_passes.RewriteDataflowReshape(), _passes.DeadCodeElimination()]
+        dispatch = cuda.pipeline.library_dispatch_passes(target)
+        return with_own_outputs(tvm.transform.Sequential([*dispatch, *fusion, *cleaning])(mod))
+
+
+def compiled(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
+    """With stock schedules for the functions that are left, and CUDA graphs on a GPU."""
+    architecture = gpu_architecture(target)
+    finishing = (cuda if architecture else cpu_generic).pipeline.finalize_passes(target)
+    lowering = [_passes.ToNonDataflow(), _passes.RemovePurityChecking(), _passes.CallTIRRewrite(), *finishing]
+    with _reported(), target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": bool(architecture)}):
+        mod = _passes.DeadCodeElimination()(_with_scratch(mod, target) if architecture else mod)
+        for var, func in list(mod.functions.items()):
+            if isinstance(func, relax.Function):  # or a graph would keep the addresses of the first call's weights
+                mod[var] = func.without_attr("num_input")
+            elif isinstance(func, tirx.PrimFunc) and _READY not in func.attrs:
+                mod[var] = with_scratch(_scheduled(func, target), target, lambda _: False)
+        with compiling_for(architecture):
+            return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(lowering))
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise BuildError(f"TVM could not compile the model: {error}") from error
+
+
+def _scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    return func if func.attrs.get("tirx.is_scheduled") and not gpu_architecture(target) else scheduled(func, target)
+
+
+def _with_scratch(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """A function's temporaries become further outputs, which Relax plans like any other memory."""
+
+    @functools.cache
+    def ready(builder: relax.BlockBuilder, var: tvm.ir.GlobalVar) -> tuple[tvm.ir.GlobalVar, list, list[Buffer]]:
+        func = mod[var]
+        given = [each for param in func.params for each in (param.shape if tirx.is_buffer_var(param) else [param])]
+
+        def is_sized(buffer: Buffer) -> bool:
+            return all(contains(given, each) for each in find(list(buffer.shape), tvm.ir.Var))
+
+        lifted = with_scratch(_scheduled(func, target), target, is_sized).without_attr("global_symbol")
+        params = list(lifted.params)
+        own = builder.add_func(lifted.with_attr(_READY, True), var.name_hint)
+        return own, params[: len(func.params)], params[len(func.params) :]
+
+    def call_of(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        var, params, scratch = ready(builder, call.args[0])
+        args, outputs = list(call.args[1].fields), list(getattr(call.ty, "fields", [call.ty]))
+        known = []
+        for param, arg in zip(params, [*args, *outputs], strict=True) if scratch else ():
+            shape = getattr(getattr(arg, "ty", arg), "shape", None)
+            known += zip(param.shape, shape.values, strict=True) if tirx.is_buffer_var(param) else [(param, arg)]
+        types = [relax.TensorType([substitute(e, known) for e in each.shape], dtype_of(each)) for each in scratch]
+        if not scratch:
+            return relax.call_tir(var, args, outputs if isinstance(call.ty, relax.TupleType) else call.ty)
+        whole = builder.emit(relax.call_tir(var, args, [*outputs, *types]))
+        return (
+            relax.Tuple([whole[i] for i in range(len(outputs))]) if isinstance(call.ty, relax.TupleType) else whole[0]
+        )
+
+    def plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
+        calls = (each for each in block.bindings if op_name(each.value) == "call_tir")
+        return {each.var: functools.partial(call_of, builder, each.value) for each in calls}
+
+    return rewritten(mod, plan)
