@@ -137,7 +137,7 @@ def _walk_piece(function: Function, cta: Cta, piece: Piece, end: Expr) -> None:
     group, lane, spread = plan.lanes * plan.sharers, cta.thread % plan.lanes, math.gcd(plan.unroll, plan.lanes)
     steps = cta.registers("steps", 1, "int32")
     cta.store(steps, 0, tiles_of(end - piece.start, plan.sharers * plan.unroll))
-    across_warp(cta, steps, "max", group, WARP)
+    across_warp(cta, steps, tirx.max, group, WARP)
     _start_on_operands(function, cta)
     piece.hold_row()
     with cta.loop_of(tirx.ForKind.SERIAL, "step", cta.let("count", steps[0])) as step:

@@ -1,7 +1,8 @@
 """Adds up the sums of a tile's sharers, in a fixed order: by shuffles, shared memory, and then DSM."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 
 from tvm import tirx
 from tvm.script import tirx as T
@@ -14,17 +15,17 @@ from tvm_dsm.ir.loops import Buffer, Expr
 
 from .plan import WARP, WARPGROUP, Plan, inbox_bytes
 from .product import Product
-from .terms import IN_TIR
+from .terms import ON_GPU
 from .tiles import Share, Tile
 
 _WARPS = WARPGROUP // WARP
 
 
-def across_warp(cta: Cta, values: Buffer, op: str, distance: int, end: int) -> None:
+def across_warp(cta: Cta, values: Buffer, combine: Callable[[Expr, Expr], Expr], distance: int, end: int) -> None:
     """Combines the lanes whose numbers differ by `distance`, twice that, and so on below `end`."""
     while distance < end:
         with cta.loop("i", int(values.shape[0]), unroll=True) as i:
-            cta.store(values, i, IN_TIR[op](values[i], cta.from_lane_across(values[i], distance)))
+            cta.store(values, i, combine(values[i], cta.from_lane_across(values[i], distance)))
         distance *= 2
 
 
@@ -44,7 +45,7 @@ def scattered_across(cta: Cta, parts: list[Expr], lanes: int) -> Buffer:
     totals = cta.registers("totals", len(parts), dtype_of(parts[0]))
     for i, part in enumerate(parts):
         cta.store(totals, i, part)
-    across_warp(cta, totals, "sum", distance, lanes)
+    across_warp(cta, totals, operator.add, distance, lanes)
     return totals
 
 
@@ -61,7 +62,7 @@ class Joiner:
         """Returns whether this thread ends with whole sums."""
         cta, plan = self._cta, work.plan
         group, unit = plan.lanes * plan.sharers, max(plan.lanes, WARP)
-        across_warp(cta, work.sums, work.reduction.op, plan.lanes, min(group, WARP))
+        across_warp(cta, work.sums, ON_GPU[work.reduction.op], plan.lanes, min(group, WARP))
         if group <= unit:
             return equal(share.me, 0)
         units, holds = min(group, plan.threads) // unit, cta.thread % unit < plan.lanes
@@ -127,4 +128,4 @@ class Joiner:
         for kind, indices, where in self._pieces(work, address, lanes):
             cta.ptx(f"ld.{space}.{kind}", *(other[v] for v in range(len(indices))), where)
             for v, i in enumerate(indices):
-                cta.store(work.sums, i, IN_TIR[work.reduction.op](work.sums[i], other[v]))
+                cta.store(work.sums, i, ON_GPU[work.reduction.op](work.sums[i], other[v]))

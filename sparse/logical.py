@@ -1,5 +1,7 @@
 """`compute`: the workload of a sparse product, which is its dense-indexed function plus the operand's arrays."""
 
+import functools
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
@@ -10,17 +12,18 @@ import tvm
 from tvm import te, tirx
 
 from tvm_dsm.errors import ExpressionError, OptionError
-from tvm_dsm.ir.expressions import cast, numpy_dtype
+from tvm_dsm.ir.expressions import cast, dtype_of, numpy_dtype
 from tvm_dsm.ir.loops import Expr, entry
 
 from .layouts import entries_in, is_sparse
 from .matrix import Pattern
-from .notation import Access, Apply, Node, Number, Reduce, accesses, parse, walk
-from .product import DTYPES, Operand, Product, analyze
-from .terms import IN_TIR
+from .notation import Access, Apply, Node, Number, Reduce, accesses, children, parse, walk
+from .product import DTYPES, Operand, Product, analyze, check_meaning
+from .terms import IN_TIR, literal
 from .workload import Workload
 
 BLOCK = "sparse"
+_MOST_COPIES = 32
 _PRODUCT, _PATTERN = "sparse.product", "sparse.pattern"  # of the function, and so in the database
 _COORDS, _VALUES, _ORDER = "sparse.coords", "sparse.values", "sparse.entry_order"  # of the module
 
@@ -42,6 +45,7 @@ def compute(expression: str, /, *, dtype: Any = None, entry_order: Any = None, *
     pattern, values = entries_in(matrix := operands[sparse[0]])
     described = {name: pattern.shape if name in sparse else _operand(name, value) for name, value in operands.items()}
     product = analyze(expression, described, sparse[0], _dtype(dtype, matrix.dtype), entry_order or "obvious")
+    check_meaning(product)
     return module_of(Workload.of(product, pattern, values, may_round=dtype is not None))
 
 
@@ -75,7 +79,7 @@ def workload_of(mod: tvm.IRModule) -> Workload:
 
 
 def _operand(name: str, value: Any) -> Operand:
-    if isinstance(value, Real) and np.isfinite(float(value)):
+    if isinstance(value, Real) and abs(value) <= sys.float_info.max:
         return float(value)
     shape = getattr(value, "shape", value)
     if isinstance(shape, tuple | list) and all(isinstance(extent, Integral) for extent in shape):
@@ -93,6 +97,30 @@ def _dtype(given: Any, own: Any) -> str:
     return name
 
 
+def _applied(product: Product, node: Apply, args: list[Expr]) -> Expr:
+    """Records are found by this function, so it is spelt plainly wherever TVM can take that."""
+    if node.op in ("*", "/"):
+        # TVM refuses to divide by zero, and would drop the sum over the entries if that were multiplied by it.
+        if node.op == "*" and product.reduction in walk(node):
+            return functools.reduce(lambda a, b: _unfolded(a) * _unfolded(b), args)
+        if node.op == "/":
+            return (_unfolded(args[0]) if product.reduction in walk(node) else args[0]) / _unfolded(args[1])
+    if len(args) == 1 and _copies(node) > _MOST_COPIES:
+        return tirx.Let(name := tvm.ir.Var("operand", args[0].ty), args[0], IN_TIR[node.op](name))
+    return IN_TIR[node.op](*args)
+
+
+def _unfolded(value: Expr) -> Expr:
+    simple = tvm.sym.Analyzer().simplify(value)
+    return literal(0, dtype_of(value)) if isinstance(simple, tirx.FloatImm) and simple.value == 0 else value
+
+
+def _copies(node: Node) -> int:
+    """Of its innermost operand, if it is written out."""
+    uses_twice = isinstance(node, Apply) and node.op in ("relu", "silu", "gelu")
+    return (1 + uses_twice) * max(map(_copies, children(node)), default=1)
+
+
 def _function(product: Product) -> tirx.PrimFunc:
     """The block named BLOCK has the loops: row indices, dense indices, column indices."""
 
@@ -108,7 +136,7 @@ def _function(product: Product) -> tirx.PrimFunc:
         if isinstance(node, Access):
             return cast(product.sum_dtype, tensors[node.name](*(at[index] for index in node.indices)))
         if isinstance(node, Apply):
-            return IN_TIR[node.op](*(value(arg, at) for arg in node.args))
+            return _applied(product, node, [value(arg, at) for arg in node.args])
         inner = {index for each in walk(node) if isinstance(each, Reduce) for index in each.indices}
         free = tuple(dict.fromkeys(i for access in accesses(node) for i in access.indices if i not in inner))
         if node is product.reduction:

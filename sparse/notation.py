@@ -24,6 +24,8 @@ class Access:
     name: str
     indices: tuple[str, ...]
     at: int = field(default=0, compare=False)
+    bracket: int = field(default=0, compare=False)
+    """Where the innermost bracket round it opens."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def parse(text: str) -> tuple[Access, Node]:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self._text, self._depth = text, 0
+        self._text, self._depth, self._brackets = text, 0, [0]
         self._tokens = [(match.lastgroup, match[0], match.start()) for match in _TOKEN.finditer(text)]
         self._tokens = [("end", "", len(text)), *reversed(self._tokens)]
 
@@ -115,8 +117,10 @@ class _Parser:
     def _unnested_factor(self) -> Node:
         if sign := self._take("-"):
             return Apply("neg", (self._factor(),), sign[1])
-        if self._take("("):
+        if sign := self._take("("):
+            self._brackets.append(sign[1])
             node = self._sum()
+            self._brackets.pop()
             self._expect(")")
             return node
         if self._tokens[-1][0] == "number":
@@ -140,7 +144,7 @@ class _Parser:
             while self._take(","):
                 indices.append(self._name("an index")[0])
             self._expect("]")
-        return Access(name, tuple(indices), at)
+        return Access(name, tuple(indices), at, self._brackets[-1])
 
     def _name(self, what: str) -> tuple[str, int]:
         if self._tokens[-1][0] != "name":

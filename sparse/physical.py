@@ -19,7 +19,7 @@ from tvm_dsm.runtime.signature import Param, Signature
 from .notation import Access, Apply, Node, Number, Reduce, accesses
 from .plan import Plan
 from .product import Product
-from .terms import IDENTITIES, IN_TIR
+from .terms import IDENTITIES, ON_CPU, ON_GPU, literal
 
 ENTRIES = "nnz"
 
@@ -54,11 +54,14 @@ class Function:
     def __init__(self, product: Product, plan: Plan, architecture: str | None) -> None:
         self.product, self.plan, self.architecture = product, plan, architecture
         self._alignment = 16 if architecture else product.itemsize
+        self.operations = ON_GPU if architecture else ON_CPU
         self.host = Code()
         self.after_wait: Expr = 0
         """A zero in every dense offset, which keeps a GPU's loads behind its wait for the launch ahead."""
         self.copies: dict[Node, Callable[[At], Expr]] = {}
         """Operands that are being read from a copy."""
+        self._vector_loop: tuple[Expr, int, Code] | None = None
+        """While one is open on a CPU: its variable, its width, and the code before it."""
         self._numbers: dict[str, Expr] = {}
         self.buffers: list[Buffer] = []
         self._params: list[Param] = []
@@ -103,21 +106,31 @@ class Function:
         if node in known:
             return cast(self.product.sum_dtype, known[node])
         if isinstance(node, Number):
-            return self.constant(node.value)
+            return literal(node.value, self.product.sum_dtype)
         if node in self.copies:
             return cast(self.product.sum_dtype, self.copies[node](at))
         if isinstance(node, Access):
             return cast(self.product.sum_dtype, self.element(node, at))
         if isinstance(node, Apply):
-            return IN_TIR[node.op](*(self.value(code, arg, at, known) for arg in node.args))
+            args = [self.value(code, arg, at, known) for arg in node.args]
+            return self.operations[node.op](*(arg if node.op in ("+", "*") else self._held(code, arg) for arg in args))
         total = code.registers("inner", 1, self.product.sum_dtype)
         code.store(total, 0, self.constant(IDENTITIES[node.op]))
         with ExitStack() as loops:
             inner: At = {
                 i: loops.enter_context(code.loop_of(tirx.ForKind.SERIAL, "i", self.extent(i))) for i in node.indices
             }
-            code.store(total, 0, IN_TIR[node.op](total[0], self.value(code, node.body, {**at, **inner}, known)))
+            code.store(
+                total, 0, self.operations[node.op](total[0], self.value(code, node.body, {**at, **inner}, known))
+            )
         return total[0]
+
+    def output(self, code: Code, at: At, known: Mapping[Node, Expr]) -> Expr:
+        value = self.value(code, self.product.value, at, known)
+        if (self.architecture, self.product.dtype) != ("sm_75", "bfloat16"):
+            return value
+        # There TVM rounds by adding to the bits, which carries out of the GPU's own NaN and leaves a zero.
+        return tirx.Select(tirx.isnan(value := self._held(code, value)), literal(math.nan, "float32"), value)
 
     def load_vectors(self, code: Code, node: Node, at: At, width: int, skip: Node | None = None) -> dict[Node, Buffer]:
         """On a GPU, loads each operand of `node` that can be with one instruction. A CPU needs no such help."""
@@ -132,8 +145,7 @@ class Function:
 
     def store_entry(self, code: Code, at: At, known: Mapping[Node, Expr]) -> None:
         """Works out and stores the output of one entry, where each has its own."""
-        product = self.product
-        value = self.value(code, product.value, at, known)
+        product, value = self.product, self.output(code, at, known)
         code.store(self.arrays[product.output.name], self.offset(product.output_axes(), at), value)
 
     def store_vector(self, code: Code, vector: Buffer, offset: Expr) -> None:
@@ -142,9 +154,18 @@ class Function:
             code.store(self.arrays[self.product.output.name], offset + cast("int64", v), vector[v])
 
     @contextmanager
-    def each_lane(self, code: Code, width: int) -> Iterator[Expr]:
-        with code.loop_of(tirx.ForKind.UNROLLED if self.architecture else tirx.ForKind.VECTORIZED, "v", width) as v:
+    def each_lane(self, code: Code, width: int, name: str = "v") -> Iterator[Expr]:
+        if self.architecture or width == 1:
+            with code.loop(name, width, unroll=True) as v:
+                yield v
+            return
+        before = Code()
+        with code.scope() as loop, before.scope() as registers, code.loop_of(tirx.ForKind.VECTORIZED, name, width) as v:
+            self._vector_loop = v, width, before
             yield v
+        self._vector_loop = None
+        for statement in (*registers, *loop):
+            code.add(statement)
 
     def shifted(self, at: At, lanes: Expr) -> At:
         index = self.product.lane_index
@@ -158,6 +179,13 @@ class Function:
         return Program(
             func, VECTOR_PIPELINE, Signature(tuple(self._params), (), self.architecture, self._alignment, recipe)
         )
+
+    def _held(self, code: Code, value: Expr) -> Expr:
+        """In a register. It is then worked out once, and TVM cannot simplify `x - x` to 0, which is wrong for a NaN."""
+        lane, width, outside = self._vector_loop or (0, 1, code)
+        register = outside.registers("operand", width, self.product.sum_dtype)
+        code.store(register, lane, value)
+        return register[lane]
 
     def _declare(self, name: str, indices: tuple[str | None, ...], is_output: bool) -> None:
         label, dtype = f"array{len(self.buffers)}", self.product.dtype

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from tvm_dsm.errors import ExpressionError
 from tvm_dsm.ir.expressions import numpy_dtype
 
@@ -163,6 +165,32 @@ def analyze(
     product = Product(text, dict(operands), dtype, output, value, sparse, extents, entry_order)
     _check_roles(product)
     return product
+
+
+def check_meaning(product: Product) -> None:
+    """Refuses what could be read in two ways, or not be kept. An export's product is settled, and is not asked."""
+    text, sparse, reduction = product.text, product.sparse, product.reduction
+    for node in walk(product.value):
+        if isinstance(node, Number) and abs(node.value) > float(np.finfo(product.sum_dtype).max):
+            raise ExpressionError(f"The number {node.value} in {text!r} is too large for {product.sum_dtype}.")
+    for node in walk(reduction.body) if reduction and not reduction.at else ():
+        holders = [part for part in children(node) if sparse in accesses(part)]
+        if not isinstance(node, Apply) or not holders or node.op in ("+", "-", "neg"):
+            continue
+        if node.op == "*":
+            brackets = {access.bracket for access in accesses(node) if access == sparse}
+            crossed = f"brackets that each hold {sparse.name}" if len(holders) > 1 and len(brackets) > 1 else None
+        elif node.op == "/":
+            crossed = f"a division by {sparse.name}" if sparse in accesses(node.args[1]) else None
+        else:
+            crossed = f"{node.op} of {sparse.name}"
+        if crossed:
+            raise mistake(
+                text,
+                node.at,
+                f"The sum over {', '.join(product.col_indices)} would cross {crossed}. Write sum(...) round the whole "
+                "term for one sum over the entries, or use two steps for two sums.",
+            )
 
 
 def vanishes(node: Node, sparse: Access) -> bool:

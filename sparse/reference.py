@@ -30,7 +30,7 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
 
     def value(node: Node, at: Mapping[str, np.ndarray], known: Any) -> Any:
         if isinstance(node, Number):
-            return node.value
+            return np.float64(node.value)
         if node == product.sparse or node is product.reduction:
             return known
         if isinstance(node, Access):

@@ -14,6 +14,7 @@ from tvm_dsm.ir.loops import Buffer, Expr
 from .packing import fragment_slot
 from .physical import Function
 from .plan import Part, mma_operand
+from .terms import literal
 from .tiles import Share, Strip, Tile
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
@@ -110,13 +111,21 @@ def multiply(cta: Cta, function: Function, sums: Buffer, at: Sequence[int], a: l
         return
     instruction = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
     (a_high, a_low), (b_high, b_low) = (list(zip(*map(_split, words), strict=True)) for words in (a, b))
-    products = [(a_low, b_high), (a_high, b_low)] * (function.plan.tensor_cores == 1) + [(a_high, b_high)]
+    products = [(a_low, b_high), (a_high, b_low), (a_high, b_high)]
+    if function.plan.tensor_cores == 2:
+        products = [(tuple(map(_rounded, a)), tuple(map(_rounded, b)))]
     part = cta.registers("part", 4)
     fresh = [part[i] for i in range(4)]
     for n, (left, right) in enumerate(products):
         cta.ptx(instruction, *fresh, *left, *right, *(fresh if n else [function.constant(0)] * 4))
     for i, term in zip(at, fresh, strict=True):
         cta.store(sums, i, sums[i] + term)
+
+
+def _rounded(word: Expr) -> Expr:
+    """Rounding carries out of the GPU's own NaN, 0x7FFFFFFF, and leaves a zero. Adding `0 * x` brings it back."""
+    x, high = (tirx.reinterpret("float32", each) for each in (word, _split(word)[0]))
+    return tirx.reinterpret("uint32", x * literal(0, "float32") + high)
 
 
 def _split(word: Expr) -> tuple[Expr, Expr]:

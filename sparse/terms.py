@@ -43,6 +43,28 @@ IN_TIR: dict[str, Callable[..., Expr]] = {
     "gelu": lambda x: _like(x, 0.5) * x * (_like(x, 1) + tirx.erf(x * _like(x, 0.5**0.5))),
 }
 
+
+def literal(value: float, dtype: str) -> Expr:
+    """By its bits. TVM would fold `0 * x` and `x / 3`, and writes a float64 into CUDA with 15 decimals."""
+    bits = np.array(value, dtype).view(f"u{np.dtype(dtype).itemsize}")
+    if not bits:  # which TVM would take for a null pointer
+        return -literal(-0.0, dtype)
+    return tirx.reinterpret(dtype, tirx.const(int(bits), bits.dtype.name))
+
+
+def _tanh_on_cpu(x: Expr) -> Expr:
+    """TVM's own is a difference of exponentials, which is 0 for a small argument."""
+    return tirx.call_llvm_pure_intrin(dtype_of(x), "llvm.tanh", x)
+
+
+ON_GPU: dict[str, Callable[..., Expr]] = {
+    **IN_TIR,
+    # TVM's own keep or drop a NaN by the device, and by the order of the arguments.
+    "max": lambda a, b: tirx.Select(tirx.Or(a > b, tirx.isnan(a)), a, b),
+    "min": lambda a, b: tirx.Select(tirx.Or(a < b, tirx.isnan(a)), a, b),
+}
+ON_CPU = {**ON_GPU, "tanh": _tanh_on_cpu}
+
 IN_NUMPY: dict[str, Any] = {
     **_ARITHMETIC,
     **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "tanh")},

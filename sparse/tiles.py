@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -16,7 +16,7 @@ from tvm_dsm.ir.loops import Buffer, Expr
 from .notation import Node, accesses
 from .physical import At, Function
 from .plan import PADDED, Part
-from .terms import IDENTITIES, IN_TIR
+from .terms import IDENTITIES
 
 StoreVector = Callable[[Buffer, Expr], None]
 
@@ -151,7 +151,7 @@ class Tile:
                 term = function.value(code, body, function.shifted(at, v), known)
                 # Named first on a GPU, so that its loads do not wait behind a branch.
                 term = code.let("term", term) if function.architecture and valid is not True else term
-                total = IN_TIR[self.reduction.op](self.sums[i], term)
+                total = function.operations[self.reduction.op](self.sums[i], term)
                 code.store(self.sums, i, total if valid is True else tirx.Select(valid, total, self.sums[i]))
 
     def finish(self, store_vector: StoreVector | None = None) -> None:
@@ -171,7 +171,7 @@ class Tile:
                 code.store(
                     out,
                     function.offset(axes, at),
-                    function.value(code, product.value, at, {self.reduction: self.sums[r]}),
+                    function.output(code, at, {self.reduction: self.sums[r]}),
                 )
             with code.otherwise():
                 self._finish_rows(store_vector)
@@ -195,7 +195,7 @@ class Tile:
                         total = tirx.Select(entries > 0, total, function.constant(0))
                     known: dict[Node, Expr] = {self.reduction: total}
                     known |= {access: vector[v] for access, vector in staged.items()}
-                    value = function.value(code, product.value, function.shifted(at, v), known)
+                    value = function.output(code, function.shifted(at, v), known)
                     if result is None:
                         code.store(out, function.offset(axes, function.shifted(at, v)), value)
                     else:
@@ -235,11 +235,10 @@ class Tile:
         """With no width to put a CPU's vectors along, they go across the rows."""
         return not (self.function.architecture or exact or self.product.lane_index or self.product.has_inner_loops)
 
-    @contextmanager
-    def _each_row(self, exact: bool) -> Iterator[Expr]:
-        kind = tirx.ForKind.VECTORIZED if self._is_across(exact) else tirx.ForKind.UNROLLED
-        with self.code.loop_of(kind, "r", self.held_rows) as r:
-            yield r
+    def _each_row(self, exact: bool) -> AbstractContextManager[Expr]:
+        if self._is_across(exact):
+            return self.function.each_lane(self.code, self.held_rows, "r")
+        return self.code.loop("r", self.held_rows, unroll=True)
 
     def _gather(self, slot: Expr) -> dict[Node, Buffer]:
         """Loads each vector operand for all of a slot's rows, by the CPU's gather instruction."""
