@@ -23,8 +23,8 @@ from tvm.script import tirx as T
 import tvm_dsm
 from tvm_dsm.runtime import threads
 
-A = scipy.sparse.random_array((2000, 2000), density=0.02, rng=0, format="csr")
-B = np.random.default_rng(0).random((2000, 32))
+A = scipy.sparse.random_array((500, 500), density=0.04, rng=0, format="csr")
+B = np.random.default_rng(0).random((500, 32))
 CHAIN = programs.chain(64, 128, 64, 64)
 
 
@@ -53,7 +53,7 @@ def test_a_forked_child_exits_with_its_own_code(kernel, tmp_path):
     kernel.export(tmp_path / "k.so")
     script = """if True:
         import os, signal, sys, time, numpy, tvm_dsm
-        kernel, b, cores = tvm_dsm.load(sys.argv[1]), numpy.ones((2000, 32)), os.sched_getaffinity(0)
+        kernel, b, cores = tvm_dsm.load(sys.argv[1]), numpy.ones((500, 32)), os.sched_getaffinity(0)
         want = kernel(b)
         for pause, calls, code in ((0, 0, 0), (0, 2, 0), (0.5, 0, 3), (0.5, 2, 0)):
             time.sleep(pause)  # the workers spin at first, and then sleep

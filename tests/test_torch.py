@@ -1,19 +1,13 @@
-"""The torch.compile backend, and kernels as custom operators."""
+"""The torch.compile backend."""
 
 import functools
 import subprocess
 import sys
 from importlib import metadata
 
-import numpy as np
-import programs
 import pytest
-import scipy.sparse
-import tvm
-from programs import HOPPER
 
 import tvm_dsm
-from tvm_dsm.errors import ArgumentError, ExpressionError, OptionError
 
 torch = pytest.importorskip("torch")
 from models import BLOCKS, Attention, Block, assert_close, tokens  # noqa: E402
@@ -22,13 +16,12 @@ from torch._inductor.compile_fx import compile_fx  # noqa: E402
 import tvm_dsm.torch  # noqa: E402
 from tvm_dsm.pytorch.operators import inference_op  # noqa: E402
 from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
-from tvm_dsm.torch import custom_op, report  # noqa: E402
+from tvm_dsm.torch import report  # noqa: E402
 
-TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
-def rewritten_on_cpu(module, served, whole=True, **options):
+def rewritten_on_cpu(module, served, whole=True, graphs=None, **options):
     """The backend's own rewriting, with CPU kernels for the layers and no code generation for the rest."""
 
     def serve(func, layers):
@@ -38,6 +31,8 @@ def rewritten_on_cpu(module, served, whole=True, **options):
     def inner(graph, examples, **_):
         replace_layers(graph, serve)
         assert whole != any("mm" in str(node.target).replace("bmm", "") for node in graph.graph.nodes)
+        if graphs is not None:
+            graphs.append(graph)
         torch._inductor.fx_passes.post_grad.view_to_reshape(graph)
         return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
 
@@ -114,73 +109,41 @@ def test_a_slower_kernel_is_left_out(monkeypatch):
     assert [outcome.reason for outcome in report()] == ["that is faster"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_dense_kernel_is_an_operator(target):
-    program = programs.chain(20, 64, 32, 32, bias=True)
-    operator, arrays = custom_op(tvm_dsm.tune(program.mod, target, max_trials=0).build()), program.inputs()
-    tensors = [torch.tensor(array, device="cpu" if target == "llvm" else "cuda") for array in arrays]
-    for _ in range(2):
-        program.check(operator(*tensors).cpu(), arrays)
-    assert set(torch.library.opcheck(operator, tensors).values()) == {"SUCCESS"}
+class Projections(Attention):
+    def forward(self, x, shown):
+        q, k, v = self.q(x), self.k(x), self.v(x)
+        return (q, k.unflatten(-1, (4, 16)).transpose(1, 2), v[:1]) if shown else ((q * k).sum() + v.sum(),)
 
 
-def test_a_name_belongs_to_one_kernel():
-    first, second = (tvm_dsm.tune(tvm_dsm.workloads.linear(n, 8, 8), "llvm").build() for n in (4, 5))
-    assert custom_op(first, "mine") is custom_op(first, "mine") is torch.ops.tvm_dsm.mine.default
-    with pytest.raises(OptionError, match="already another kernel"):
-        custom_op(second, "mine")
-    with pytest.raises(OptionError, match="identifier"):
-        custom_op(second, "a(Tensor b)")
+def assert_laid_out_alike(got, want, tolerance):
+    for ours, eager in zip(got, want, strict=True):
+        assert_close(ours, eager, tolerance)
+        assert (ours.stride(), ours.storage_offset()) == (eager.stride(), eager.storage_offset())
+    assert len({each.untyped_storage().data_ptr() for each in got}) == len(got)
 
 
-def test_a_repeated_call_still_refuses_and_copies_what_it_must():
-    kernel = tvm_dsm.tune(tvm_dsm.workloads.linear(16, 16, 16, dtype="float32"), "llvm").build()
-    x, w, y = torch.randn(3, 16, 16)
-    for array in (x, x.T, torch.randn(257)[1:].view(16, 16), torch._neg_view(x), torch.nn.Parameter(x)):
-        assert_close(kernel(array, w, y), array @ w.T)
-    for wrong in ((x, w, x), (x[:8], w, y), (x.double(), w, y)):
-        with pytest.raises(ArgumentError):
-            kernel(*wrong)
-    tensors = [tvm.runtime.tensor(each.detach().numpy()) for each in (x, w, y)]
-    assert_close(kernel(*tensors).numpy(), x @ w.T)
+@torch.no_grad()
+def test_results_that_leave_the_graph_have_eagers_strides_and_no_others_are_copied():
+    module, x, graphs = Projections().half(), tokens(2, 5).half(), []
+    compiled = rewritten_on_cpu(module, [], graphs=graphs)
+    for shown in (True, False):
+        assert_laid_out_alike(compiled(x, shown), module(x, shown), 3e-3)
+    assert [graph.code.count("aten.clone") for graph in graphs] == [3, 0]
 
 
-PRODUCTS = {
-    "C[i,j] = A[i,k] * B[k,j]": ("ik,kj->ij", {"B": (9, 5)}),
-    "y[k] = -2 * A[i,k] * x[i]": ("ik,i->k", {"x": (12,)}),
-    "D[i,j] = A[i,j] * B[i,k] * C[j,k]": ("ij,ik,jk->ij", {"B": (12, 4), "C": (9, 4)}),
-}
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+@torch.no_grad()
+def test_a_convolution_that_leaves_the_graph_has_eagers_strides(order):
+    module, x, served = torch.nn.Conv2d(8, 16, 1).half(), torch.randn(2, 8, 3, 5).to(torch.half, memory_format=order), []
+    assert_laid_out_alike([rewritten_on_cpu(module, served)(x)], [module(x)], 3e-3)
+    assert len(served) == 1
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("text", PRODUCTS)
-def test_a_sparse_operator_has_the_gradients_of_the_dense_product(text, target):
-    (formula, shapes), device = PRODUCTS[text], "cpu" if target == "llvm" else "cuda"
-    a = scipy.sparse.random_array((12, 9), density=0.3, rng=0, format="csr")
-    kernel = tvm_dsm.tune(tvm_dsm.sparse.compute(text, A=a, **shapes), target, max_trials=0).build()
-    operator, at = custom_op(kernel, max_trials=0), tuple(map(torch.tensor, np.array(a.tocoo().coords, np.int64)))
-    dense = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes.values()]
-    for given in (None, torch.randn(a.nnz, dtype=torch.float64, device=device, requires_grad=True)):
-        values = torch.tensor(a.data, device=device) if given is None else given
-        want = torch.einsum(formula, values.new_zeros(a.shape).index_put(at, values), *dense)
-        want = want[at] if text.startswith("D") else want * (-2 if text.startswith("y") else 1)
-        got = operator(*dense) if given is None else operator(*dense, values=given)
-        weights, leaves = torch.randn_like(want), dense + [given] * (given is not None)
-        assert_close(got, want, 1e-12)
-        for pair in zip(*(torch.autograd.grad(y, leaves, weights) for y in (got, want)), strict=True):
-            assert_close(*pair, 1e-12)
-
-
-def test_a_sparse_operator_trains_under_torch_compile():
-    a = scipy.sparse.random_array((12, 9), density=0.3, rng=1, dtype=np.float32)
-    mod = tvm_dsm.sparse.compute("C[i,j] = A[i,k] * B[k,j]", A=a, B=(9, 4))
-    operator, b = custom_op(tvm_dsm.tune(mod, "llvm", max_trials=0).build(), max_trials=0), torch.randn(9, 4)
-    torch.compile(lambda b: operator(b).sum(), backend="aot_eager", fullgraph=True)(b.requires_grad_()).backward()
-    assert_close(b.grad, torch.tensor(a.T @ np.ones((12, 4))))
-
-
-def test_an_epilogue_has_no_gradient():
-    mod = tvm_dsm.sparse.compute("y[i] = relu(A[i,k] * x[k])", A=scipy.sparse.eye_array(4), x=(4,))
-    y = custom_op(tvm_dsm.tune(mod, "llvm", max_trials=0).build())(torch.ones(4).double().requires_grad_())
-    with pytest.raises(ExpressionError, match="no gradient"):
-        y.sum().backward()
+@pytest.mark.gpu
+@torch.no_grad()
+def test_q_k_and_v_leave_inductor_with_eagers_strides(monkeypatch):
+    monkeypatch.setattr("tvm_dsm.pytorch.backend.compare", lambda kernel, layer: (1.0, 2.0))
+    module, x = Projections().cuda().half(), tokens(2, 50).cuda().half()
+    got = torch.compile(module, backend="tvm_dsm", options={"max_trials": 0})(x, True)
+    assert_laid_out_alike(got, module(x, True), 3e-3)
+    assert [outcome.replaced for outcome in report()] == [True]

@@ -56,7 +56,7 @@ def register_transforms(operator: Any, derivatives: Derivatives) -> None:
         tensors, ctx.others = _split(derivatives.saved(args, ctx.needs_input_grad[1:]))
         ctx.save_for_backward(*tensors)
         if forward_ad._current_level >= 0:
-            ctx.args = args
+            ctx.for_jvp = args, records_forward
         return *results, *(args[i] for i in written)
 
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
@@ -66,7 +66,11 @@ def register_transforms(operator: Any, derivatives: Derivatives) -> None:
         return None, *derivatives.backward(saved, gradients, ctx.needs_input_grad[1:])
 
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        return derivatives.forward(vars(ctx).pop("args"), tangents)
+        # PyTorch has turned the forward mode off, which would hide this step from an enclosing jvp.
+        args, records_forward = vars(ctx).pop("for_jvp")
+        with forward_ad._set_fwd_grad_enabled(records_forward):
+            primals = [forward_ad.unpack_dual(each).primal if isinstance(each, torch.Tensor) else each for each in args]
+            return derivatives.forward(primals, tangents)
 
     methods = {each.__name__: staticmethod(each) for each in (forward, backward, jvp)}
     function: Any = type(operator._opname, (torch.autograd.function._SingleLevelFunction,), methods)
