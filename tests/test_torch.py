@@ -134,7 +134,8 @@ def test_results_that_leave_the_graph_have_eagers_strides_and_no_others_are_copi
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
 @torch.no_grad()
 def test_a_convolution_that_leaves_the_graph_has_eagers_strides(order):
-    module, x, served = torch.nn.Conv2d(8, 16, 1).half(), torch.randn(2, 8, 3, 5).to(torch.half, memory_format=order), []
+    module, served = torch.nn.Conv2d(8, 16, 1).half(), []
+    x = torch.randn(2, 8, 3, 5).to(torch.half, memory_format=order)
     assert_laid_out_alike([rewritten_on_cpu(module, served)(x)], [module(x)], 3e-3)
     assert len(served) == 1
 

@@ -63,7 +63,10 @@ def test_a_reused_output_keeps_no_history(kernel, tensors):
     for _ in range(3):
         kernel(x, torch.nn.Parameter(w), y)
     assert y.grad_fn.next_functions[0][0] is None
-    assert not kernel(x, w, y).requires_grad
+    node = kernel(x, w := torch.nn.Parameter(w), y).grad_fn
+    assert node.next_functions[1][0].variable is w
+    assert kernel(x, w, y).grad_fn is node
+    assert not kernel(x, w.detach(), y).requires_grad
 
 
 def test_no_gradient_reaches_what_an_output_held_before(kernel, tensors):

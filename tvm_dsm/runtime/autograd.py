@@ -39,12 +39,19 @@ def note_writes(read: Sequence[Any], written: Sequence[Any]) -> None:
             raise ArgumentError(f"PyTorch does not let the output be written: {error} {WAYS_OUT}") from None
 
 
+def is_guarded(*tensors: Any) -> bool:
+    """Whether `note_writes` has already barred the way from the last to these same parameters."""
+    return getattr(tensors[-1].grad_fn, "leaves", None) == [id(each) for each in tensors[:-1] if each.requires_grad]
+
+
 @functools.cache
 def _barrier() -> Any:
     class KernelCall(sys.modules["torch"].autograd.Function):  # type: ignore[name-defined]
         @staticmethod
         def forward(ctx: Any, written: Any, *read: Any) -> Any:
             ctx.mark_dirty(written)
+            if all(each.is_leaf for each in read):  # the graph keeps those alive, so their ids stay theirs
+                ctx.leaves = list(map(id, read))
             return written
 
         @staticmethod

@@ -14,7 +14,7 @@ import tvm_ffi
 
 from . import driver
 from .arguments import Call
-from .autograd import note_writes
+from .autograd import is_guarded, note_writes
 from .signature import Signature
 
 FastPath = Callable[[tuple[Any, ...]], bool]
@@ -79,7 +79,7 @@ def fast_path_for(
         return found and found.arrays
 
     names: dict[str, Any] = {"kind": kind, "kinds": kinds, "safe": safe, "is_safe": is_safe, "function": function}
-    names |= {"scratch": scratch, "note_writes": note_writes}
+    names |= {"scratch": scratch, "is_guarded": is_guarded, "note_writes": note_writes}
     if is_torch:
         names |= {"forward_ad": torch.autograd.forward_ad, "is_recording": torch.is_grad_enabled}
         names |= {"count_version": torch._C._increment_version}
@@ -114,8 +114,9 @@ def _compiled(count: int, is_torch: bool, on_gpu: bool) -> CodeType:
     checks = [f"type({arrays[-1]}) is kind", *(f"type({each}) in kinds" for each in arrays[:-1])]
     checks += [*(f"not {each}.is_neg()" for each in arrays), "forward_ad._current_level < 0"] * is_torch
     checks += ["(hidden := scratch()) is not None"] * on_gpu
+    needs_gradient = " or ".join(f"{each}.requires_grad" for each in arrays)
     tell_pytorch = f"""
-                if is_recording() and ({" or ".join(f"{each}.requires_grad" for each in arrays)}):
+                if is_recording() and ({needs_gradient}) and not is_guarded(*args):
                     note_writes(args[:-1], args[-1:])
                 else:
                     count_version(args[-1:])"""
