@@ -1,5 +1,6 @@
 """What each rank does in the tests of tvm_dsm.overlap. As a script under torchrun, it runs the named scenarios."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -15,8 +16,16 @@ from tvm.script import tirx as T
 
 import tvm_dsm
 from tvm_dsm import overlap
-from tvm_dsm.errors import ArgumentError, OptionError, RankError
+from tvm_dsm.errors import ArgumentError, OptionError, RankError, ScheduleError
+from tvm_dsm.overlap.checking import example, expected, verify
+from tvm_dsm.overlap.operators import Operator
+from tvm_dsm.overlap.plan import Operation, Order
+from tvm_dsm.overlap.space import OverlapSpace
+from tvm_dsm.runtime.device import H100
+from tvm_dsm.space.choice import Choice
+from tvm_dsm.tuner.settings import Settings
 
+SAMPLED = range(6)
 WAYS = [
     {"engine": engine, "pull": pull, "interleaved": interleaved}
     for engine, pull, interleaved in itertools.product(("sm", "copy"), (0, 1), (0, 1))
@@ -47,6 +56,37 @@ def every_way_of_a_block(ranks):
             gate, up = (x.double() @ each.flatten(0, 1).double().T for each in first)
             want = (torch.nn.functional.silu(gate) * (up if gated else 1)) @ torch.hstack(list(last)).double().T
             assert_close(got, want.chunk(ranks.count)[ranks.rank])
+        op.close()
+
+
+def random_choice(seed, ranks=None, on_gpu=True):
+    """An operation, and a legal choice and its plan for an H100 on each rank."""
+    rng = random.Random(seed)
+    ranks, gathers, mixes = ranks or rng.choice([1, 2, 3, 8]), seed % 3 > 0, seed % 3 == 2
+    sizes = ranks * rng.randint(1, 700), 8 * rng.randint(1, 60), 8 * rng.randint(1, 60)
+    more = {"activation": "silu", "gated": seed % 2 == 0, "experts": 4 * mixes} if gathers else {}
+    operation = Operation(gathers, ranks, on_gpu, *sizes, rng.choice(["float16", "bfloat16"]), **more)
+    space = OverlapSpace(operation, H100.sms, 1e5, {})
+    while True:
+        sketch = rng.choice(list(space.sketches))
+        choice = Choice.of(sketch, {name: rng.choice(values) for name, values in space.sketches[sketch].items()})
+        with contextlib.suppress(ScheduleError):
+            return operation, choice, space.plan(choice)
+
+
+def random_order(seed, ranks=None):
+    operation, _, plan = random_choice(seed, ranks)
+    return Order(operation, plan)
+
+
+def sampled_plans(ranks):
+    for seed in SAMPLED:
+        operation, choice, plan = random_choice(seed, ranks.count, ranks.on_gpu)
+        op = Operator(ranks, operation, Settings(max_trials=0, space={"engine": choice.sketch, **dict(choice.values)}))
+        assert op.plan == plan or ranks.sms != H100.sms
+        got = op(*example(operation, ranks.rank, ranks.device))
+        ranks.check()
+        verify(got, expected(operation, ranks.rank, ranks.device))
         op.close()
 
 

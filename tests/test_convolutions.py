@@ -128,6 +128,7 @@ def test_padding_that_is_not_zero_gets_a_stock_schedule():
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=range(5))
 @pytest.mark.parametrize("seed", range(100))
 def test_it_is_right_on_the_gpu(seed):
     program = sample(seed)

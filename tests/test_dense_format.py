@@ -36,6 +36,7 @@ def test_it_replays_and_compiles_to_tma_and_asynchronous_wgmma(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=range(3))
 @pytest.mark.parametrize("seed", range(36))
 def test_it_is_right_on_the_gpu(seed):
     case = dense_sample(seed)

@@ -57,7 +57,7 @@ def add_one(loop="range(64)", fault=""):
 
 @pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
 def test_a_hang_a_crash_or_a_lack_of_memory_costs_one_trial(target, monkeypatch):
-    monkeypatch.setattr("tvm_dsm.tuner.measure.measuring._RUN_TIMEOUT", 3)
+    monkeypatch.setattr("tvm_dsm.tuner.measure.measuring._RUN_TIMEOUT", 3 if target == "llvm" else 6)
     loop = "range(64)" if target == "llvm" else 'T.thread_binding(64, "threadIdx.x")'
     candidates = [add_one(loop, each) for fault in FAULTS[target] for each in (fault, "")]
     with tvm_dsm.measuring(add_one(), target) as (builder, runner):
@@ -66,7 +66,7 @@ def test_a_hang_a_crash_or_a_lack_of_memory_costs_one_trial(target, monkeypatch)
         results = [f.result() for f in runner.run([ms.runner.RunnerInput(b.artifact_path, "", []) for b in built])]
     for reason, faulty, sound in zip(FAULTS[target].values(), results[::2], results[1::2], strict=True):
         assert reason in faulty.error_msg
-        assert 0 < float(sound.run_secs[0]) < 1e-3
+        assert 0 < float(sound.run_secs[0]) < 0.05  # other tests may share the device
 
 
 # Each measurement leaves a mark as it starts. The fifth hangs, after the fourth has taken a while.

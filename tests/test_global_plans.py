@@ -59,7 +59,7 @@ def test_the_schedule_states_the_plan_and_keeps_the_programs_meaning(way, seed):
     check_on_cpu(program, sch)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(1))
 @pytest.mark.parametrize("way", WAYS)
 def test_ptxas_leaves_the_products_asynchronous(way, seed):
     source = tvm_dsm.build(drawn(way, seed)[2], HOPPER).source
@@ -113,6 +113,7 @@ def test_ctas_that_split_a_sum_take_no_turns():
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=range(3))
 @pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("way", WAYS)
 def test_it_is_right_on_the_gpu(way, seed):

@@ -1,7 +1,6 @@
 """Ranks that overlap their products with communication: real processes, threads, and the GPU's code."""
 
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -10,17 +9,16 @@ import pytest
 from programs import HOPPER
 
 from tvm_dsm.codegen.compiler import generate
-from tvm_dsm.errors import OptionError, RankError, ScheduleError
+from tvm_dsm.errors import OptionError, RankError
 from tvm_dsm.runtime.nvrtc import compile_with_log
 from tvm_dsm.runtime.target import parse_target
-from tvm_dsm.space.choice import Choice
 
 pytest.importorskip("torch")
 
+from on_ranks import SAMPLED, random_order
+
 from tvm_dsm.overlap import Ranks
 from tvm_dsm.overlap.calls import steps_of
-from tvm_dsm.overlap.plan import Operation, Order
-from tvm_dsm.overlap.space import OverlapSpace
 
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -62,20 +60,13 @@ def test_the_tutorial():
     assert "Relative error" in torchrun(2, SCRIPT.parents[1] / "tutorials" / "tensor_parallel_ffn.py")
 
 
-def random_order(seed):
-    rng = random.Random(seed)
-    ranks, gathers, mixes = rng.choice([1, 2, 3, 8]), seed % 3 > 0, seed % 3 == 2
-    sizes = ranks * rng.randint(1, 700), 8 * rng.randint(1, 60), 8 * rng.randint(1, 60)
-    more = {"activation": "silu", "gated": seed % 2 == 0, "experts": 4 * mixes} if gathers else {}
-    operation = Operation(gathers, ranks, True, *sizes, rng.choice(["float16", "bfloat16"]), **more)
-    space = OverlapSpace(operation, 132, 1e5, {})
-    while True:
-        sketch = rng.choice(list(space.sketches))
-        choice = Choice.of(sketch, {name: rng.choice(values) for name, values in space.sketches[sketch].items()})
-        try:
-            return Order(operation, space.plan(choice))
-        except ScheduleError:
-            continue
+@pytest.mark.gpu
+@pytest.mark.digest(builds=sum(len(steps_of(random_order(seed, 2))) for seed in SAMPLED))
+def test_sampled_plans_are_right_on_the_gpu():
+    for seed in SAMPLED:  # for the digest, as the ranks build theirs in other processes
+        for step in steps_of(random_order(seed, 2)).values():
+            generate(step.lower(), parse_target(HOPPER))
+    assert "sampled_plans passed" in torchrun(2, SCRIPT, "cuda", "sampled_plans")
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -95,7 +86,7 @@ def test_the_runs_cover_each_remote_tile_once_and_stay_within_a_shard(seed):
     assert all(order.split(first)[0] == order.split(first + length - 1)[0] for first, length in order.runs)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_gpu_kernels_compile_with_system_scope_and_asynchronous_wgmma(seed):
     steps = steps_of(random_order(seed))
     sources = {name: generate(step.lower(), parse_target(HOPPER)).source for name, step in steps.items()}

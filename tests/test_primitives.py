@@ -43,6 +43,7 @@ def test_it_lowers_to_its_instruction(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest
 @each_schedule
 def test_it_is_right_on_the_gpu(name):
     program, sch = by_hand.SCHEDULES[name][0]()

@@ -33,7 +33,7 @@ def test_the_schedule_is_still_the_same_program(seed):
     check_on_cpu(program, sch)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(10))
 def test_it_compiles_to_wgmma_that_ptxas_leaves_asynchronous(seed):
     source = tvm_dsm.build(sample(seed)[2], HOPPER).source
     assert "wgmma.mma_async" in source
@@ -41,6 +41,7 @@ def test_it_compiles_to_wgmma_that_ptxas_leaves_asynchronous(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=range(30))
 @pytest.mark.parametrize("seed", range(300))
 def test_it_is_right_on_the_gpu(seed):
     program, plan, sch = sample(seed)

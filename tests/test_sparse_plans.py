@@ -24,6 +24,7 @@ def test_it_is_right_on_the_cpu(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=range(2 * len(EXPRESSIONS)))
 @pytest.mark.parametrize("seed", range(10 * len(EXPRESSIONS)))
 def test_it_is_right_on_the_gpu(seed):
     case = sample(seed, HOPPER)
@@ -86,6 +87,7 @@ def test_a_gpu_part_lowers_to_its_instruction(part):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=[0])
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("part", GPU_PARTS)
 def test_a_gpu_part_is_right(part, seed):
@@ -128,6 +130,7 @@ def test_a_sampled_part_lowers_to_tensor_cores_if_it_should(part):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=[0])
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("part", SAMPLED_PARTS)
 def test_a_sampled_part_is_right(part, seed):

@@ -80,6 +80,7 @@ def test_on_a_cpu_any_number_of_rows_works():
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=[1])
 @pytest.mark.parametrize("seed", range(15))
 def test_random_plans_serve_every_number_of_rows(seed):
     varying = read_varying(variant(M, seed).mod["main"])
