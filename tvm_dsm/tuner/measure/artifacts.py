@@ -1,7 +1,6 @@
 """Built candidates in the cache folder, so that no run builds what another has."""
 
 import contextlib
-import fnmatch
 import functools
 import hashlib
 import importlib.metadata
@@ -74,6 +73,6 @@ def generator_digest() -> str:
     """Changes with any of our code, and so with whatever a candidate is made or measured by."""
     digest = hashlib.sha256(tvm.__version__.encode())
     for folder, _, names in sorted(os.walk(Path(__file__).parents[2], followlinks=True)):
-        for name in sorted(fnmatch.filter(names, "*.py")):
+        for name in sorted(name for name in names if name.endswith((".py", ".ll"))):
             digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()

@@ -15,7 +15,6 @@ import tvm_ffi
 from filelock import FileLock
 
 from ...ir.arithmetic import ceil_div
-from ...runtime import threads
 from ...runtime.arrays import upload
 from ...runtime.binary import Binary
 from ...runtime.driver import api, attribute, checked, gpu_that_runs, uuid
@@ -56,23 +55,23 @@ class Bench:
         return self._expected[output].squares(self._arrays[output].numpy())
 
     def time_us(self, binary: Binary) -> float:
-        """The lower quartile: on a shared machine, noise only adds time."""
         function = self._function(binary)
         self._poison(binary)
-        threads.run(function, *self._arrays)
+        function(*self._arrays)
         self._verify(binary)
-        times: list[float] = []
-        threads.run(_time_calls, functools.partial(function, *self._arrays), times)  # on the thread that has the pool
-        return 1e6 * statistics.quantiles(times, method="inclusive")[0]
+        return cpu_time_us(functools.partial(function, *self._arrays))
 
 
-def _time_calls(call: Callable[[], Any], times: list[float]) -> None:
+def cpu_time_us(call: Callable[[], Any]) -> float:
+    """The lower quartile: on a shared machine, noise only adds time."""
+    times: list[float] = []
     spent = 0.0
     while len(times) < 3 or (spent < _CPU_SECONDS * (3 if len(times) < _REPLAYS else 1) and len(times) < _MOST_CALLS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
         spent += times[-1]
+    return 1e6 * statistics.quantiles(times, method="inclusive")[0]
 
 
 class GpuBench(Bench):
