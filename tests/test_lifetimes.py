@@ -110,8 +110,10 @@ def test_a_kernel_that_was_called_is_freed_when_it_is_dropped(kernel, library, n
     assert not any(each() for each in gone)
 
 
-def test_loading_again_and_again_maps_nothing_more(kernel, tmp_path, no_collector):
+def test_loading_again_and_again_maps_nothing_more(kernel, tmp_path, no_collector, monkeypatch):
+    monkeypatch.setattr("tvm_dsm.runtime.binary._MAPPED_BYTES", 0, raising=False)  # as for a large model
     kernel.export(tmp_path / "k.so")
+    pickle.loads(pickle.dumps(tvm_dsm.load(tmp_path / "k.so"))).export(tmp_path / "k.so")
 
     def mappings():
         return sum("kernel.so" in each.path for each in psutil.Process().memory_maps(grouped=False))

@@ -52,9 +52,6 @@ class Call:
     def gpu(self) -> tvm.runtime.Device:
         return tvm.cuda(int(self.device.removeprefix("cuda:")))
 
-    def gpu_and_stream(self) -> tuple[tvm.runtime.Device, int]:
-        return self.gpu, self._streams(())[0]
-
     @contextmanager
     def launching(self, copied: Collection[int]) -> Iterator[tuple[tvm.runtime.Device, int]]:
         """The device and the stream to launch on. Each library sees the launch in order with its own work."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import mmap
 import shutil
 import struct
 import subprocess
@@ -28,6 +29,7 @@ from .target import HOPPER
 STARTS_EARLY, COOPERATES = "tirx.use_programtic_dependent_launch", "tirx.use_cooperative_launch"
 _COMPILE = "tvm_callback_cuda_compile"
 _DESCRIBE, _DESCRIPTION = "tvm_dsm_describe", "tvm_dsm.description"
+_MAPPED_BYTES = 1 << 24  # a larger library, with a model's weights, is worth the file descriptor of a mapping
 _global_functions = threading.RLock()
 
 
@@ -36,7 +38,7 @@ class Binary:
     module: tvm.runtime.Module
     signature: Signature
     source: str
-    library: bytes | None = None
+    library: bytes | mmap.mmap | None = None
     """The exported file that it was loaded from."""
     origin: str | None = None
     """The digest of what it is a copy of."""
@@ -59,7 +61,7 @@ class Binary:
     def __reduce__(self) -> tuple[Any, ...]:
         """As its exported library."""
         if self.library is not None:
-            return _unpickled, (self.library, self.signature, self.digest())
+            return _unpickled, (self.library[:], self.signature, self.digest())
         with tempfile.TemporaryDirectory() as folder:
             _link(self, made := Path(folder, "kernel.so"))
             return _unpickled, (made.read_bytes(), self.signature, self.digest() if self.source else None)
@@ -175,10 +177,13 @@ def _loaded(library: bytes, name: str) -> Binary:
             if "load_from_bytes.cuda" in str(error) or "{cuda}" in str(error):
                 raise DeviceError(f"{name} holds a GPU kernel, and loads only where there is a CUDA driver.") from None
             raise FormatError(f"{name} cannot be loaded: {error}") from None
+        with Path(folder, "kernel.so").open("rb") as file:
+            length = _length(library)
+            kept = library[:length] if length < _MAPPED_BYTES else mmap.mmap(file.fileno(), length, prot=mmap.PROT_READ)
     description: list[str] = []
     with replaced(_DESCRIPTION, lambda *texts: description.extend(map(str, texts))):
         module.get_function(_DESCRIBE, query_imports=True)()
-    return Binary(module, Signature.from_json(description[0]), description[1], library[: _length(library)])
+    return Binary(module, Signature.from_json(description[0]), description[1], kept)
 
 
 def _length(library: bytes) -> int:
