@@ -12,8 +12,8 @@ from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 from tvm_dsm.space.choice import allows, recorded
 from tvm_dsm.space.task import task_of
 from tvm_dsm.sparse.legality import check
-from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import is_sparse_function, product_of
+from tvm_dsm.sparse.schedule import read_plan
 
 
 @derived_object

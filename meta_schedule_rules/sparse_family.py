@@ -20,16 +20,16 @@ from tvm_dsm.runtime.signature import Param, Signature
 from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 from tvm_dsm.search.family import Family, Options
 from tvm_dsm.search.problem import Case, random_array
+from tvm_dsm.sparse.codegen.function import Recipe
+from tvm_dsm.sparse.formats.packing import Packed, format_of, pack
+from tvm_dsm.sparse.formats.pattern import Pattern, Rows
+from tvm_dsm.sparse.formats.plan import SparsePlan
+from tvm_dsm.sparse.formats.statistics import Statistics
 from tvm_dsm.sparse.kernel import constants
-from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import is_sparse_function, workload_of
-from tvm_dsm.sparse.matrix import Pattern, Rows
-from tvm_dsm.sparse.packing import Packed, format_of, pack
-from tvm_dsm.sparse.physical import Recipe
-from tvm_dsm.sparse.plan import Plan
-from tvm_dsm.sparse.product import Product
+from tvm_dsm.sparse.notation.product import SparseProduct
 from tvm_dsm.sparse.reference import reference
-from tvm_dsm.sparse.statistics import Statistics
+from tvm_dsm.sparse.schedule import read_plan
 from tvm_dsm.sparse.workload import Workload
 
 from .sparse_space import SparseSpace
@@ -45,7 +45,7 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
     product, rows = workload.product, Rows.of(workload.product, workload.pattern)
     space = SparseSpace(product, Statistics(rows), target, options)
 
-    def describe(func: tirx.PrimFunc) -> tuple[Plan, str]:
+    def describe(func: tirx.PrimFunc) -> tuple[SparsePlan, str]:
         plan = read_plan(func)
         slots = sum(load.slots for _, load in space.loads.of(plan)) / max(1, workload.pattern.nnz)
         return (
@@ -53,7 +53,7 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
             f"{space.loads.least_bytes / 1e6:.3g} MB of operands; the format has about {slots:.2f} slots an entry",
         )
 
-    def conversion_us(plan: Plan) -> float:
+    def conversion_us(plan: SparsePlan) -> float:
         started = time.perf_counter()
         pack(product, plan, rows, bool(architecture)).values(workload.stored)
         return 1e6 * (time.perf_counter() - started)
@@ -75,23 +75,23 @@ class SparseProblem:
     allow_tf32: bool
 
     def case(self) -> Case:
-        product = Product.from_json(self.product)
+        product = SparseProduct.from_json(self.product)
         values = random_array(Param("values", (self.pattern.nnz,), product.dtype), 0)
         dense = {
             each.name: random_array(Param(each.name, product.shape(each), product.dtype), 1 + i)
             for i, each in enumerate(product.dense_operands)
         }
         expected, rows = reference(Workload(product, self.pattern, values), dense), Rows.of(product, self.pattern)
-        packer = _Packer(product, self.pattern, rows, values)
+        packer = _Conversions(product, self.pattern, rows, values)
         arrays = [*dense.values(), np.zeros(expected.shape, numpy_dtype(product.dtype))]
         tolerance = _TF32_TOLERANCE if self.allow_tf32 and product.dtype == "float32" else None
         return Case(arrays, {len(dense): expected}, (), packer.constants, tolerance, packer.prepare)
 
 
-class _Packer:
+class _Conversions:
     """Keeps the latest conversions, which candidates of one format share."""
 
-    def __init__(self, product: Product, pattern: Pattern, rows: Rows, values: np.ndarray) -> None:
+    def __init__(self, product: SparseProduct, pattern: Pattern, rows: Rows, values: np.ndarray) -> None:
         self._product, self._pattern, self._rows, self._values = product, pattern, rows, values
         self._room = max(1, min(64, _KEPT_ENTRIES // max(1, pattern.nnz)))
         self._converted = functools.lru_cache(self._room)(self._convert)
@@ -103,11 +103,11 @@ class _Packer:
         formats = list(dict.fromkeys(map(_format, signatures)))[: self._room]
         wait([threads.submit(self._converted, *each) for each in formats])
 
-    def _convert(self, plan: Plan, on_gpu: bool) -> tuple[Packed, np.ndarray]:
+    def _convert(self, plan: SparsePlan, on_gpu: bool) -> tuple[Packed, np.ndarray]:
         packed = pack(self._product, plan, self._rows, on_gpu)
         return packed, packed.values(self._values)
 
 
-def _format(signature: Signature) -> tuple[Plan, bool]:
+def _format(signature: Signature) -> tuple[SparsePlan, bool]:
     on_gpu = bool(signature.architecture)
     return format_of(Recipe.from_json(signature.recipe).plan, on_gpu), on_gpu

@@ -19,14 +19,23 @@ from tvm_dsm.runtime.target import HOPPER, gpu_architecture, usable_cores
 from tvm_dsm.search.family import Options
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.space.pins import narrowed, upto
-from tvm_dsm.sparse.cpu_cost import cpu_estimate
-from tvm_dsm.sparse.gpu_cost import gpu_estimate
+from tvm_dsm.sparse.cpu.cost import cpu_estimate
+from tvm_dsm.sparse.formats.loads import Loads
+from tvm_dsm.sparse.formats.plan import (
+    FORMATS,
+    WARP,
+    WARPGROUP,
+    SparsePlan,
+    can_be_dense,
+    dot_operands,
+    mma_operand,
+    mma_vector,
+)
+from tvm_dsm.sparse.formats.statistics import Statistics
+from tvm_dsm.sparse.gpu.cost import gpu_estimate
 from tvm_dsm.sparse.legality import check
-from tvm_dsm.sparse.levels import state_plan
-from tvm_dsm.sparse.loads import Loads
-from tvm_dsm.sparse.plan import FORMATS, WARP, WARPGROUP, Plan, can_be_dense, dot_operands, mma_operand, mma_vector
-from tvm_dsm.sparse.product import Product
-from tvm_dsm.sparse.statistics import Statistics
+from tvm_dsm.sparse.notation.product import SparseProduct
+from tvm_dsm.sparse.schedule import state_plan
 
 _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30
@@ -38,7 +47,7 @@ class SparseSpace:
     version = "sparse2"
     uncertainty = 0.08
 
-    def __init__(self, product: Product, statistics: Statistics, target: Target, options: Options) -> None:
+    def __init__(self, product: SparseProduct, statistics: Statistics, target: Target, options: Options) -> None:
         self.product, self._architecture = product, gpu_architecture(target)
         self._hardware = _hardware(target)
         self.loads = Loads(product, statistics, bool(self._architecture))
@@ -46,12 +55,12 @@ class SparseSpace:
         sketches = {name: loops | knobs for name, knobs in _formats(product, loops).items()}
         if self._architecture and self._architecture != "sm_75":
             sketches |= _tensor_cores(product, sketches.get("bcsr", loops), self._architecture, options.allow_tf32)
-            sketches |= _dot_pieces(product, sketches["csr"])
+            sketches |= _dot_chunks(product, sketches["csr"])
         if can_be_dense(product, self._architecture) and statistics.entries:
             sketches["dense"] = _dense(product)
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
 
-    def plan(self, choice: Choice) -> Plan:
+    def plan(self, choice: Choice) -> SparsePlan:
         plan = self._checked(choice)
         self.loads.of(plan)
         return plan
@@ -97,14 +106,14 @@ class SparseSpace:
             raise OptionError("No plan in the given space fits this pattern: each is illegal, or pads too much.")
         return found
 
-    def _checked(self, choice: Choice) -> Plan:
+    def _checked(self, choice: Choice) -> SparsePlan:
         plan = _plan(choice)
         check(self.product, plan, self._architecture)
         return plan
 
 
-def _plan(choice: Choice) -> Plan:
-    return Plan(choice.sketch.partition("+")[0], **dict(choice.values))
+def _plan(choice: Choice) -> SparsePlan:
+    return SparsePlan(choice.sketch.partition("+")[0], **dict(choice.values))
 
 
 def _hardware(target: Target) -> dict[str, float]:
@@ -116,7 +125,7 @@ def _hardware(target: Target) -> dict[str, float]:
 
 
 def _tensor_cores(
-    product: Product, bcsr: Knobs, architecture: str, allow_tf32: bool
+    product: SparseProduct, bcsr: Knobs, architecture: str, allow_tf32: bool
 ) -> dict[str, dict[str, tuple[int, ...]]]:
     modes = (1, 2) if allow_tf32 and product.dtype == "float32" else (1,)
     common = {**bcsr, "cols": (1,), "vector": (mma_vector(product),), "sort": (0, 1, 2), "tensor_cores": modes}
@@ -140,7 +149,7 @@ def _tensor_cores(
     return sketches
 
 
-def _dot_pieces(product: Product, csr: Knobs) -> dict[str, dict[str, tuple[int, ...]]]:
+def _dot_chunks(product: SparseProduct, csr: Knobs) -> dict[str, dict[str, tuple[int, ...]]]:
     """For a dot product at each entry: on tensor cores, and with a CTA for each SM, whose L1 then sees more reuse."""
     if not dot_operands(product):
         return {}
@@ -151,18 +160,18 @@ def _dot_pieces(product: Product, csr: Knobs) -> dict[str, dict[str, tuple[int, 
     return {"csr+shares": {**csr, **shares}, "csr+tensor_cores": {**csr, **dots}}
 
 
-def _dense(product: Product) -> dict[str, tuple[int, ...]]:
+def _dense(product: SparseProduct) -> dict[str, tuple[int, ...]]:
     strips = product.width / 32
     tiles = {"rows": (64, 128), "cols": (64, 128), "vector": (4,), "repeat": upto(_POWERS[:4], strips)}
     clusters = {"cluster": _POWERS[:4], "multicast_matrix": upto((1, 2), strips), "multicast_operand": (1, 2)}
     return tiles | clusters | {"unroll": (3, 4, 5, 6, 7, 8), "tensor_cores": (1,)}
 
 
-def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, ...]]]:
+def _formats(product: SparseProduct, loops: Knobs) -> dict[str, dict[str, tuple[int, ...]]]:
     if product.reduction is None:
-        pieces: dict[str, tuple[int, ...]] = {"rows": (4, 8, 16, 32, 64, 256)}
+        chunks: dict[str, tuple[int, ...]] = {"rows": (4, 8, 16, 32, 64, 256)}
         order = {"sort": (0, 2), "panel": (0, 32, 128, 512, 2048)} if product.lane_index and product.col_indices else {}
-        return {"csr": {**pieces, **order}, "coo": pieces}
+        return {"csr": {**chunks, **order}, "coo": chunks}
     ordered: dict[str, tuple[int, ...]] = {"sort": (0, 1), "bucket": (0, 2, 4, 8, 16, 32, 64, 128)}
     sort = (0, 1, 2) if product.lane_index else (0, 1)
     lists: dict[str, tuple[int, ...]] = (ordered if "lanes" in loops else {}) | {"sort": sort}
@@ -188,7 +197,7 @@ def _formats(product: Product, loops: Knobs) -> dict[str, dict[str, tuple[int, .
     return formats
 
 
-def _cpu_loops(product: Product, hardware: Mapping[str, float]) -> dict[str, tuple[int, ...]]:
+def _cpu_loops(product: SparseProduct, hardware: Mapping[str, float]) -> dict[str, tuple[int, ...]]:
     nbytes, cores = int(hardware["vector_bytes"]), int(hardware["cores"])
     vector = 1 if product.has_inner_loops else min(product.width, nbytes // numpy_dtype(product.sum_dtype).itemsize)
     vectors = product.width // vector
@@ -199,7 +208,7 @@ def _cpu_loops(product: Product, hardware: Mapping[str, float]) -> dict[str, tup
     return loops | {"stream": upto((0, 1), vector - 3)}
 
 
-def _gpu_loops(product: Product, architecture: str) -> dict[str, tuple[int, ...]]:
+def _gpu_loops(product: SparseProduct, architecture: str) -> dict[str, tuple[int, ...]]:
     widest = 1 if product.has_inner_loops else math.gcd(product.width, 16 // product.itemsize)
     vectors = product.width // widest
     loops = {

@@ -16,11 +16,11 @@ from tvm_dsm.runtime.binary import Binary, export, exported_arrays
 from tvm_dsm.runtime.kernel import Kernel
 from tvm_dsm.runtime.signature import Param, Signature
 
-from .layouts import entries_in, is_sparse
-from .matrix import Pattern, Rows
-from .packing import Packed, pack
-from .physical import ENTRIES, Recipe
-from .product import Product
+from .codegen.function import ENTRIES, Recipe
+from .formats.layouts import entries_in, is_sparse
+from .formats.packing import Packed, pack
+from .formats.pattern import Pattern, Rows
+from .notation.product import SparseProduct
 from .workload import Workload
 
 _PADDING_OF_OTHER_PATTERNS = 256  # a plan should serve the next graph, even one that it suits badly
@@ -102,13 +102,13 @@ class SparseKernel(Kernel):
     def of_export(built: Binary, path: Path) -> "SparseKernel":
         text, coords, values, index, sources = exported_arrays(path, _EXPORTED)
         about = json.loads(text.tobytes())
-        product = Product.from_json(about["product"])
+        product = SparseProduct.from_json(about["product"])
         pattern = Pattern(product.shape(product.sparse), tuple(coords))
         workload = Workload(product, pattern, values.view(numpy_dtype(product.dtype)))
         return SparseKernel(built, workload, Packed(index, sources, about["numbers"]))
 
 
-def _packed(signature: Signature, product: Product, pattern: Pattern) -> Packed:
+def _packed(signature: Signature, product: SparseProduct, pattern: Pattern) -> Packed:
     plan, rows = Recipe.from_json(signature.recipe).plan, Rows.of(product, pattern)
     try:
         return pack(product, plan, rows, bool(signature.architecture), _PADDING_OF_OTHER_PATTERNS)

@@ -4,10 +4,10 @@ from tvm_dsm.codegen.cta import BARRIER_BYTES
 from tvm_dsm.errors import ResourceError, ScheduleError
 from tvm_dsm.runtime.device import current_gpu
 
-from .plan import (
+from .formats.plan import (
     WARP,
     WARPGROUP,
-    Plan,
+    SparsePlan,
     can_be_dense,
     dense_footprint,
     dot_operands,
@@ -17,12 +17,12 @@ from .plan import (
     mma_vector,
     sampled_registers,
 )
-from .product import Product
+from .notation.product import SparseProduct
 
 _MAX_TILE_ROWS, _MAX_SHARES = 64, 4096
 
 
-def check(product: Product, plan: Plan, architecture: str | None) -> None:
+def check(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> None:
     """Raises ScheduleError if the plan cannot run this product."""
     for rule, broken in (_dense_rules if plan.format == "dense" else _rules)(product, plan, architecture).items():
         if broken:
@@ -31,7 +31,7 @@ def check(product: Product, plan: Plan, architecture: str | None) -> None:
         raise ResourceError(f"The stages do not fit in shared memory: {plan}.")
 
 
-def _dense_rules(product: Product, plan: Plan, architecture: str | None) -> dict[str, object]:
+def _dense_rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> dict[str, object]:
     counts = (plan.repeat, plan.cluster, plan.multicast_matrix, plan.multicast_operand)
     return {
         "The dense format needs sm_90a, a 16-bit type and a plain SpMM": not can_be_dense(product, architecture),
@@ -45,7 +45,7 @@ def _dense_rules(product: Product, plan: Plan, architecture: str | None) -> dict
     }
 
 
-def _rules(product: Product, plan: Plan, architecture: str | None) -> dict[str, object]:
+def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> dict[str, object]:
     sampled, itemsize = product.reduction is None, product.itemsize
     held = plan.repeat * plan.vector * (1 if sampled else plan.rows)
     counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
@@ -57,7 +57,7 @@ def _rules(product: Product, plan: Plan, architecture: str | None) -> dict[str, 
             plan.format not in (("bcsr", "csr") if plan.tensor_cores else ("csr", "coo"))
             or plan.bucket + plan.fill + (plan.format != "csr") * plan.panel + (plan.format == "coo") * plan.sort
         ),
-        f"Up to {_MAX_SHARES} shares are for the pieces of an output at each entry, on a GPU": plan.shares
+        f"Up to {_MAX_SHARES} shares are for the chunks of an output at each entry, on a GPU": plan.shares
         > (_MAX_SHARES if sampled and architecture and plan.format != "bcsr" else 0),
         "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
         "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
@@ -88,7 +88,7 @@ def _rules(product: Product, plan: Plan, architecture: str | None) -> dict[str, 
     return rules
 
 
-def _gpu_rules(product: Product, plan: Plan, architecture: str) -> dict[str, object]:
+def _gpu_rules(product: SparseProduct, plan: SparsePlan, architecture: str) -> dict[str, object]:
     powers = (plan.threads, plan.lanes, plan.sharers, plan.cluster, plan.vector)
     version, group = int(architecture[3:].rstrip("af")), plan.lanes * plan.sharers
     rules: dict[str, object] = {

@@ -15,11 +15,11 @@ from tvm_dsm.errors import ExpressionError, OptionError
 from tvm_dsm.ir.expressions import cast, dtype_of, numpy_dtype
 from tvm_dsm.ir.loops import Expr, entry
 
-from .layouts import entries_in, is_sparse
-from .matrix import Pattern
-from .notation import Access, Apply, Node, Number, Reduce, accesses, children, parse, walk
-from .product import DTYPES, Operand, Product, analyze, check_meaning
-from .terms import IN_TIR, literal
+from .formats.layouts import entries_in, is_sparse
+from .formats.pattern import Pattern
+from .notation.operations import IN_TIR, literal
+from .notation.parser import Access, Apply, IndexReduction, Node, Number, accesses, children, parse, walk
+from .notation.product import DTYPES, Operand, SparseProduct, analyze, check_meaning
 from .workload import Workload
 
 BLOCK = "sparse"
@@ -66,8 +66,8 @@ def identity_of(func: tirx.PrimFunc) -> tuple[str, ...]:
     return tuple(str(func.attrs.get(name)) for name in (_PRODUCT, _PATTERN))
 
 
-def product_of(func: tirx.PrimFunc) -> Product:
-    return Product.from_json(str(func.attrs[_PRODUCT]))
+def product_of(func: tirx.PrimFunc) -> SparseProduct:
+    return SparseProduct.from_json(str(func.attrs[_PRODUCT]))
 
 
 def workload_of(mod: tvm.IRModule) -> Workload:
@@ -97,7 +97,7 @@ def _dtype(given: Any, own: Any) -> str:
     return name
 
 
-def _applied(product: Product, node: Apply, args: list[Expr]) -> Expr:
+def _applied(product: SparseProduct, node: Apply, args: list[Expr]) -> Expr:
     """Records are found by this function, so it is spelt plainly wherever TVM can take that."""
     if node.op in ("*", "/"):
         # TVM refuses to divide by zero, and would drop the sum over the entries if that were multiplied by it.
@@ -121,7 +121,7 @@ def _copies(node: Node) -> int:
     return (1 + uses_twice) * max(map(_copies, children(node)), default=1)
 
 
-def _function(product: Product) -> tirx.PrimFunc:
+def _function(product: SparseProduct) -> tirx.PrimFunc:
     """The block named BLOCK has the loops: row indices, dense indices, column indices."""
 
     def shape(indices: tuple[str, ...]) -> list[Expr]:
@@ -137,7 +137,7 @@ def _function(product: Product) -> tirx.PrimFunc:
             return cast(product.sum_dtype, tensors[node.name](*(at[index] for index in node.indices)))
         if isinstance(node, Apply):
             return _applied(product, node, [value(arg, at) for arg in node.args])
-        inner = {index for each in walk(node) if isinstance(each, Reduce) for index in each.indices}
+        inner = {index for each in walk(node) if isinstance(each, IndexReduction) for index in each.indices}
         free = tuple(dict.fromkeys(i for access in accesses(node) for i in access.indices if i not in inner))
         if node is product.reduction:
             free = product.row_indices + tuple(index for index in free if index not in product.row_indices)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .matrix import Rows
-from .notation import Access, Apply, Node, Number
-from .product import Product
-from .terms import IDENTITIES, IN_NUMPY
+from .formats.pattern import Rows
+from .notation.operations import IDENTITIES, IN_NUMPY
+from .notation.parser import Access, Apply, Node, Number
+from .notation.product import SparseProduct
 from .workload import Workload
 
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -79,7 +79,7 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     return totals.transpose([order.index(index) for index in product.output_axes()])
 
 
-def _gathered_operand(product: Product) -> Access | None:
+def _gathered_operand(product: SparseProduct) -> Access | None:
     """The dense operand, if the sum is a plain product of the matrix with a vector or a matrix."""
     body = product.reduction.body if product.reduction and product.reduction.op == "sum" else None
     if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.sparse not in body.args:

@@ -8,20 +8,20 @@ import scipy.sparse
 from tvm_dsm.errors import ArgumentError
 from tvm_dsm.ir.expressions import numpy_dtype
 
-from .matrix import Pattern
-from .product import Product, is_linear
+from .formats.pattern import Pattern
+from .notation.product import SparseProduct, is_linear
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    product: Product
+    product: SparseProduct
     pattern: Pattern
     """Canonical, unless the order of entries is the given one."""
     values: np.ndarray
     """In the pattern's order and the product's type."""
 
     @staticmethod
-    def of(product: Product, pattern: Pattern, values: np.ndarray, *, may_round: bool = False) -> "Workload":
+    def of(product: SparseProduct, pattern: Pattern, values: np.ndarray, *, may_round: bool = False) -> "Workload":
         """From the entries as a matrix lists them."""
         if product.entry_order not in ("given", "csr"):
             product = replace(product, entry_order="obvious" if pattern.is_canonical else "ambiguous")

@@ -12,7 +12,7 @@ import tvm_dsm
 from tvm_dsm.errors import OptionError, ResourceError
 from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.runtime.nvrtc import compile_with_log
-from tvm_dsm.sparse.levels import read_plan
+from tvm_dsm.sparse.schedule import read_plan
 
 
 def random_matrix(rows, cols, density=0.3):

@@ -13,10 +13,10 @@ from programs import HOPPER
 import tvm_dsm
 from tvm_dsm.errors import ArgumentError, CacheMissError, OptionError, ResourceError
 from tvm_dsm.sparse import compute
+from tvm_dsm.sparse.formats.packing import pack
+from tvm_dsm.sparse.formats.pattern import Rows
+from tvm_dsm.sparse.formats.plan import SparsePlan
 from tvm_dsm.sparse.logical import workload_of
-from tvm_dsm.sparse.matrix import Rows
-from tvm_dsm.sparse.packing import pack
-from tvm_dsm.sparse.plan import Plan
 
 SPMV, SPMM, SDDMM = "y[i] = A[i,k] * x[k]", "C[i,j] = A[i,k] * B[k,j]", "D[i,j] = A[i,j] * B[i,k] * C[j,k]"
 
@@ -130,7 +130,7 @@ def test_a_format_that_pads_too_much_is_pruned_before_it_is_allocated():
     workload = workload_of(compute(SPMV, A=arrow, x=(n,)))
     tracemalloc.start()
     with pytest.raises(ResourceError, match="pad to 400000000 slots"):
-        pack(workload.product, Plan("ell", 4), Rows.of(workload.product, workload.pattern), False)
+        pack(workload.product, SparsePlan("ell", 4), Rows.of(workload.product, workload.pattern), False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20e6

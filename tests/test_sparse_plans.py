@@ -9,9 +9,9 @@ from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
 from tvm_dsm.ir.loops import private_copy
-from tvm_dsm.sparse.levels import read_plan
 from tvm_dsm.sparse.logical import workload_of
 from tvm_dsm.sparse.reference import reference
+from tvm_dsm.sparse.schedule import read_plan
 
 each_device = pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
 

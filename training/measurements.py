@@ -17,9 +17,9 @@ import patterns
 import tasks
 
 from tvm_dsm.space.choice import Choice, allows
+from tvm_dsm.sparse.formats.pattern import Rows
+from tvm_dsm.sparse.formats.statistics import Statistics
 from tvm_dsm.sparse.logical import workload_of
-from tvm_dsm.sparse.matrix import Rows
-from tvm_dsm.sparse.statistics import Statistics
 
 FILE = pathlib.Path(__file__).with_name("measurements.json.xz")
 FORMAT = 1

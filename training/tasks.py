@@ -17,8 +17,8 @@ from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
 from tvm_dsm.meta_schedule_rules.sparse_space import SparseSpace
 from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
-from tvm_dsm.sparse.product import analyze
-from tvm_dsm.sparse.statistics import Statistics
+from tvm_dsm.sparse.formats.statistics import Statistics
+from tvm_dsm.sparse.notation.product import analyze
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "benchmarks"))
 import chain_cases

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ..ir.expressions import HALVES, dtype_of
 from ..ir.loops import Expr
-from ..sparse.terms import IN_TIR
+from ..sparse.notation.operations import IN_TIR
 from .filters import Filter
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")

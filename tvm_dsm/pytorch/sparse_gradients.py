@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from ..runtime.target import parse_target
-from ..sparse.derivatives import derivative
 from ..sparse.kernel import SparseKernel
 from ..sparse.logical import module_of
+from ..sparse.notation.derivatives import derivative
 from ..sparse.workload import Workload
 from ..tuner.jobs import Job
 from ..tuner.settings import Settings

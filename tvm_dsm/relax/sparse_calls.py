@@ -7,9 +7,9 @@ from tvm import relax
 from ..errors import ArgumentError, OptionError
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import entry
+from ..sparse.formats.pattern import Pattern
 from ..sparse.logical import is_sparse_function, workload_of
-from ..sparse.matrix import Pattern
-from ..sparse.product import Product
+from ..sparse.notation.product import SparseProduct
 from ..sparse.workload import Workload
 from .reading import op_name
 
@@ -40,6 +40,6 @@ def read_sparse_call(call: relax.Expr) -> tuple[Workload, list[relax.Expr]] | No
         return None
     fields = list(call.args[1].fields)
     text, coords, values = (each.value.numpy() for each in fields[:_CONSTANTS])
-    product = Product.from_json(text.tobytes().decode())
+    product = SparseProduct.from_json(text.tobytes().decode())
     pattern = Pattern(product.shape(product.sparse), tuple(coords))
     return Workload(product, pattern, values.view(numpy_dtype(product.dtype))), fields[_CONSTANTS:]

@@ -16,9 +16,9 @@ from ..runtime.device import planning_for
 from ..runtime.kernel import Kernel
 from ..runtime.target import gpu_of, parse_target
 from ..sparse.kernel import SparseKernel
-from ..sparse.levels import read_plan
 from ..sparse.logical import is_sparse_function, product_of, workload_of
 from ..sparse.lowering import lower_sparse, plan_identity
+from ..sparse.schedule import read_plan
 
 
 def as_module(mod: object) -> tvm.IRModule:

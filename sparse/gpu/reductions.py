@@ -13,10 +13,10 @@ from tvm_dsm.codegen.sm90.exchanges import SEND
 from tvm_dsm.ir.expressions import dtype_of
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from .plan import WARP, WARPGROUP, Plan, inbox_bytes
-from .product import Product
-from .terms import ON_GPU
-from .tiles import Share, Tile
+from ..codegen.row_tiles import RowTile, Share
+from ..formats.plan import WARP, WARPGROUP, SparsePlan, inbox_bytes
+from ..notation.operations import ON_GPU
+from ..notation.product import SparseProduct
 
 _WARPS = WARPGROUP // WARP
 
@@ -49,8 +49,8 @@ def scattered_across(cta: Cta, parts: list[Expr], lanes: int) -> Buffer:
     return totals
 
 
-class Joiner:
-    def __init__(self, cta: Cta, plan: Plan, product: Product) -> None:
+class SharerReduction:
+    def __init__(self, cta: Cta, plan: SparsePlan, product: SparseProduct) -> None:
         """Make it before the tile takes shared memory, and before the wait for the launch ahead."""
         self._cta, self._size, self._base = cta, 8 if product.sum_dtype == "float64" else 4, 0
         if inbox_bytes(plan):
@@ -58,11 +58,11 @@ class Joiner:
             self._base = cta.shared_bytes
             cta.start()
 
-    def join(self, work: Tile, share: Share) -> Expr | bool:
+    def combine(self, work: RowTile, share: Share) -> Expr | bool:
         """Returns whether this thread ends with whole sums."""
         cta, plan = self._cta, work.plan
         group, unit = plan.lanes * plan.sharers, max(plan.lanes, WARP)
-        across_warp(cta, work.sums, ON_GPU[work.reduction.op], plan.lanes, min(group, WARP))
+        across_warp(cta, work.accumulator, ON_GPU[work.reduction.op], plan.lanes, min(group, WARP))
         if group <= unit:
             return equal(share.me, 0)
         units, holds = min(group, plan.threads) // unit, cta.thread % unit < plan.lanes
@@ -90,7 +90,7 @@ class Joiner:
             cta.do(T.cuda.cluster_sync())  # the first CTA may still be reading ours
         return equal(share.me, 0)
 
-    def _scatter(self, work: Tile, leads: Expr) -> Expr | bool:
+    def _scatter(self, work: RowTile, leads: Expr) -> Expr | bool:
         """A warpgroup's tile is too large for one CTA to take in, so each warp's rows go to another."""
         cta, cluster = self._cta, work.plan.cluster
         warp, per_warp, owned = cta.thread // WARP, work.count * WARP * self._size, max(1, _WARPS // cluster)
@@ -98,8 +98,8 @@ class Joiner:
         with cta.when(all_of(leads, tirx.Not(owns))):
             barrier = cta.at_peer(self._arrived.address(), warp % cluster)
             theirs = cta.at_peer(slot + cta.rank * owned * per_warp, warp % cluster)
-            for _, indices, where in self._pieces(work, theirs, WARP):
-                cta.ptx(SEND, where, *(work.sums[i] for i in indices), barrier)
+            for _, indices, where in self._vectors(work, theirs, WARP):
+                cta.ptx(SEND, where, *(work.accumulator[i] for i in indices), barrier)
         with cta.when(all_of(leads, owns)):
             with cta.when(equal(cta.thread, cta.rank * WARP)):
                 self._arrived.expect(0, (cluster - 1) * owned * per_warp)
@@ -108,10 +108,10 @@ class Joiner:
                 self._add(work, "shared", slot + (cta.rank + peer) % cluster * owned * per_warp, WARP)
         return all_of(leads, owns)
 
-    def _vector(self, work: Tile) -> int:
+    def _vector(self, work: RowTile) -> int:
         return math.gcd(work.count, 16 // self._size)
 
-    def _pieces(self, work: Tile, address: Expr, lanes: int) -> Iterator[tuple[str, list[Expr], Expr]]:
+    def _vectors(self, work: RowTile, address: Expr, lanes: int) -> Iterator[tuple[str, list[Expr], Expr]]:
         """Iterating over it emits a loop over the sums' vectors: their PTX type, their indices and their address."""
         vector = self._vector(work)
         with self._cta.loop("i", work.count // vector, unroll=True) as i:
@@ -119,13 +119,13 @@ class Joiner:
             offset = i * vector * lanes * self._size
             yield kind, [i * vector + v for v in range(vector)], u32(address) + u32(offset)
 
-    def _put(self, work: Tile, address: Expr) -> None:
-        for kind, indices, where in self._pieces(work, address, work.plan.lanes):
-            self._cta.ptx(f"st.shared.{kind}", where, *(work.sums[i] for i in indices))
+    def _put(self, work: RowTile, address: Expr) -> None:
+        for kind, indices, where in self._vectors(work, address, work.plan.lanes):
+            self._cta.ptx(f"st.shared.{kind}", where, *(work.accumulator[i] for i in indices))
 
-    def _add(self, work: Tile, space: str, address: Expr, lanes: int) -> None:
+    def _add(self, work: RowTile, space: str, address: Expr, lanes: int) -> None:
         cta, other = self._cta, self._cta.registers("other", self._vector(work), work.product.sum_dtype)
-        for kind, indices, where in self._pieces(work, address, lanes):
+        for kind, indices, where in self._vectors(work, address, lanes):
             cta.ptx(f"ld.{space}.{kind}", *(other[v] for v in range(len(indices))), where)
             for v, i in enumerate(indices):
-                cta.store(work.sums, i, ON_GPU[work.reduction.op](work.sums[i], other[v]))
+                cta.store(work.accumulator, i, ON_GPU[work.reduction.op](work.accumulator[i], other[v]))

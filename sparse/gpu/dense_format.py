@@ -18,9 +18,9 @@ from tvm_dsm.codegen.sm90.roles import Consumers, feed, specialise
 from tvm_dsm.ir.loops import Expr
 from tvm_dsm.ir.operands import Matrix
 
-from .physical import Function
-from .plan import WARP, Part, dense_footprint, gemm_plan, mma_operand, mma_strip
-from .tiles import Share, Tile
+from ..codegen.function import Function
+from ..codegen.row_tiles import RowTile, Share
+from ..formats.plan import WARP, Part, dense_footprint, gemm_plan, mma_operand, mma_strip
 from .warpgroups import pair_up, paired_strip
 
 
@@ -64,7 +64,7 @@ def _operands(function: Function, cta: Cta, rows: Expr, steps: Expr) -> list[Ope
     return [replace(left, settled=True), right]
 
 
-class _DenseTile(Tile):
+class _DenseTile(RowTile):
     """The columns that this CTA ends with, after the reduce-scatter."""
 
     def __init__(self, function: Function, consumers: Consumers, ring: Pipeline, scatter: ReduceScatter | None) -> None:
@@ -87,7 +87,7 @@ class _DenseTile(Tile):
         sums.clear(cta)
         left = left_in_shared(self._consumers, ring.operands[0].tile, functools.partial(ring.tile_address, 0))
         accumulate(cta, sums, left, ring, 0, ring.size.steps, self.product.dtype)
-        pair_up(cta, self._scatter(sums, 0) if self._scatter else sums, self.sums)
+        pair_up(cta, self._scatter(sums, 0) if self._scatter else sums, self.accumulator)
 
     def walk(self, share: Share, *, exact: bool) -> None:
         """The stored entries of whole rows."""

@@ -9,10 +9,10 @@ from tvm_dsm.codegen.sm90 import tile as shared
 from tvm_dsm.codegen.sm90.mainloop import Accumulator, descriptor, left_in_registers, multiply, pin
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from .physical import Function
-from .plan import WARP, WARPGROUP, Part, mma_strip
+from ..codegen.function import Function
+from ..codegen.row_tiles import Share, Strip
+from ..formats.plan import WARP, WARPGROUP, Part, mma_strip
 from .tensor_cores import FragmentTile, load_words
-from .tiles import Share, Strip
 
 _PANEL = 64  # elements in a swizzled line
 _GROUP = 16  # columns that one wgmma sums
@@ -67,7 +67,7 @@ class WarpgroupTile(FragmentTile):
             left_in_registers(cta, self._left)  # wgmma has been reading them until now
             self._load_blocks(share, turn + 1)
             self._sync()
-        pair_up(cta, sums, self.sums)
+        pair_up(cta, sums, self.accumulator)
 
     def _sync(self) -> None:
         self.cta.ptx("bar.sync", u32(1 + self._mine), u32(WARPGROUP))

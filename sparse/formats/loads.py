@@ -5,16 +5,16 @@ import math
 from tvm_dsm.errors import ResourceError
 from tvm_dsm.ir.arithmetic import round_up
 
+from ..notation.product import SparseProduct
 from .packing import LINE, slot_limit
-from .plan import Part, Plan, parts
-from .product import Product
+from .plan import Part, SparsePlan, parts
 from .statistics import BAND_ROWS, Load, Statistics
 
 _HEIGHTS = (1, 4, 16, 64, BAND_ROWS)
 
 
 class Loads:
-    def __init__(self, product: Product, statistics: Statistics, on_gpu: bool) -> None:
+    def __init__(self, product: SparseProduct, statistics: Statistics, on_gpu: bool) -> None:
         self.product, self.statistics, self._on_gpu = product, statistics, on_gpu
         self.itemsize, self.row_bytes = product.itemsize, product.width * product.itemsize
         self.cols = math.prod(product.extents[index] for index in product.col_indices[:1])
@@ -23,14 +23,14 @@ class Loads:
         dense = sum(math.prod(product.shape(access)) for access in product.dense_operands)
         self.least_bytes = self.output_bytes + dense * self.itemsize + statistics.entries * (4 + self.itemsize)
 
-    def of(self, plan: Plan) -> list[tuple[Plan, Load]]:
+    def of(self, plan: SparsePlan) -> list[tuple[SparsePlan, Load]]:
         """Raises ResourceError for a format that pads too much. The estimate keeps a margin to the packer's limit."""
         statistics, found, shortest = self.statistics, [], 0
         if self.product.reduction is None and plan.format != "bcsr":
             entries = statistics.entries
             runs = statistics.blocks(1, plan.panel)[0] / plan.panel * entries if plan.panel else statistics.rows
-            pieces = max(runs, entries / plan.rows + runs / 2) if plan.format == "csr" else entries / plan.rows
-            return [(plan, Load(pieces, entries, entries, min(plan.rows, statistics.longest)))]
+            chunks = max(runs, entries / plan.rows + runs / 2) if plan.format == "csr" else entries / plan.rows
+            return [(plan, Load(chunks, entries, entries, min(plan.rows, statistics.longest)))]
         if plan.format == "dense":
             tiles, slots = statistics.rows / plan.rows, statistics.rows * round_up(self.cols, LINE)
             found.append((plan, Load(tiles, slots, tiles * self.cols, self.cols)))
@@ -46,17 +46,17 @@ class Loads:
             raise ResourceError(f"The format pads to too many slots for each entry: {plan}.")
         return found
 
-    def misses(self, plan: Plan, rows: float) -> float:
+    def misses(self, plan: SparsePlan, rows: float) -> float:
         """The share of the gathers that about this many neighbouring rows have not just made."""
         own = self.statistics.blocks(plan.rows, sort=plan.sort)[0] if plan.format == "bcsr" else 1
         height = next((each for each in _HEIGHTS if 2 * each > rows), BAND_ROWS)
         return min(1.0, self.statistics.blocks(height, sort=plan.sort)[0] / max(own, 1e-9))
 
-    def left_over(self, plan: Plan) -> float:
+    def left_over(self, plan: SparsePlan) -> float:
         """The share of the entries that BCSR keeps as CSR."""
         return self.statistics.blocks(plan.rows, plan.cols, plan.fill, plan.skew, plan.sort)[1] if plan.fill else 0
 
-    def counts(self, loads: list[tuple[Plan, Load]]) -> dict[str, float]:
+    def counts(self, loads: list[tuple[SparsePlan, Load]]) -> dict[str, float]:
         """What a learned model can use on either device."""
         entries, product = max(1, self.statistics.entries), self.product
         plan, main = next((each for each in loads if each[0].format != "empty"), loads[0])

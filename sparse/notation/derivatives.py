@@ -2,11 +2,11 @@
 
 from tvm_dsm.errors import ExpressionError
 
-from .notation import Access, Apply, Node, Number, Reduce
-from .product import Product, analyze
+from .parser import Access, Apply, IndexReduction, Node, Number
+from .product import SparseProduct, analyze
 
 
-def derivative(product: Product, name: str) -> Product:
+def derivative(product: SparseProduct, name: str) -> SparseProduct:
     """The gradient for one operand. It reads the others, and the output's gradient under a new name.
 
     Where the output has a value at each entry, that gradient is to multiply the matrix's values instead.
@@ -36,7 +36,7 @@ def derivative(product: Product, name: str) -> Product:
 def _factors(node: Node) -> list[Access | Number] | None:
     if isinstance(node, Access | Number):
         return [node]
-    if isinstance(node, Reduce):
+    if isinstance(node, IndexReduction):
         return _factors(node.body) if node.op == "sum" else None
     assert isinstance(node, Apply)
     parts = [_factors(arg) for arg in node.args]

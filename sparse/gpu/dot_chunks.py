@@ -1,4 +1,4 @@
-"""A piece of entries whose 16-bit dot products are on tensor cores, which spares converting the gathered values."""
+"""A chunk of entries whose 16-bit dot products are on tensor cores, which spares converting the gathered values."""
 
 from tvm import tirx
 from tvm.script import tirx as T
@@ -7,21 +7,21 @@ from tvm_dsm.codegen.cta import Cta
 from tvm_dsm.codegen.emit import equal
 from tvm_dsm.ir.loops import Expr
 
-from .physical import Function
-from .pieces import Piece
-from .plan import dot_operands
+from ..codegen.chunks import Chunk
+from ..codegen.function import Function
+from ..formats.plan import dot_operands
 from .tensor_cores import load_words, multiply
 
 
-class DotPiece(Piece):
+class DotChunk(Chunk):
     """The 16 bytes that a lane gathers are its left fragment as they are: two words in its quad's row, two 8 below.
 
-    A warp has one piece. For the q-th quad of an entry's lanes, columns 2q and 2q + 1 of the right fragment hold the
-    matching words of the piece's row. So lane q of that quad gets both of its sums, and the others are thrown away.
+    A warp has one chunk. For the q-th quad of an entry's lanes, columns 2q and 2q + 1 of the right fragment hold the
+    matching words of the chunk's row. So lane q of that quad gets both of its sums, and the others are thrown away.
     """
 
-    def __init__(self, function: Function, cta: Cta, piece: Expr, batch: Expr, lane: Expr) -> None:
-        super().__init__(function, cta, piece, batch, lane)
+    def __init__(self, function: Function, cta: Cta, chunk: Expr, batch: Expr, lane: Expr) -> None:
+        super().__init__(function, cta, chunk, batch, lane)
         operands = dot_operands(function.product)
         assert operands is not None
         self._cta, (self._of_row, self._of_col) = cta, operands

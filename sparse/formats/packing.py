@@ -8,10 +8,10 @@ import numpy as np
 from tvm_dsm.errors import ResourceError
 from tvm_dsm.ir.arithmetic import ceil_div, round_up
 
-from .matrix import MAX_ENTRIES, Rows
+from ..notation.product import SparseProduct
 from .ordering import entries_of
-from .plan import WARP, Part, Plan, mma_vector, parts
-from .product import Product
+from .pattern import MAX_ENTRIES, Rows
+from .plan import WARP, Part, SparsePlan, mma_vector, parts
 
 MAX_PADDING = 16
 """A format may store this many slots for each entry, or `_SMALL` slots if that is more."""
@@ -38,15 +38,15 @@ class Packed:
         return np.concatenate((values, np.zeros(1, values.dtype)))[self.sources]
 
 
-def slot_limit(plan: Plan, entries: int, padding: int = MAX_PADDING) -> int:
+def slot_limit(plan: SparsePlan, entries: int, padding: int = MAX_PADDING) -> int:
     dense = min(_DENSE_SLOTS, _DENSE_FACTOR * padding * entries) if plan.format == "dense" else 0
     return min(MAX_ENTRIES - _SMALL, max(_SMALL, padding * entries, dense))
 
 
-def format_of(plan: Plan, on_gpu: bool) -> Plan:
+def format_of(plan: SparsePlan, on_gpu: bool) -> SparsePlan:
     """The plan without the decisions that packing ignores, so that candidates can share one conversion."""
     if plan.format == "dense":
-        return Plan("dense")
+        return SparsePlan("dense")
     plan = replace(
         plan,
         repeat=plan.repeat if plan.tensor_cores and plan.lanes == WARP else 1,
@@ -59,7 +59,7 @@ def format_of(plan: Plan, on_gpu: bool) -> Plan:
     return replace(plan, threads=1, lanes=1, sharers=1, cluster=1) if on_gpu and not plan.bucket else plan
 
 
-def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = MAX_PADDING) -> Packed:
+def pack(product: SparseProduct, plan: SparsePlan, rows: Rows, on_gpu: bool, padding: int = MAX_PADDING) -> Packed:
     """Raises ResourceError, before it allocates them, if the slots would pass `slot_limit`."""
     out = _Arrays(slot_limit(plan, len(rows.positions), padding))
     if plan.format == "dense":
@@ -69,7 +69,7 @@ def pack(product: Product, plan: Plan, rows: Rows, on_gpu: bool, padding: int = 
         if plan.format == "bcsr":
             _pack_sampled_blocks(out, plan, rows)
         else:
-            _pack_pieces(out, plan, rows, max(1, plan.shares) if on_gpu else plan.threads)
+            _pack_chunks(out, plan, rows, max(1, plan.shares) if on_gpu else plan.threads)
             if product.scatters:
                 out.add("positions", rows.positions)
         return out.finish()
@@ -97,12 +97,12 @@ class _Arrays:
         self._numbers[self.prefix + name] = number
 
     def add(self, name: str, array: np.ndarray, *, is_values: bool = False) -> None:
-        chunks = self._lists[is_values]
-        self.note(name, start := sum(map(len, chunks)))
+        arrays = self._lists[is_values]
+        self.note(name, start := sum(map(len, arrays)))
         if start + len(array) > MAX_ENTRIES - _SMALL:
             raise ResourceError("The format's arrays would pass 2**31 elements. Split the matrix.")
         gap = round_up(len(array), _ALIGNMENT) - len(array)
-        chunks += [array.astype(np.int32, copy=False), np.full(gap, -1 if is_values else 0, np.int32)]
+        arrays += [array.astype(np.int32, copy=False), np.full(gap, -1 if is_values else 0, np.int32)]
 
     def scattered(self, size: int, slots: np.ndarray, entries: np.ndarray, padding: int) -> np.ndarray:
         if size > self._slots:
@@ -140,8 +140,8 @@ def _pack_dense(out: _Arrays, rows: Rows, extent: int) -> None:
     out.add("col0", rows.cols[0])
 
 
-def _pack_pieces(out: _Arrays, plan: Plan, rows: Rows, threads: int) -> None:
-    """Entries stay in CSR order, cut into pieces that any thread can take."""
+def _pack_chunks(out: _Arrays, plan: SparsePlan, rows: Rows, threads: int) -> None:
+    """Entries stay in CSR order, cut into chunks that any thread can take."""
     nnz = len(rows.positions)
     if plan.format == "coo":
         starts = np.arange(0, nnz, plan.rows)
@@ -160,7 +160,7 @@ def _pack_pieces(out: _Arrays, plan: Plan, rows: Rows, threads: int) -> None:
     _add_entries(out, "", rows.cols, rows.positions)
 
 
-def _pack_sampled_blocks(out: _Arrays, plan: Plan, rows: Rows) -> None:
+def _pack_sampled_blocks(out: _Arrays, plan: SparsePlan, rows: Rows) -> None:
     """For each of an mma's sums, the position of its entry or -1. Padding points at row 0 and column 0."""
     order, height, width = rows.order(plan.sort), plan.rows, 8 * plan.repeat
     tile, row = np.divmod(np.argsort(order)[rows.owners()], height)
@@ -185,7 +185,7 @@ def _pack_sampled_blocks(out: _Arrays, plan: Plan, rows: Rows) -> None:
     out.add("values", np.arange(len(rows.positions)), is_values=True)
 
 
-def _runs(rows: Rows, plan: Plan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _runs(rows: Rows, plan: SparsePlan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, start and end of each run of entries: band by band, and within a band panel by panel."""
     order = rows.order(plan.sort)
     if not plan.panel:
@@ -203,7 +203,7 @@ def _add_entries(out: _Arrays, prefix: str, cols: tuple[np.ndarray, ...], positi
     out.add(f"{prefix}values", positions, is_values=True)
 
 
-def _pack_part(out: _Arrays, product: Product, part: Part, rows: Rows, members: np.ndarray) -> np.ndarray:
+def _pack_part(out: _Arrays, product: SparseProduct, part: Part, rows: Rows, members: np.ndarray) -> np.ndarray:
     """Returns the slots of each tile."""
     plan, height = part.plan, part.plan.rows
     out.note("tiles", tiles := ceil_div(len(members), height))
@@ -256,7 +256,7 @@ def _firsts(keys: np.ndarray) -> np.ndarray:
     return np.diff(keys, prepend=-1) != 0
 
 
-def _pack_lists(out: _Arrays, plan: Plan, entries: _Listing) -> None:
+def _pack_lists(out: _Arrays, plan: SparsePlan, entries: _Listing) -> None:
     """COO lists a tile's entries. CSC and CSF first group them by their first column index."""
     order: np.ndarray | slice = slice(None)
     if plan.format == "coo":
@@ -273,7 +273,7 @@ def _pack_lists(out: _Arrays, plan: Plan, entries: _Listing) -> None:
     _add_entries(out, "", tuple(axis[order] for axis in entries.cols[plan.format != "coo" :]), entries.positions[order])
 
 
-def _pack_slots(out: _Arrays, plan: Plan, entries: _Listing, lengths: np.ndarray, rank: np.ndarray) -> np.ndarray:
+def _pack_slots(out: _Arrays, plan: SparsePlan, entries: _Listing, lengths: np.ndarray, rank: np.ndarray) -> np.ndarray:
     """A slot holds the next entry of each of a tile's rows. Padding points at column 0."""
     widths = lengths.reshape(-1, entries.height).max(1)
     if plan.format == "ell":
@@ -289,7 +289,7 @@ def _pack_slots(out: _Arrays, plan: Plan, entries: _Listing, lengths: np.ndarray
     return widths * entries.height
 
 
-def _pack_blocks(out: _Arrays, plan: Plan, entries: _Listing, group: int, extent: int) -> np.ndarray:
+def _pack_blocks(out: _Arrays, plan: SparsePlan, entries: _Listing, group: int, extent: int) -> np.ndarray:
     """Blocks are column-major. Tensor cores take `group` of them at once, in the order of their fragments."""
     height, (col,) = entries.height, entries.cols
     first = col - entries.row if plan.skew else col // plan.cols

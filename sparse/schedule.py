@@ -1,4 +1,4 @@
-"""States a Plan on the logical function's loops, and reads it back."""
+"""States a SparsePlan on the logical function's loops, and reads it back."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -9,15 +9,15 @@ from tvm.s_tir import Schedule
 from tvm_dsm.errors import ScheduleError
 from tvm_dsm.ir.loops import Expr, mark, nests
 
+from .formats.plan import BLOCKED, FORMATS, SparsePlan
 from .logical import BLOCK
-from .plan import BLOCKED, FORMATS, Plan
-from .product import Product
+from .notation.product import SparseProduct
 
 _AXIS, _LEVEL = "sparse.axis", "sparse.level"
-_ON_BLOCK = tuple(field.name for field in fields(Plan) if field.name not in ("format", "rows", "cols"))
+_ON_BLOCK = tuple(field.name for field in fields(SparsePlan) if field.name not in ("format", "rows", "cols"))
 
 
-def state_plan(sch: Schedule, product: Product, format_name: str, knobs: Mapping[str, Expr]) -> None:
+def state_plan(sch: Schedule, product: SparseProduct, format_name: str, knobs: Mapping[str, Expr]) -> None:
     """Splits and orders the sparse axes into the format's levels. The other decisions go on the block."""
     block = sch.get_sblock(BLOCK)
     loops = list(sch.get_loops(block))
@@ -46,7 +46,7 @@ def state_plan(sch: Schedule, product: Product, format_name: str, knobs: Mapping
             sch.annotate(block, f"sparse.{name}", knobs[name])
 
 
-def read_plan(func: tirx.PrimFunc) -> Plan:
+def read_plan(func: tirx.PrimFunc) -> SparsePlan:
     """A function with no levels is CSR."""
     nest = next((nest for nest in nests(func) if nest.name == BLOCK), None)
     if nest is None:
@@ -60,4 +60,4 @@ def read_plan(func: tirx.PrimFunc) -> Plan:
     if not all(isinstance(value, int) for value in decisions.values()):
         raise ScheduleError(f"The sparse annotations are integers, and these are {decisions}.")
     rows = extents["row"][-1] if len(extents["row"]) > 1 else 1
-    return Plan(name, rows, extents["col"][-1] if name in BLOCKED else 1, **decisions)
+    return SparsePlan(name, rows, extents["col"][-1] if name in BLOCKED else 1, **decisions)

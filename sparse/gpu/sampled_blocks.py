@@ -6,9 +6,9 @@ from tvm_dsm.codegen.cta import Cta
 from tvm_dsm.codegen.emit import all_of
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from .notation import Access, Node
-from .physical import At, Function
-from .plan import WARP, dot_operands
+from ..codegen.function import At, Function
+from ..formats.plan import WARP, dot_operands
+from ..notation.parser import Access, Node
 from .tensor_cores import load_words, multiply
 
 
@@ -26,13 +26,13 @@ class SampledBlock:
         self._fragments = [(m, n) for m in range(self._plan.rows // 16) for n in range(self._plan.repeat)]
         self._rows = [cta.let("row", self._row(8 * i + cta.lane // 4)) for i in range(self._plan.rows // 8)]
         self._cols = [cta.let("col", self._col(8 * i + cta.lane // 4)) for i in range(self._plan.repeat)]
-        self._sums = cta.registers("sums", 4 * len(self._fragments))
+        self._accumulator = cta.registers("sums", 4 * len(self._fragments))
 
     def reduce(self) -> None:
         cta, operands, span = self._cta, dot_operands(self._product), 4 * self._plan.vector
         assert operands is not None
         with cta.loop("i", 4 * len(self._fragments), unroll=True) as i:
-            cta.store(self._sums, i, 0)
+            cta.store(self._accumulator, i, 0)
         with cta.loop_of(
             tirx.ForKind.SERIAL, "round", tirx.const(self._product.width // span // self._plan.unroll)
         ) as turn:
@@ -45,7 +45,7 @@ class SampledBlock:
                 for f, (m, n) in enumerate(self._fragments):
                     a = [left[4 * (2 * m + half) + word + later] for later in (0, 1) for half in (0, 1)]
                     b = [right[4 * n + word + later] for later in (0, 1)]
-                    multiply(cta, self._function, self._sums, range(4 * f, 4 * f + 4), a, b)
+                    multiply(cta, self._function, self._accumulator, range(4 * f, 4 * f + 4), a, b)
 
     def finish(self) -> None:
         function, cta, product = self._function, self._cta, self._product
@@ -56,7 +56,7 @@ class SampledBlock:
         values = cta.registers("values", count, product.dtype)
         with cta.loop("i", count, unroll=True) as i:
             cta.store(values, i, function.values[function.number("values") + tirx.max(positions[i], 0)])
-        has_nan = tirx.isnan(sum((self._sums[i] for i in range(1, count)), self._sums[0]))
+        has_nan = tirx.isnan(sum((self._accumulator[i] for i in range(1, count)), self._accumulator[0]))
         # Splitting an infinity into two TF32 numbers gives NaN, so a thread that has one starts again without them.
         with cta.when(all_of(product.dtype == "float32", has_nan)):
             with cta.loop_of(tirx.ForKind.SERIAL, "i", tirx.const(count)) as i:
@@ -68,7 +68,7 @@ class SampledBlock:
                 cta.store(positions, i, -1)
         with cta.loop("i", count, unroll=True) as i, cta.when(positions[i] >= 0):
             assert product.inner_sum is not None
-            known: dict[Node, Expr] = {product.sparse: values[i], product.inner_sum: self._sums[i]}
+            known: dict[Node, Expr] = {product.sparse: values[i], product.inner_sum: self._accumulator[i]}
             function.store_entry(cta, self._place(i, positions[i]), known)
 
     def _place(self, i: Expr, position: Expr) -> At:

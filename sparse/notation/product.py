@@ -12,7 +12,7 @@ import numpy as np
 from tvm_dsm.errors import ExpressionError
 from tvm_dsm.ir.expressions import numpy_dtype
 
-from .notation import Access, Apply, Node, Number, Reduce, accesses, children, mistake, parse, walk
+from .parser import Access, Apply, IndexReduction, Node, Number, accesses, children, mistake, parse, walk
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 MAX_EXTENT = 2**31 - 1
@@ -26,7 +26,7 @@ EntryOrder = Literal["given", "csr", "obvious", "ambiguous"]
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class SparseProduct:
     """The sparse operand is seen as a matrix: `row_indices` number its rows, and `col_indices` place an entry."""
 
     text: str
@@ -39,9 +39,11 @@ class Product:
     entry_order: EntryOrder = "obvious"
 
     @cached_property
-    def reduction(self) -> Reduce | None:
+    def reduction(self) -> IndexReduction | None:
         """The reduction over the stored entries. Without one, the output has a value for each entry."""
-        holders = (node for node in walk(self.value) if isinstance(node, Reduce) and self.sparse in accesses(node))
+        holders = (
+            node for node in walk(self.value) if isinstance(node, IndexReduction) and self.sparse in accesses(node)
+        )
         return next(holders, None)
 
     @cached_property
@@ -67,9 +69,9 @@ class Product:
         return tuple(access for access in first.values() if access.name != self.sparse.name)
 
     @cached_property
-    def inner_sum(self) -> Reduce | None:
+    def inner_sum(self) -> IndexReduction | None:
         """For a value at each entry: the one dense sum, such as SDDMM's, that is worth vector lanes."""
-        found = [node for node in walk(self.value) if isinstance(node, Reduce)]
+        found = [node for node in walk(self.value) if isinstance(node, IndexReduction)]
         simple = self.reduction is None and len(found) == 1 and found[0].op == "sum" and len(found[0].indices) == 1
         return found[0] if simple else None
 
@@ -95,7 +97,7 @@ class Product:
     @cached_property
     def has_inner_loops(self) -> bool:
         """Whether an element needs a dense reduction of its own, which rules out vectors."""
-        return sum(isinstance(node, Reduce) for node in walk(self.value)) > 1
+        return sum(isinstance(node, IndexReduction) for node in walk(self.value)) > 1
 
     @cached_property
     def ignores_zeros(self) -> bool:
@@ -108,7 +110,7 @@ class Product:
         return self.reduction is None and self.entry_order == "given"
 
     @property
-    def as_compiled(self) -> "Product":
+    def as_compiled(self) -> "SparseProduct":
         """Without an order of entries that the code does not depend on."""
         return self if self.scatters else replace(self, entry_order="obvious")
 
@@ -134,7 +136,7 @@ class Product:
             return self.output.indices
         return tuple(None if i in self.row_indices else i for i in self.output.indices if i not in self.col_indices)
 
-    def with_sparse_shape(self, shape: tuple[int, ...]) -> "Product":
+    def with_sparse_shape(self, shape: tuple[int, ...]) -> "SparseProduct":
         extents = {**self.extents, **dict(zip(self.sparse.indices, shape, strict=True))}
         shapes = {access.name: tuple(extents[i] for i in access.indices) for access in accesses(self.value)}
         return analyze(self.text, {**self.operands, **shapes}, self.sparse.name, self.dtype, self.entry_order)
@@ -144,14 +146,14 @@ class Product:
         return json.dumps([self.text, self.operands, self.sparse.name, self.dtype, *order], sort_keys=True)
 
     @staticmethod
-    def from_json(text: str) -> "Product":
+    def from_json(text: str) -> "SparseProduct":
         expression, operands, *rest = json.loads(text)
         return analyze(expression, {k: tuple(v) if isinstance(v, list) else v for k, v in operands.items()}, *rest)
 
 
 def analyze(
     text: str, operands: Mapping[str, Operand], sparse_name: str, dtype: str, entry_order: EntryOrder = "obvious"
-) -> Product:
+) -> SparseProduct:
     output, value = parse(text)
     extents = _extents(text, output, value, operands)
     uses = [access for access in accesses(value) if access.name == sparse_name]
@@ -162,12 +164,12 @@ def analyze(
             raise mistake(text, access.at, f"Each use of the sparse operand {sparse_name} needs the same indices.")
     sparse = uses[0]
     value = _Sums(text, output, sparse, _with_scalars(value, operands)).placed()
-    product = Product(text, dict(operands), dtype, output, value, sparse, extents, entry_order)
+    product = SparseProduct(text, dict(operands), dtype, output, value, sparse, extents, entry_order)
     _check_roles(product)
     return product
 
 
-def check_meaning(product: Product) -> None:
+def check_meaning(product: SparseProduct) -> None:
     """Refuses what could be read in two ways, or not be kept. An export's product is settled, and is not asked."""
     text, sparse, reduction = product.text, product.sparse, product.reduction
     for node in walk(product.value):
@@ -244,7 +246,7 @@ def _with_scalars(node: Node, operands: Mapping[str, Operand]) -> Node:
 def _rebuilt(node: Node, parts: list[Node]) -> Node:
     if isinstance(node, Apply):
         return replace(node, args=tuple(parts))
-    return replace(node, body=parts[0]) if isinstance(node, Reduce) else node
+    return replace(node, body=parts[0]) if isinstance(node, IndexReduction) else node
 
 
 def _uses(node: Node, indices: tuple[str, ...]) -> int:
@@ -266,16 +268,17 @@ class _Sums:
         for group in groups:
             value = self._place(value, group, group == stored)
         for node in walk(value):
-            if isinstance(node, Reduce) and not node.indices:
+            if isinstance(node, IndexReduction) and not node.indices:
                 raise mistake(self._text, node.at, f"{node.op} has no index to reduce: none is used only inside it.")
         return value
 
     def _place(self, node: Node, group: tuple[str, ...], stored: bool) -> Node:
         parts = list(children(node))
         holders = [i for i, part in enumerate(parts) if _uses(part, group)]
-        if isinstance(node, Reduce) and node.at and stored == (self._sparse in accesses(node)):
+        if isinstance(node, IndexReduction) and node.at and stored == (self._sparse in accesses(node)):
             if not any(
-                isinstance(x, Reduce) and x.at and _uses(x, group) == _uses(node, group) for x in walk(node.body)
+                isinstance(x, IndexReduction) and x.at and _uses(x, group) == _uses(node, group)
+                for x in walk(node.body)
             ):
                 return replace(node, indices=node.indices + group)
         if len(holders) == 1:
@@ -287,7 +290,9 @@ class _Sums:
             node = replace(node, args=tuple(parts[i] for i in holders))
         if stored:
             self._check_sum(node, group)
-        return Apply("*", (Reduce("sum", node, group), *others)) if others else Reduce("sum", node, group)
+        return (
+            Apply("*", (IndexReduction("sum", node, group), *others)) if others else IndexReduction("sum", node, group)
+        )
 
     def _check_sum(self, body: Node, group: tuple[str, ...]) -> None:
         name, at = self._sparse.name, self._sparse.at
@@ -310,9 +315,9 @@ class _Sums:
                 node = holders[0]
 
 
-def _check_roles(product: Product) -> None:
+def _check_roles(product: SparseProduct) -> None:
     text, sparse, output = product.text, product.sparse, product.output
-    holders = [node for node in walk(product.value) if isinstance(node, Reduce) and sparse in accesses(node)]
+    holders = [node for node in walk(product.value) if isinstance(node, IndexReduction) and sparse in accesses(node)]
     if any(index not in sparse.indices for node in holders for index in node.indices):
         raise mistake(text, sparse.at, f"A dense index is reduced over a result of {sparse.name}. Use two steps.")
     if product.reduction is None:

@@ -11,17 +11,17 @@ from tvm_dsm.codegen.sm90.mainloop import PTX_TYPES
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from .packing import fragment_slot
-from .physical import Function
-from .plan import Part, mma_operand
-from .terms import literal
-from .tiles import Share, Strip, Tile
+from ..codegen.function import Function
+from ..codegen.row_tiles import RowTile, Share, Strip
+from ..formats.packing import fragment_slot
+from ..formats.plan import Part, mma_operand
+from ..notation.operations import literal
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
 _TF32_BITS = 0xFFFFE000
 
 
-class FragmentTile(Tile):
+class FragmentTile(RowTile):
     """Blocks of one column, packed in groups as the fragments of a tensor core's left operand."""
 
     def __init__(
@@ -85,7 +85,7 @@ class WarpTile(FragmentTile):
                 for f in range(fragments):
                     sums = [((2 * f + half) * 2 + u) * vector + q for half in (0, 1) for u in (0, 1)]
                     b = self._halves(dense, q) if vector == 8 else [dense[q], dense[4 + q]]
-                    multiply(cta, self.function, self.sums, sums, [left[4 * f + i] for i in range(4)], b)
+                    multiply(cta, self.function, self.accumulator, sums, [left[4 * f + i] for i in range(4)], b)
 
     def _halves(self, dense: Buffer, q: int) -> list[Expr]:
         b = self.cta.registers("right", 2, "uint32")

@@ -8,8 +8,8 @@ from tvm_dsm.dense.plan import GemmPlan
 from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.runtime.target import HOPPER
 
-from .notation import Access, Apply
-from .product import Product
+from ..notation.parser import Access, Apply
+from ..notation.product import SparseProduct
 
 Level = tuple[str, str]
 """An axis ("row" or "col"), and how it is stored."""
@@ -35,10 +35,10 @@ WARP, WARPGROUP = 32, 128
 
 
 @dataclass(frozen=True)
-class Plan:
+class SparsePlan:
     format: str = "csr"
     rows: int = 1
-    """The rows of a tile, whose sums one thread holds. Where each entry has an output: the entries of a piece."""
+    """The rows of a tile, whose sums one thread holds. Where each entry has an output: the entries of a chunk."""
     cols: int = 1
     """The columns of a block."""
     fill: int = 0
@@ -64,7 +64,7 @@ class Plan:
     cluster: int = 1
     """GPU: the CTAs that share the longest rows, and add them up through DSM."""
     shares: int = 0
-    """GPU, where each entry has an output: CTAs that take equal runs of the pieces. With 0, each group takes one."""
+    """GPU, where each entry has an output: CTAs that take equal runs of the chunks. With 0, each group takes one."""
     multicast_matrix: int = 1
     """Dense: the CTAs, each with its own strip, that one load of a block serves."""
     multicast_operand: int = 1
@@ -104,14 +104,14 @@ class Plan:
 class Part:
     """Some of the rows, in a format of their own."""
 
-    plan: Plan
+    plan: SparsePlan
     longest: int | None
     """It takes the rows up to this length that no earlier part has."""
     listed: bool
     """Whether it stores its rows' numbers."""
 
 
-def parts(plan: Plan, on_gpu: bool) -> list[Part]:
+def parts(plan: SparsePlan, on_gpu: bool) -> list[Part]:
     """The length buckets. Each has four times the sharers of the one before; the last has a whole cluster."""
     ladder = [plan]
     rest = replace(plan, format="csr", rows=1, cols=1, fill=0, skew=0, tensor_cores=0)
@@ -128,7 +128,7 @@ def parts(plan: Plan, on_gpu: bool) -> list[Part]:
     return found
 
 
-def mma_operand(product: Product) -> Access | None:
+def mma_operand(product: SparseProduct) -> Access | None:
     """The dense operand, if the product is one that tensor cores can do."""
     body = product.reduction.body if product.reduction and product.reduction.op == "sum" else None
     if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.dtype == "float64":
@@ -144,7 +144,7 @@ def mma_operand(product: Product) -> Access | None:
     )
 
 
-def dot_operands(product: Product) -> tuple[Access, Access] | None:
+def dot_operands(product: SparseProduct) -> tuple[Access, Access] | None:
     """The row's and the column's operand, if each entry needs a dot product that tensor cores can do."""
     body = product.inner_sum.body if product.inner_sum else None
     if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.dtype == "float64":
@@ -159,42 +159,42 @@ def dot_operands(product: Product) -> tuple[Access, Access] | None:
     return (by_index[product.row_indices], by_index[product.col_indices]) if found else None
 
 
-def mma_vector(product: Product) -> int:
+def mma_vector(product: SparseProduct) -> int:
     """The elements in 16 bytes. An mma sums twice as many columns."""
     return 4 if product.dtype == "float32" else 8
 
 
-def mma_strip(plan: Plan) -> int:
+def mma_strip(plan: SparsePlan) -> int:
     """The columns of the output that a tile on tensor cores has."""
     return 8 * plan.vector * plan.repeat
 
 
-def gemm_plan(plan: Plan) -> GemmPlan:
+def gemm_plan(plan: SparsePlan) -> GemmPlan:
     """The dense format's kernel. The matrix is its input, and the dense operand its weights."""
     cluster = (plan.multicast_operand, plan.multicast_matrix, plan.cluster)
     tiles = GemmPlan(plan.rows, mma_strip(plan), plan.cols, *cluster)
     return replace(tiles, multicast_weights=plan.multicast_operand > 1, multicast_input=plan.multicast_matrix > 1)
 
 
-def dense_footprint(product: Product, plan: Plan) -> Footprint:
+def dense_footprint(product: SparseProduct, plan: SparsePlan) -> Footprint:
     """For a matrix that just fills the ring, as the same code serves one of any size."""
     size = GemmSize(plan.rows, product.width, plan.unroll * plan.cols * plan.cluster, transposed=True)
     return gemm_footprint(size, gemm_plan(plan))
 
 
-def can_be_dense(product: Product, architecture: str | None) -> bool:
+def can_be_dense(product: SparseProduct, architecture: str | None) -> bool:
     operand = mma_operand(product) if architecture == HOPPER and product.itemsize == 2 else None
     return (
         operand is not None and operand.indices == (*product.col_indices, product.lane_index) and product.batches == 1
     )
 
 
-def sampled_registers(plan: Plan) -> int:
+def sampled_registers(plan: SparsePlan) -> int:
     """Of a thread that has an output at each entry of a block."""
     sums = plan.rows * plan.repeat // 4
     return 32 + sums + max(2 * sums, (2 + 4 * plan.unroll) * (plan.rows // 8 + plan.repeat))
 
 
-def inbox_bytes(plan: Plan) -> int:
+def inbox_bytes(plan: SparsePlan) -> int:
     """Where a CTA receives its share of a warpgroup's tile from each of the cluster's CTAs."""
     return max(4, plan.cluster) * 16 * mma_strip(plan) * 4 if plan.lanes == WARPGROUP and plan.cluster > 1 else 0

@@ -5,16 +5,16 @@ import math
 
 from tvm_dsm.ir.arithmetic import ceil_div
 
-from .loads import Loads
-from .packing import BAND
-from .plan import Plan
-from .statistics import Load
+from ..formats.loads import Loads
+from ..formats.packing import BAND
+from ..formats.plan import SparsePlan
+from ..formats.statistics import Load
 
 _CYCLES_PER_US, _LINE = 2800, 64
 _LOG_BYTES, _CYCLES_PER_LINE = (0, 15, 17, 19.5, 21, 24, 99), (1.0, 1.0, 2.2, 2.6, 5.5, 7.5, 7.5)
 
 
-def cpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
+def cpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float]]:
     product, found = loads.product, loads.of(plan)
     terms = [(_wide_cycles if product.lane_index else _narrow_cycles)(loads, *each) for each in found]
     cycles = sum(math.hypot(*each[:3]) + each[3] for each in terms) * product.batches
@@ -38,12 +38,12 @@ def _cycles_per_line(reused_bytes: float) -> float:
     return low + (high - low) * (size - left) / (right - left)
 
 
-def _reused_bytes(loads: Loads, plan: Plan) -> float:
+def _reused_bytes(loads: Loads, plan: SparsePlan) -> float:
     row_bytes = plan.repeat * plan.vector * loads.itemsize if plan.strips_outside else loads.row_bytes
     return min(loads.cols, plan.panel or loads.cols) * row_bytes
 
 
-def _narrow_cycles(loads: Loads, plan: Plan, load: Load) -> tuple[float, ...]:
+def _narrow_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, ...]:
     """With no width, vectors run across a tile's rows, if the format has them side by side."""
     overhead = load.tiles * (10 + plan.rows * (1 + 2 * bool(plan.sort or plan.bucket)))
     memory = load.slots * 8 / _LINE * _cycles_per_line(8 * load.slots / plan.threads)
@@ -57,7 +57,7 @@ def _narrow_cycles(loads: Loads, plan: Plan, load: Load) -> tuple[float, ...]:
     return (load.gathers - rest) * per_column, 0, memory / 2, overhead
 
 
-def _wide_cycles(loads: Loads, plan: Plan, load: Load) -> tuple[float, ...]:
+def _wide_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, ...]:
     product, lines = loads.product, max(1, loads.row_bytes / _LINE)
     vectors = ceil_div(product.width, plan.vector)
     strips, held = (ceil_div(vectors, plan.repeat), min(plan.repeat, vectors)) if product.reduction else (1, 1)

@@ -15,11 +15,11 @@ from tvm_dsm.codegen.host import Program
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from .notation import accesses
-from .physical import At, Function
-from .pieces import Piece
-from .plan import Part, parts
-from .tiles import Share, Strip, Tile
+from ..codegen.chunks import Chunk
+from ..codegen.function import At, Function
+from ..codegen.row_tiles import RowTile, Share, Strip
+from ..formats.plan import Part, parts
+from ..notation.parser import accesses
 
 _SERIAL = tirx.ForKind.SERIAL
 _MASK_WORDS = 32  # of a cpu_set_t
@@ -59,7 +59,7 @@ def lower_for_cpu(function: Function) -> Program:
         _refuse_overlap(function)
         with _on_each_thread(code, plan.threads) as thread:
             if function.product.reduction is None:
-                _run_pieces(function, thread)
+                _run_chunks(function, thread)
             else:
                 for number, part in enumerate(parts(plan, on_gpu=False)):
                     _run_part(function, part, number, thread)
@@ -116,21 +116,21 @@ def _my_tiles(function: Function, prefix: str, thread: Expr) -> tuple[Expr, Expr
     return last - first, first
 
 
-def _run_pieces(function: Function, thread: Expr) -> None:
+def _run_chunks(function: Function, thread: Expr) -> None:
     code, mine = function.host, _my_tiles(function, "", thread)
     with code.loop("batch", function.product.batches) as batch, code.loop_of(_SERIAL, "piece", *mine) as number:
-        piece = Piece(function, code, number, batch)
-        piece.hold_row()
-        with code.loop_of(_SERIAL, "p", piece.end - piece.start, piece.start) as p:
-            (total,) = piece.inner_sums([p])
-            piece.finish(p, piece.stored(p), total)
+        chunk = Chunk(function, code, number, batch)
+        chunk.hold_row()
+        with code.loop_of(_SERIAL, "p", chunk.end - chunk.start, chunk.start) as p:
+            (total,) = chunk.inner_sums([p])
+            chunk.finish(p, chunk.stored(p), total)
 
 
 def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None:
     code, mine = function.host, _my_tiles(function, f"{number}.", thread)
 
     def run(tile: Expr, strip: Strip) -> None:
-        work = Tile(function, code, part, number, tile, strip)
+        work = RowTile(function, code, part, number, tile, strip)
         work.reduce(Share())
         streams = part.plan.stream and strip.vector == part.plan.vector
         work.finish((lambda vector, offset: _stream(function, vector, offset)) if streams else None)

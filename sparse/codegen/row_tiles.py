@@ -13,10 +13,10 @@ from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from .notation import Node, accesses
-from .physical import At, Function
-from .plan import PADDED, Part
-from .terms import IDENTITIES
+from ..formats.plan import PADDED, Part
+from ..notation.operations import IDENTITIES
+from ..notation.parser import Node, accesses
+from .function import At, Function
 
 StoreVector = Callable[[Buffer, Expr], None]
 
@@ -40,15 +40,15 @@ class Share:
     count: int = 1
 
 
-class Tile:
+class RowTile:
     def __init__(self, function: Function, code: Code, part: Part, number: int, tile: Expr, strip: Strip) -> None:
         """Loads only the packed matrix, which no other launch writes."""
         assert function.product.reduction is not None
         self.function, self.code, self.part, self.plan, self.strip = function, code, part, part.plan, strip
         self.product, self.reduction = function.product, function.product.reduction
         self._prefix, self._tile = f"{number}.", tile
-        self.sums = code.registers("sums", self.held_rows * strip.repeat * strip.vector, self.product.sum_dtype)
-        self.count = int(self.sums.shape[0])
+        self.accumulator = code.registers("sums", self.held_rows * strip.repeat * strip.vector, self.product.sum_dtype)
+        self.count = int(self.accumulator.shape[0])
         self._rows = code.registers("rows", self.held_rows, "int32")
         total = math.prod(function.extent(index) for index in self.product.row_indices)
         with code.loop("r", self.held_rows, unroll=True) as r:
@@ -151,8 +151,10 @@ class Tile:
                 term = function.value(code, body, function.shifted(at, v), known)
                 # Named first on a GPU, so that its loads do not wait behind a branch.
                 term = code.let("term", term) if function.architecture and valid is not True else term
-                total = function.operations[self.reduction.op](self.sums[i], term)
-                code.store(self.sums, i, total if valid is True else tirx.Select(valid, total, self.sums[i]))
+                total = function.operations[self.reduction.op](self.accumulator[i], term)
+                code.store(
+                    self.accumulator, i, total if valid is True else tirx.Select(valid, total, self.accumulator[i])
+                )
 
     def finish(self, store_vector: StoreVector | None = None) -> None:
         """`store_vector` stores a contiguous vector, given it and its offset in the output."""
@@ -171,7 +173,7 @@ class Tile:
                 code.store(
                     out,
                     function.offset(axes, at),
-                    function.output(code, at, {self.reduction: self.sums[r]}),
+                    function.output(code, at, {self.reduction: self.accumulator[r]}),
                 )
             with code.otherwise():
                 self._finish_rows(store_vector)
@@ -189,7 +191,7 @@ class Tile:
                 whole = store_vector and strip.vector > 1 and product.along_lanes(axes)
                 result = code.registers("result", strip.vector, product.dtype) if whole else None
                 with function.each_lane(code, strip.vector) as v:
-                    total = self.sums[(r * strip.repeat + u) * strip.vector + v]
+                    total = self.accumulator[(r * strip.repeat + u) * strip.vector + v]
                     if self.reduction.op != "sum":
                         entries = function.index[function.number("entries") + self._rows[r]]
                         total = tirx.Select(entries > 0, total, function.constant(0))
@@ -257,13 +259,13 @@ class Tile:
     def _clear(self) -> None:
         count, width = self._vectors()
         with self.code.loop("i", count, unroll=True) as i, self.function.each_lane(self.code, width) as v:
-            self.code.store(self.sums, i * width + v, self.function.constant(IDENTITIES[self.reduction.op]))
+            self.code.store(self.accumulator, i * width + v, self.function.constant(IDENTITIES[self.reduction.op]))
 
     def _has_nan(self) -> Expr:
         code, (count, width) = self.code, self._vectors()
         totals = code.registers("totals", width, self.product.sum_dtype)
         with self.function.each_lane(code, width) as v:
-            code.store(totals, v, sum((self.sums[i * width + v] for i in range(1, count)), self.sums[v]))
+            code.store(totals, v, sum((self.accumulator[i * width + v] for i in range(1, count)), self.accumulator[v]))
         return tirx.isnan(fold_lanes(self.function, code, totals))
 
 

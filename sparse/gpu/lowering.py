@@ -13,14 +13,14 @@ from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Expr
 from tvm_dsm.runtime.target import HOPPER
 
-from .dot_pieces import DotPiece
-from .joining import Joiner, across_warp, scattered_across
-from .physical import Function
-from .pieces import Piece
-from .plan import WARP, WARPGROUP, Part, mma_strip, parts
+from ..codegen.chunks import Chunk
+from ..codegen.function import Function
+from ..codegen.row_tiles import RowTile, Share, Strip
+from ..formats.plan import WARP, WARPGROUP, Part, mma_strip, parts
+from .dot_chunks import DotChunk
+from .reductions import SharerReduction, across_warp, scattered_across
 from .sampled_blocks import SampledBlock
 from .tensor_cores import WarpTile
-from .tiles import Share, Strip, Tile
 from .warpgroups import WarpgroupTile
 
 
@@ -31,13 +31,13 @@ def lower_for_gpu(function: Function) -> Program:
     for number, part in everything:
         firsts.append(function.host.let("clusters", firsts[-1] + _clusters(function, part, number)))
     if sampled:
-        pieces = plan.shares or tiles_of(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
-        firsts.append(pieces * function.product.batches)
+        chunks = plan.shares or tiles_of(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
+        firsts.append(chunks * function.product.batches)
     cta = Cta({"all": tirx.max(cast("int32", firsts[-1]), 1)}, {"part": plan.cluster}, plan.threads)
     if function.architecture == HOPPER:
         cta.release_next_launch()
     if sampled:
-        (_run_blocks if plan.format == "bcsr" else _run_pieces)(function, cta)
+        (_run_blocks if plan.format == "bcsr" else _run_chunks)(function, cta)
     for (number, part), first, last in zip(everything, firsts, firsts[1:], strict=False):
         with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
             _run_part(function, cta, part, number, cta.in_grid["all"] - first)
@@ -87,20 +87,20 @@ def _run_part(function: Function, cta: Cta, part: Part, number: int, cluster: Ex
     first, batch = tirx.truncmod(strip, across) * _strip_width(part), tirx.truncdiv(strip, across)
     # A thread beyond the last tile repeats that one, since it must still meet the others at their barriers.
     mine = cta.let("mine", tirx.min(tile, tiles - 1))
-    joiner = Joiner(cta, plan, function.product)
+    reduction = SharerReduction(cta, plan, function.product)
     if plan.tensor_cores:
         kind = WarpgroupTile if plan.lanes == WARPGROUP else WarpTile
-        work: Tile = kind(function, cta, part, number, mine, first, batch)
+        work: RowTile = kind(function, cta, part, number, mine, first, batch)
     else:
         columns = Strip(
             first + thread % plan.lanes * plan.vector, plan.lanes * plan.vector, plan.repeat, plan.vector, batch
         )
-        work = Tile(function, cta, part, number, mine, columns)
+        work = RowTile(function, cta, part, number, mine, columns)
     share = Share(thread % group // plan.lanes, plan.sharers)
     work.prefetch(share)
     _start_on_operands(function, cta)
     work.reduce(share)
-    with cta.when(all_of(tile < tiles, joiner.join(work, share))):
+    with cta.when(all_of(tile < tiles, reduction.combine(work, share))):
         work.finish(functools.partial(function.store_vector, cta))
 
 
@@ -118,7 +118,7 @@ def _run_blocks(function: Function, cta: Cta) -> None:
         block.finish()
 
 
-def _run_pieces(function: Function, cta: Cta) -> None:
+def _run_chunks(function: Function, cta: Cta) -> None:
     plan, group = function.plan, function.plan.lanes * function.plan.sharers
     (place, batch), at_once = _divided(cta, cta.in_grid["all"], function.product.batches), plan.threads // group
     if plan.shares:
@@ -127,25 +127,25 @@ def _run_pieces(function: Function, cta: Cta) -> None:
         first, last = place * at_once, function.number("tiles")
     with cta.when(first < last), cta.loop("turn", tiles_of(last - first, at_once) if plan.shares else 1) as turn:
         number, lane = cta.let("piece", first + turn * at_once + cta.thread // group), cta.thread % plan.lanes
-        piece = (DotPiece if plan.tensor_cores else Piece)(function, cta, tirx.min(number, last - 1), batch, lane)
-        _walk_piece(function, cta, piece, cta.let("end", tirx.Select(number < last, piece.end, piece.start)))
+        chunk = (DotChunk if plan.tensor_cores else Chunk)(function, cta, tirx.min(number, last - 1), batch, lane)
+        _walk_chunk(function, cta, chunk, cta.let("end", tirx.Select(number < last, chunk.end, chunk.start)))
 
 
-def _walk_piece(function: Function, cta: Cta, piece: Piece, end: Expr) -> None:
+def _walk_chunk(function: Function, cta: Cta, chunk: Chunk, end: Expr) -> None:
     """Every group takes the same number of steps, so that a warp stays together for its shuffles."""
     plan = function.plan
     group, lane, spread = plan.lanes * plan.sharers, cta.thread % plan.lanes, math.gcd(plan.unroll, plan.lanes)
     steps = cta.registers("steps", 1, "int32")
-    cta.store(steps, 0, tiles_of(end - piece.start, plan.sharers * plan.unroll))
+    cta.store(steps, 0, tiles_of(end - chunk.start, plan.sharers * plan.unroll))
     across_warp(cta, steps, tirx.max, group, WARP)
     _start_on_operands(function, cta)
-    piece.hold_row()
+    chunk.hold_row()
     with cta.loop_of(tirx.ForKind.SERIAL, "step", cta.let("count", steps[0])) as step:
-        first = cta.let("first", piece.start + (step * plan.sharers + cta.thread % group // plan.lanes) * plan.unroll)
+        first = cta.let("first", chunk.start + (step * plan.sharers + cta.thread % group // plan.lanes) * plan.unroll)
         mine = [first + n + lane % spread for n in range(0, plan.unroll, spread)]
-        stored = [piece.stored(tirx.min(p, piece.end - 1)) for p in mine]
-        parts = piece.inner_sums([cta.let("p", tirx.min(first + n, piece.end - 1)) for n in range(plan.unroll)])
+        stored = [chunk.stored(tirx.min(p, chunk.end - 1)) for p in mine]
+        parts = chunk.inner_sums([cta.let("p", tirx.min(first + n, chunk.end - 1)) for n in range(plan.unroll)])
         totals = scattered_across(cta, parts, plan.lanes)
         for n, p in enumerate(mine):
             with cta.when(all_of(p < end, lane < spread)):
-                piece.finish(p, stored[n], totals[n])
+                chunk.finish(p, stored[n], totals[n])

@@ -38,7 +38,7 @@ class Apply:
 
 
 @dataclass(frozen=True)
-class Reduce:
+class IndexReduction:
     op: str
     body: "Node"
     indices: tuple[str, ...] = ()
@@ -46,11 +46,11 @@ class Reduce:
     at: int = field(default=0, compare=False)
 
 
-Node = Number | Access | Apply | Reduce
+Node = Number | Access | Apply | IndexReduction
 
 
 def children(node: Node) -> tuple[Node, ...]:
-    return node.args if isinstance(node, Apply) else (node.body,) if isinstance(node, Reduce) else ()
+    return node.args if isinstance(node, Apply) else (node.body,) if isinstance(node, IndexReduction) else ()
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -135,7 +135,11 @@ class _Parser:
         if name in ("max", "min") and self._take(","):
             args.append(self._sum())
         self._expect(")")
-        return Reduce(name, args[0], at=at) if name in REDUCTIONS and len(args) == 1 else Apply(name, tuple(args), at)
+        return (
+            IndexReduction(name, args[0], at=at)
+            if name in REDUCTIONS and len(args) == 1
+            else Apply(name, tuple(args), at)
+        )
 
     def _access(self, name: str, at: int) -> Access:
         indices: list[str] = []

@@ -16,10 +16,10 @@ from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 from tvm_dsm.runtime.signature import Param, Signature
 
-from .notation import Access, Apply, Node, Number, Reduce, accesses
-from .plan import Plan
-from .product import Product
-from .terms import IDENTITIES, ON_CPU, ON_GPU, literal
+from ..formats.plan import SparsePlan
+from ..notation.operations import IDENTITIES, ON_CPU, ON_GPU, literal
+from ..notation.parser import Access, Apply, IndexReduction, Node, Number, accesses
+from ..notation.product import SparseProduct
 
 ENTRIES = "nnz"
 
@@ -31,7 +31,7 @@ At = Mapping[Any, Expr]
 class Recipe:
     """How to make the hidden arguments, which come first: these numbers, the index array and the values."""
 
-    plan: Plan
+    plan: SparsePlan
     numbers: tuple[str, ...]
 
     def to_json(self) -> str:
@@ -40,10 +40,10 @@ class Recipe:
     @staticmethod
     def from_json(text: str) -> "Recipe":
         fields = json.loads(text)
-        return Recipe(Plan(**fields["plan"]), tuple(fields["numbers"]))
+        return Recipe(SparsePlan(**fields["plan"]), tuple(fields["numbers"]))
 
 
-def extent_name(product: Product, index: str | None) -> str | int:
+def extent_name(product: SparseProduct, index: str | None) -> str | int:
     """A sparse axis is a run-time number, so that one function serves every matrix."""
     if index is None:
         return ENTRIES
@@ -51,7 +51,7 @@ def extent_name(product: Product, index: str | None) -> str | int:
 
 
 class Function:
-    def __init__(self, product: Product, plan: Plan, architecture: str | None) -> None:
+    def __init__(self, product: SparseProduct, plan: SparsePlan, architecture: str | None) -> None:
         self.product, self.plan, self.architecture = product, plan, architecture
         self._alignment = 16 if architecture else product.itemsize
         self.operations = ON_GPU if architecture else ON_CPU
@@ -199,5 +199,5 @@ class Function:
 
 
 def _accesses_outside(node: Node, skip: Node | None) -> list[Access]:
-    inside = [id(access) for access in accesses(skip)] if isinstance(skip, Reduce) else []
+    inside = [id(access) for access in accesses(skip)] if isinstance(skip, IndexReduction) else []
     return [access for access in accesses(node) if id(access) not in inside]

@@ -12,7 +12,7 @@ import scipy.sparse
 
 from tvm_dsm.errors import ArgumentError
 
-from .matrix import MAX_ENTRIES, Pattern
+from .pattern import MAX_ENTRIES, Pattern
 
 _Entries = tuple[list[np.ndarray], np.ndarray]
 """The coordinates along each axis, and the values."""

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ..notation.product import SparseProduct
 from .ordering import row_order
-from .product import Product
 
 MAX_ENTRIES = 2**31 - 1
 
@@ -101,7 +101,7 @@ class Rows:
         return self._orders[sort]
 
     @staticmethod
-    def of(product: Product, pattern: Pattern) -> "Rows":
+    def of(product: SparseProduct, pattern: Pattern) -> "Rows":
         if pattern.is_canonical:
             positions = np.arange(pattern.nnz, dtype=np.int32)
         elif pattern.has_repeats and product.reduction is not None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from tvm_dsm.errors import ScheduleError
 
-from .matrix import Rows
 from .ordering import entries_of
+from .pattern import Rows
 
 BAND_ROWS = 192  # a multiple of every tile's height
 _SAMPLE = 40_000  # entries

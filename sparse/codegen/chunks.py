@@ -1,4 +1,4 @@
-"""One thread's work on a piece of entries that each have an output of their own, as in SDDMM."""
+"""One thread's work on a chunk of entries that each have an output of their own, as in SDDMM."""
 
 from tvm import tirx
 
@@ -7,23 +7,23 @@ from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from .notation import Node, accesses
-from .physical import At, Function
-from .tiles import fold_lanes
+from ..notation.parser import Node, accesses
+from .function import At, Function
+from .row_tiles import fold_lanes
 
 _MAX_HELD_VECTORS = 16
 _MAX_HELD_ON_GPU = 32  # elements
 
 
-class Piece:
+class Chunk:
     """`lanes` threads split the inner sum."""
 
-    def __init__(self, function: Function, code: Code, piece: Expr, batch: Expr, lane: Expr = 0) -> None:
+    def __init__(self, function: Function, code: Code, chunk: Expr, batch: Expr, lane: Expr = 0) -> None:
         """Loads only the packed matrix, which no other launch writes."""
         self._function, self._code, self._product, self._plan = function, code, function.product, function.plan
         self._lane, self._batch = lane, function.unflatten(batch, self._product.batch_indices)
-        self.start, self.end = (code.let("bound", self._at("ranges", 2 * piece + i)) for i in (0, 1))
-        self._row = code.let("row", self._at("rows", piece)) if self._plan.format == "csr" else None
+        self.start, self.end = (code.let("bound", self._at("ranges", 2 * chunk + i)) for i in (0, 1))
+        self._row = code.let("row", self._at("rows", chunk)) if self._plan.format == "csr" else None
         self._vector = min(self._plan.vector, self._product.width)
         self._stride = self._vector * self._plan.lanes
         self._steps = (
@@ -34,7 +34,7 @@ class Piece:
         self._held: dict[Node, Buffer] = {}
 
     def hold_row(self) -> None:
-        """Loads what the piece's entries have in common into registers."""
+        """Loads what the chunk's entries have in common into registers."""
         inner, function, code = self._product.inner_sum, self._function, self._code
         fits = (
             self._steps * self._vector <= _MAX_HELD_ON_GPU

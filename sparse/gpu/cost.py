@@ -10,15 +10,15 @@ from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.runtime.device import current_gpu
 
-from .loads import Loads
-from .plan import WARP, WARPGROUP, Plan, dense_footprint, gemm_plan, mma_strip, sampled_registers
-from .statistics import Load
+from ..formats.loads import Loads
+from ..formats.plan import WARP, WARPGROUP, SparsePlan, dense_footprint, gemm_plan, mma_strip, sampled_registers
+from ..formats.statistics import Load
 
 _L2_BYTES_PER_US, _L1_BYTES_PER_US, _WARP_INSTRUCTIONS_PER_US, _CTAS_PER_US = 5e6, 2e7, 6e5, 1500
 _LAUNCH_US, _LOAD_US = 1.0, 0.3
 
 
-class _Work(NamedTuple):
+class _PartWork(NamedTuple):
     """Of one part."""
 
     l1_bytes: float
@@ -33,7 +33,7 @@ class _Work(NamedTuple):
     strips: int
 
 
-def gpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
+def gpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float]]:
     found = loads.of(plan)
     if plan.format == "dense":
         total, terms = _dense_estimate(loads, plan)
@@ -61,7 +61,7 @@ def gpu_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
     return total, loads.counts(found) | fit | {name: each / total for name, each in limits.items()}
 
 
-def _dense_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
+def _dense_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float]]:
     """As a product of a chain, with the dense operand already in L2."""
     depth = max(loads.cols, plan.unroll * plan.cols * plan.cluster)
     size = GemmSize(loads.statistics.rows, loads.product.width, depth, transposed=True)
@@ -69,7 +69,7 @@ def _dense_estimate(loads: Loads, plan: Plan) -> tuple[float, dict[str, float]]:
     return estimate((size,), GlobalPlan((replace(gemm_plan(plan), pipeline=pipeline),)))
 
 
-def _dram_bytes(loads: Loads, plan: Plan, strips: int) -> float:
+def _dram_bytes(loads: Loads, plan: SparsePlan, strips: int) -> float:
     """Data that every SM reads has a copy in each half of L2."""
     room, gathered = current_gpu().l2_bytes / 2, loads.statistics.used_cols * loads.row_bytes
     reused = gathered / (strips if plan.strips_outside else 1)
@@ -77,7 +77,7 @@ def _dram_bytes(loads: Loads, plan: Plan, strips: int) -> float:
     return loads.least_bytes * min(1, max(0, loads.least_bytes / room - 1)) + again / 2
 
 
-def _block_work(loads: Loads, plan: Plan, load: Load) -> _Work:
+def _block_work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
     """Where each entry has an output, and tensor cores work out whole blocks."""
     warps, steps = load.tiles * loads.product.batches, loads.row_bytes / 64
     lines, sums = plan.rows + 8 * plan.repeat, plan.rows * plan.repeat / 4
@@ -86,10 +86,12 @@ def _block_work(loads: Loads, plan: Plan, load: Load) -> _Work:
     l1, rounds = warps * lines * loads.row_bytes, steps / plan.unroll
     l2 = warps * (8 * plan.repeat + plan.rows * min(1, 64 / plan.threads)) * loads.row_bytes + 4 * load.slots
     path = (2 + rounds) * _LOAD_US + instructions / 2000
-    return _Work(l1, l2, warps * instructions, warps * (3 + rounds), warps, path, sampled_registers(plan), rounds, 1)
+    return _PartWork(
+        l1, l2, warps * instructions, warps * (3 + rounds), warps, path, sampled_registers(plan), rounds, 1
+    )
 
 
-def _work(loads: Loads, plan: Plan, load: Load) -> _Work:
+def _work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
     product, group = loads.product, plan.lanes * plan.sharers
     row_bytes, sampled = max(16, loads.row_bytes) * product.batches, product.reduction is None
     in_blocks = plan.tensor_cores and not sampled
@@ -122,6 +124,6 @@ def _work(loads: Loads, plan: Plan, load: Load) -> _Work:
     l2 = load.gathers * row_bytes * (0.15 + 0.85 * misses) + strips * (load.slots * loads.itemsize + load.gathers * 4)
     l2 += sampled * (load.tiles if plan.panel else loads.statistics.rows) * row_bytes
     path = load.longest / (plan.sharers * ahead) * (_LOAD_US + per_step / 2000) + 0.15 * (group > WARP) * (warps > 0)
-    return _Work(
+    return _PartWork(
         l1, l2, warps * (40 + steps * per_step + joins), warps * (2 + steps), warps, path, registers, steps, strips
     )

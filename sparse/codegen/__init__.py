@@ -1,0 +1,1 @@
+"""The loops over a format that a CPU and a GPU share."""

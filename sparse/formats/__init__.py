@@ -1,0 +1,1 @@
+"""A sparse operand's pattern, and the formats that a plan can store it in."""

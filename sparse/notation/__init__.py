@@ -1,0 +1,1 @@
+"""Index notation: its text, what it means, and its derivatives."""
