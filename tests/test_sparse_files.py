@@ -3,6 +3,7 @@ import codecs
 import csv
 import gzip
 import io
+import itertools
 import lzma
 import re
 import tarfile
@@ -165,6 +166,7 @@ READABLE = [
     ("a.tsv", "From node\tTo node\tEdge weight\n0\t1\t1.5\n1\t2\t-2\n2\t0\t4\n", EDGES),
     ("a.txt", "# src dst timestamp\n0 1 1700000000\n", [[0, 1], [0, 0]]),
     ("a.txt", "Road network\n0 1\n", [[0, 1], [0, 0]]),
+    ("a.csv", "from,to,weight\n-,-,km\n0,1,2\n", [[0, 2], [0, 0]]),
     # What a file declares
     ("out.a", "% bip unweighted\n% 3 2 4\n1 1\n1 4\n2 3\n", [[1, 0, 0, 1], [0, 0, 1, 0]]),
     ("out.a", "% bip weighted\n1 1 5 1082040961\n1 3 2 1082040962\n", [[5, 0, 2]]),
@@ -456,6 +458,8 @@ def test_a_table_in_any_layout_gives_the_matrix_that_the_keywords_describe(write
         ("a.txt", "0 2\n", {"shape": (3, 3), "renumber": True}, "renumbering"),
         ("a.txt", "al bo\nbo cy 2\ncy al 3\n", {"renumber": True}, "damaged edge"),
         ("a.csv", "source,target\n1,2\n1,0\n", {"header": True}, "Leave out header="),
+        ("a.csv", "from,to,weight\nal,bo\nbo,cy,2\ncy,al,3\n", {"renumber": True}, "damaged edge"),
+        ("a.csv", "day,from,to\nMon,1\nTue,1,2\nWed,2,1\n", {"weight": False}, "damaged edge"),
         ("a.csv", "source,target\n3,3\n", {"header": True}, "no edges"),
         ("a.zip", zipped({"a.mtx": ONE}), {"member": "b.mtx"}, "'a.mtx'"),
         ("a.mat", saved(scipy.io.savemat, FIVE), {"variable": "F"}, "'A', 'B'"),
@@ -659,10 +663,10 @@ def test_damage_gives_a_matrix_or_a_format_error(write):
 
 
 def test_a_damaged_mat_file_does_not_crash_the_process(write):
-    content, refused = saved(scipy.io.savemat, {"Problem": {"A": EYE}}), 0
-    for at in range(128, len(content)):
+    content, refused = saved(scipy.io.savemat, {"Problem": {"A": EYE, "name": "ab"}}), 0
+    for at, bit in itertools.product(range(128, len(content)), [0x01, 0x20]):
         try:
-            assert load(write("a.mat", content[:at] + bytes([content[at] ^ 0x20]) + content[at + 1 :])).ndim == 2
+            assert load(write("a.mat", content[:at] + bytes([content[at] ^ bit]) + content[at + 1 :])).ndim == 2
         except FormatError:
             refused += 1
     assert refused > 50

@@ -15,6 +15,7 @@ _SNAP = re.compile(r"#\s*Nodes:\s*(\d{1,30})[\s,]+Edges:\s*(\d{1,30})", re.IGNOR
 _KONECT = re.compile(r"%\s*(sym|asym|bip)(?:\s+(\w*(?:weighted|signed)|positive|dynamic))?$")
 _KONECT_SIZES = re.compile(f"%{_COUNT * 3}$")
 _SENTENCE = re.compile(r"[A-Z][a-z]*( [a-z]+)+[.:]?")  # A title may have as many words as an edge has fields.
+_UNITS = re.compile(r"[-(\[,;\t]\D*")
 _DIMACS = re.compile(rf"p\s+(sp|max|min|asn|edges?|col|tw){_COUNT * 2}\s*$")
 _DIMACS_TAG = re.compile(r"^\s*(?:[ae]\s|[cnv](?:\s.*)?$)")  # Arcs and edges lose their letter, and other lines go.
 
@@ -88,15 +89,18 @@ class Header:
         asked = {x for x in (*self.keywords.get("columns", ()), self.keywords.get("weight")) if isinstance(x, str)}
         named = [at for at in alike if names_both_ends(rows[at]) or (asked and asked <= set(rows[at]))]
         alike = [at for at in alike if at in named or renumber or not _SENTENCE.fullmatch(self.lines[at].strip())]
-        for at in (at for at in rows if at not in alike and at < min([*named, max(rows) + 1])):
+        for at in (at for at in rows if at not in alike):
             if names_both_ends(rows[at]) and not named:
                 cause = f"{quote(edge)} has {width} fields and the header names {len(rows[at])}"
                 raise Fault(cause, "Give every row the same fields, with no comma inside a number.", max(rows))
-            words = words_of(self.lines[at])
-            if (len(words) <= 3 and NUMBER.fullmatch(words[0])) or (renumber and not named) or not alike:
+            numbers = list(map(NUMBER.fullmatch, words_of(self.lines[at])))
+            among_edges = at > min(named, default=0) and (renumber or (named and any(numbers)))
+            if among_edges or (len(numbers) <= 3 and numbers[0]) or not alike:
                 cause = f"{quote(self.lines[at])} starts no known format, and could be a title or a damaged edge"
                 raise Fault(cause, "Give it the fields of an edge, or comment it out with #.", at)
         at, *below = [at for at in alike if at >= min(named, default=0)]
+        if named and below and not renumber and _UNITS.fullmatch(self.lines[below[0]]):
+            del below[0]  # a row of units
         first, second = rows[at], rows[below[0]] if below else ["0", "0"]
         if counts_from_zero(first[not first[0] :]):
             is_header: object = (header and not self.sizes) or (not first[0] and second[0])

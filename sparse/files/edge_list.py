@@ -72,7 +72,7 @@ def _read_edges(text: Text, header: Header, start: int) -> Table:
 
     if could_be_header and not header.names and counts_from_zero(row) and re.search("[,;\t]", line) and len(lines) > 1:
         table = _without_pandas_names(table, line)
-    check_first_row(table, sizes(line) if could_be_header and len(row) <= 3 and table.lines[0] == start else [])
+    check_first_row(table, sizes(line) if could_be_header and table.lines[0] == start else [])
     if weight is not None and "weight" not in keywords:
         check_weights(names[weight], weight, table)
     settled = "shape" in keywords or keywords.get("symmetric") or header.sizes or header.least_nodes

@@ -47,7 +47,7 @@ def _renumber(labels: np.ndarray) -> np.ndarray:
 def check_first_row(table: Table, row: list[int]) -> None:
     """Refuses a first row of whole numbers that describes the rows below it as a size header would."""
     (*axes, values), rest = table.columns, len(table.lines) - 1
-    if not row or not rest:
+    if not rest or len(row) - len(axes) not in (0, 1):
         return
     # Where nodes are renumbered, they are labels, and only the sizes' count of entries can tell.
     largest = [0 if indices.dtype == object else int(indices[1:].max()) for indices in axes]

@@ -107,6 +107,5 @@ def _entries(matrix: Any, kind: str) -> Entries:
     native = matrix.dtype.newbyteorder("=")
     entries = from_scipy(matrix if sparse.issparse(matrix) else sparse.coo_array(matrix.astype(native)))
     # MATLAB packs doubles into the narrowest integers that hold them.
-    if kind in ("double", "sparse", "logical") and entries.values.dtype.kind != "c":
-        return entries._replace(values=entries.values.astype(np.float64))
-    return entries
+    is_double = kind in ("double", "sparse", "logical") and native.kind != "c"
+    return entries._replace(values=entries.values.astype(np.float64)) if is_double else entries

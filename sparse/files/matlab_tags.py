@@ -60,6 +60,7 @@ def _check_array(variable: Variable, left: int) -> None:
             check_entries(parts[0][1] if array_class == _SPARSE else math.prod(parts[1]))
     if _CHAR <= array_class <= _LAST_NUMERIC:
         sound &= not children and len(parts) == (6 if array_class == _SPARSE else 4) + bool(parts[0][0] & _COMPLEX)
+    sound &= not parts or (len(parts[0]) == 2 and (len(parts[1]) >= 2 or array_class == _OPAQUE))
     sound &= array_class not in (_CELL, _STRUCT) or math.prod(parts[1]) <= max(children, 1)
     if not sound or ((parts or children) and not _CELL <= array_class <= _OPAQUE):
         raise Fault("the MATLAB file is damaged: the tags of a variable contradict each other", FETCH_AGAIN)
