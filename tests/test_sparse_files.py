@@ -379,6 +379,7 @@ OPEN = [
     ("a.tns", f"5 {10**12} 7 2.5\n", {"renumber": True}, [[[2.5]]]),
     ("a.csv", "from,to,weight\nAl,Bo B,1.5\nBo B,Cy,-2\nCy,Al,4\n", {"renumber": True}, EDGES),
     ("a.txt", "al bo {'weight': 1.5}\nbo cy {'weight': -2}\ncy al {'weight': 4}\n", {"renumber": True}, EDGES),
+    ("a.txt", "v v\nu v\n", {"renumber": True, "header": False}, [[0, 1], [0, 1]]),
     ("a.txt", "al bo\nbo al\n", {"renumber": True, "header": False}, [[0, 1], [1, 0]]),
     ("a.csv", b"from,to\nM\xfcller,M\xf6ller\n", {"renumber": True}, [[0, 0], [1, 0]]),
     (

@@ -87,7 +87,8 @@ class Header:
             rows[min(rows)].insert(0, "")  # R writes no name above its row names.
         alike = [at for at, row in rows.items() if len(row) == width and sum(map(bool, row)) >= 2]
         asked = {x for x in (*self.keywords.get("columns", ()), self.keywords.get("weight")) if isinstance(x, str)}
-        named = [at for at in alike if names_both_ends(rows[at]) or (asked and asked <= set(rows[at]))]
+        heads = alike if numbered and not renumber else alike[:1]  # Further down, "u v" may be an edge.
+        named = [at for at in heads if names_both_ends(rows[at]) or (asked and asked <= set(rows[at]))]
         alike = [at for at in alike if at in named or renumber or not _SENTENCE.fullmatch(self.lines[at].strip())]
         for at in (at for at in rows if at not in alike):
             if names_both_ends(rows[at]) and not named:

@@ -67,8 +67,7 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise FormatError(f"load takes the path of a file, not a {type(path).__name__}. Pass a str or a Path.")
-    keywords = {name: value for name, value in locals().items() if name != "path"}
-    return read(os.fsdecode(path), keywords)
+    return read(os.fsdecode(path), {name: value for name, value in locals().items() if name != "path"})
 
 
 def read(path: str, keywords: Keywords, reword: Callable[[str], str] = str) -> sparse.csr_array | sparse.coo_array:
