@@ -19,7 +19,8 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if isinstance(value, dict):
         return dict(value.items())
-    if not hasattr(value, "__dict__") or isinstance(value, _ATOMS) or hasattr(type(value), "__dlpack__"):
+    is_numeric = hasattr(type(value), "__dlpack__") or hasattr(type(value), "__int__")
+    if is_numeric or isinstance(value, _ATOMS) or not hasattr(value, "__dict__"):
         return None
     return dict(vars(value))
 

@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx
 
+from ..fusing import OPAQUE
 from .constants import constant, dtype_name
 from .extents import Extents
 from .refusal import Refusal
@@ -134,8 +135,6 @@ class Builder:
             return x
         if x in self.values:
             return self.known(self.values[x].to(getattr(torch, dtype)))
-        if dtype == "bool" and is_float(dtype_of(x)):
-            return self.map("nonzero", lambda v: tirx.any(v != 0, tirx.isnan(v)), self.widened(x))
         return self.emit(relax.op.astype(x, dtype))
 
     def widened(self, x: Tensor) -> Tensor:
@@ -193,6 +192,8 @@ class Builder:
             tvm_ffi.structural_walk(expr, (tvm.ir.Var, used.setdefault), order="post")
         scalars = [var for var in used if var in self.extents.variables and var not in given]
         func = tvm.s_tir.renew_defs(te.create_prim_func([*inputs, *scalars, out], "int64"))
+        if scalars:  # FuseTIR fails on a scalar that a neighbour's shape also gives
+            func = func.with_attr("op_pattern", OPAQUE)
         called = self.blocks.add_func(func.without_attr("global_symbol"), f"torch_{name}")
         return self.emit(relax.call_tir(called, [*operands, *scalars], relax.TensorType(out.shape, out.dtype)))
 

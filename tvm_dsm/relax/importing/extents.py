@@ -133,7 +133,8 @@ class Extents:
         def constant(number: Any) -> Any:
             return tirx.const(number, {bool: "bool", int: "int64", float: "float64"}[type(number)])
 
-        return _folded(expr, self._values, constant, lambda name, *operands: _IN_TIR[name](*operands))
+        made = _folded(expr, self._values, constant, lambda name, *operands: _IN_TIR[name](*operands))
+        return tvm.sym.Analyzer().simplify(made)  # as Relax spells the shapes that it infers
 
 
 def _folded(expr: Any, symbols: dict[Any, Any], constant: Callable[[Any], Any], apply: Callable[..., Any]) -> Any:

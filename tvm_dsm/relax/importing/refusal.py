@@ -7,7 +7,7 @@ import torch
 
 from ...errors import Error
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
 class ConversionError(Error, ValueError):

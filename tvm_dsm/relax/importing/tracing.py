@@ -14,6 +14,7 @@ from torch.export import Dim
 from ...errors import Error, OptionError
 from ..interface import Tree, fixed
 from ..trees import BASES, Path, global_name, mapped, parts_of, spelled, walk
+from .attributes import attributes_kept, never_read_first, plain_attributes
 from .decompositions import decomposition_table
 from .refusal import ConversionError, users_line
 
@@ -39,7 +40,7 @@ def trace(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Trace:
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             while True:
-                with contextlib.suppress(_Again), _attributes_kept(module):
+                with contextlib.suppress(_Again), attributes_kept(module):
                     values = tuple(map(_example, call.inputs.values()))
                     spec = tuple(
                         axes.get(path, Dim.AUTO if _is_int(each) else None) for path, each in call.inputs.items()
@@ -50,7 +51,10 @@ def trace(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Trace:
     except Error:
         raise
     except Exception as error:  # `forward` may raise anything
-        raise _explained(error, call) from error
+        where = users_line("".join(traceback.format_tb(error.__traceback__)))
+        raise ConversionError(
+            f"torch.export cannot trace the module{where}. {type(error).__name__}: {error}"
+        ) from error
     positions = {path: ["parameter", position] for position, path in enumerate(call.inputs)}
     leaves = [(path, positions.get(path) or fixed(value)) for path, value in call.leaves.items()]
     return Trace(program, call.positional, leaves, list(spec), call.result, call.changes)
@@ -77,7 +81,7 @@ class _Call:
         self.arguments = dict(example if self.by_keyword else zip(self.positional, example, strict=False))
         self.leaves = {path: value for path, value, parts in _checked_walk(self.arguments) if path and not parts}
         self.inputs = {path: value for path, value in self.leaves.items() if isinstance(value, torch.Tensor)}
-        self.hidden: dict[tuple[Any, str], str] = {}
+        self.assigned: dict[tuple[Any, str], str] = {}
         """The attributes that `forward` assigns. It must do without their old values."""
         self.result: Tree = []
         self.changes: list[tuple[Path, Tree]] = []
@@ -112,14 +116,13 @@ class _Call:
         given = dict(zip(self.inputs, inputs, strict=True))
         arguments = mapped(self.arguments, lambda path, value: given.get(path, value))
         before = list(walk(arguments))
-        for owner, name in self.hidden:
-            vars(owner).pop(name, None)
-        attributes = _plain_attributes(self.module)
-        returned = self.module(**arguments) if self.by_keyword else self.module(*arguments.values())
+        attributes = plain_attributes(self.module)
+        with never_read_first(self.assigned):
+            returned = self.module(**arguments) if self.by_keyword else self.module(*arguments.values())
         assigned = {
             key: words
-            for key, (words, value) in _plain_attributes(self.module).items()
-            if key not in self.hidden and not _is_same(value, attributes.get(key, (None, None))[1])
+            for key, (words, value) in plain_attributes(self.module).items()
+            if key not in self.assigned and not _is_same(value, attributes.get(key, (None, None))[1])
         }
         changed = {path: (value, new) for path, value, old in before if (new := _new_parts(value, old))}
         counters = [
@@ -129,7 +132,7 @@ class _Call:
             if _is_int(self.leaves.get((*path, key))) and (*path, key) not in self.inputs
         ]
         if assigned or counters:
-            self.hidden |= assigned
+            self.assigned |= assigned
             self._vary(counters)
             raise _Again
         outputs: list[Any] = []
@@ -204,43 +207,3 @@ def _contents(value: Any, known: dict[int, Path], outputs: list[Any]) -> Tree:
     if not all(isinstance(key, str | int) for key in parts):
         raise ConversionError("forward gives a dict whose keys are not all strings or integers.")
     return [base, global_name(type(value)), list(parts), [_described(part, known, outputs) for part in parts.values()]]
-
-
-def _plain_attributes(module: Any) -> dict[tuple[Any, str], tuple[str, Any]]:
-    """What could hold state that is no buffer, by owner and name: that name in full, and something to compare."""
-    found = {}
-    for prefix, owner in module.named_modules(prefix="self"):
-        for name, value in vars(owner).items():
-            if name in _EVERY_MODULES or (isinstance(owner, torch.nn.RNNBase) and name.startswith("_flat")):
-                continue
-            if isinstance(value, (torch.Tensor, int, float, *_NUMBERS)) and not isinstance(value, bool):
-                found[owner, name] = f"{prefix}.{name}", value
-            elif isinstance(value, tuple | list | dict):
-                found[owner, name] = f"{prefix}.{name}", tuple(map(id, (parts_of(value) or {}).values()))
-    return found
-
-
-_EVERY_MODULES = set(vars(torch.nn.Module()))
-
-
-@contextlib.contextmanager
-def _attributes_kept(module: Any) -> Iterator[None]:
-    saved = [(vars(owner), dict(vars(owner))) for owner in module.modules()]
-    try:
-        yield
-    finally:
-        for attributes, old in saved:
-            attributes.update(old)
-
-
-def _explained(error: Exception, call: _Call) -> ConversionError:
-    where = users_line("".join(traceback.format_tb(error.__traceback__)))
-    for (owner, name), words in call.hidden.items():
-        if isinstance(error, AttributeError) and f"{type(owner).__name__}' object has no attribute '{name}'" in str(
-            error
-        ):
-            return ConversionError(
-                f"forward changes {words} and reads it{where}, and a built model keeps only buffers. Register it as "
-                "a buffer, or if it is set only once, call the module before the import."
-            )
-    return ConversionError(f"torch.export cannot trace the module{where}. {type(error).__name__}: {error}")

@@ -22,7 +22,7 @@ from ..builder import (
 )
 from ..builder import index as as_index
 from ..refusal import Refusal
-from .movement import axis_of, padded, sliced
+from .movement import axis_of, flattened, padded, sliced
 from .ordering import keys_of, values_of
 from .registry import converts
 
@@ -109,12 +109,9 @@ def index_put(b: Builder, x: Tensor, indices: list[Tensor | None], values: Tenso
         return _put_where(b, x, [n is None for n in indices].index(False), given[0], values, accumulate)
     s = _Subscript(b, x, indices)
     before, indexed, after = ([shape[axis] for axis in axes] for axes in (s.before, s.axes, s.after))
-
-    def flattened(*positions: Any) -> Any:
-        return functools.reduce(lambda flat, pair: flat * pair[0] + pair[1], zip(indexed, positions, strict=True), 0)
-
     count, order = math.prod(s.common), [*s.before, *s.axes, *s.after]
-    flat = b.reshape(b.map("flattened", flattened, *s.positions.values()), [count, *[1] * len(after)])
+    flat = b.map("flattened", functools.partial(flattened, indexed), *s.positions.values())
+    flat = b.reshape(flat, [count, *[1] * len(after)])
     full = [*before, *s.common, *after]
     values = b.expand(b.reshape(values, shape_of(values)[max(0, values.ty.ndim - len(full)) :]), full)
     updates = b.reshape(values, [*before, count, *after])

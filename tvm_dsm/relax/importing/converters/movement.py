@@ -140,6 +140,11 @@ def padded(x: Any, position: list[Any], outside: Any, *conditions: Any) -> Any:
     return tirx.if_then_else(tirx.all(*inside, *conditions), x(*position), outside) if position else x()
 
 
+def flattened(shape: list[Any], *position: Any) -> Any:
+    """A position's offset in row-major order."""
+    return sum(n * math.prod(shape[axis + 1 :]) for axis, n in enumerate(position))
+
+
 @converts("unfold.default")
 def unfold(b: Builder, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not x.ty.ndim:

@@ -1,4 +1,4 @@
-"""Extremes and sorting. They compare integer keys, as TVM's own lose a NaN and start from a finite number."""
+"""Extremes and sorting."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import relax, te, tirx
 
-from ..builder import Builder, Tensor, at, dtype_of, index, is_float, literal, replaced, shape_of
+from ..builder import Builder, Tensor, dtype_of, index, is_float, literal, replaced, shape_of
 from .movement import axis_of, sliced
 from .reductions import axes_of, reduced
 from .registry import converts
@@ -15,7 +15,7 @@ _MAX_COUNTED = 512  # the longest rows that are sorted by counting, which takes 
 
 
 def keys_of(b: Builder, x: Tensor, is_descending: bool = False, nan_is_greatest: bool = True) -> Tensor:
-    """Integers in the order of the values, or in its reverse."""
+    """Integers in the order of the values, or in its reverse, for those of TVM's kernels that mistake a NaN."""
     bits = 64 if dtype_of(x).endswith("64") else 32
     dtype, most = f"int{bits}", literal(2 ** (bits - 1) - 1, f"int{bits}")
 
@@ -42,30 +42,28 @@ def values_of(b: Builder, keys: Tensor, dtype: str, is_descending: bool = False)
     return b.cast(b.map("values", value, keys), dtype)
 
 
-def _extreme(is_least: bool, b: Builder, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    best = reduced(b, relax.op.max, keys_of(b, x, is_least, not is_least), axes_of(x, dim))
-    return b.reshape(values_of(b, best, dtype_of(x), is_least), b.shape)
+def _extreme(name: str, b: Builder, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    best = reduced(b, getattr(relax.op, name), _comparable(b, x), axes_of(x, dim))
+    return b.reshape(b.cast(best, dtype_of(x)), b.shape)
 
 
-def _position(is_least: bool, b: Builder, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """The first of equals."""
+def _position(name: str, b: Builder, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     x = b.reshape(x, [math.prod(shape_of(x))]) if dim is None or not x.ty.ndim else x
-    axis, keys = axis_of(x, dim or 0), keys_of(b, x, is_least, not is_least)
-    best, extent = reduced(b, relax.op.max, keys, [axis]), index(shape_of(x)[axis])
-    hits = b.compute(
-        "hits", shape_of(x), lambda i, v, top: tirx.Select(v(*i) == at(top, i), i[axis], extent), keys, best
-    )
-    return b.reshape(reduced(b, relax.op.min, hits, [axis]), b.shape)
+    return b.reshape(b.emit(getattr(relax.op, f"arg{name}")(_comparable(b, x), axis_of(x, dim or 0), True)), b.shape)
 
 
-def _both(is_least: bool, b: Builder, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-    return [_extreme(is_least, b, x, dim), _position(is_least, b, x, dim)]
+def _comparable(b: Builder, x: Tensor) -> Tensor:
+    return b.widened(x) if is_float(dtype_of(x)) or dtype_of(x) == "int64" else b.cast(x, "int32")
+
+
+def _both(name: str, b: Builder, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    return [_extreme(name, b, x, dim), _position(name, b, x, dim)]
 
 
 for _name in ("max", "min"):
-    converts(f"a{_name}.default {_name}.default")(functools.partial(_extreme, _name == "min"))
-    converts(f"arg{_name}.default")(functools.partial(_position, _name == "min"))
-    converts(f"{_name}.dim")(functools.partial(_both, _name == "min"))
+    converts(f"a{_name}.default {_name}.default")(functools.partial(_extreme, _name))
+    converts(f"arg{_name}.default")(functools.partial(_position, _name))
+    converts(f"{_name}.dim")(functools.partial(_both, _name))
 
 
 @converts("sort.default sort.stable")

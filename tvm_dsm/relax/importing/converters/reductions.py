@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from tvm import relax, te, tirx
 
 from ..builder import Builder, Tensor, dtype_of, index, is_empty, is_float, literal, shape_of, wide
@@ -125,8 +126,8 @@ def layer_norm(b: Builder, x: Tensor, normalized_shape: list[Any], weight: Any, 
     variance, centre = _moments(b, x, axes, 0)
     scale = b.map("rsqrt", lambda v: tirx.rsqrt(v + literal(eps, dtype)), variance)
     if all(isinstance(extent, int) for extent in normalized_shape):
-        gamma = b.full(normalized_shape, 1, dtype) if weight is None else b.cast(weight, dtype)
-        beta = b.full(normalized_shape, 0, dtype) if bias is None else b.cast(bias, dtype)
+        gamma = b.cast(b.known(torch.ones(normalized_shape, device="cpu")) if weight is None else weight, dtype)
+        beta = b.cast(b.known(torch.zeros(normalized_shape, device="cpu")) if bias is None else bias, dtype)
         y = b.emit(op.nn.layer_norm(b.widened(x), gamma, beta, axes, eps))
     else:
         affine = (b.cast(default if v is None else v, dtype) for v, default in ((weight, 1), (bias, 0)))

@@ -8,9 +8,8 @@ from typing import Any
 
 from tvm import te, tirx
 
-from ..builder import Builder, Tensor, dtype_of, index, is_float, literal, shape_of, wide
-from .movement import padded
-from .ordering import keys_of, values_of
+from ..builder import Builder, Tensor, index, is_float, literal, shape_of, wide
+from .movement import flattened, padded
 from .registry import converts
 
 
@@ -48,8 +47,8 @@ def _taps(i: list[Any], windows: list[Window]) -> tuple[list[Any], list[Any], li
 
 
 def _greatest(b: Builder, x: Tensor, windows: list[Window]) -> list[Tensor]:
-    keys, sides = keys_of(b, x), shape_of(x)[-len(windows) :]
-    least, none = tirx.min_value(dtype_of(keys)), index(math.prod(sides))
+    sides, dtype = shape_of(x)[-len(windows) :], wide(b.dtype)
+    least = literal(-math.inf, dtype) if is_float(dtype) else tirx.min_value(dtype)
 
     def greatest(i: list[Any], v: Any) -> Any:
         axes, position, inside = _taps(i, windows)
@@ -57,13 +56,13 @@ def _greatest(b: Builder, x: Tensor, windows: list[Window]) -> list[Tensor]:
 
     def first(i: list[Any], v: Any, best: Any) -> Any:
         axes, position, inside = _taps(i, windows)
-        flat = functools.reduce(
-            lambda n, pair: n * pair[0] + pair[1], zip(sides, position[-len(sides) :], strict=True), 0
-        )
-        return te.min(tirx.Select(padded(v, position, least, *inside) == best(*i), flat, none), axes)
+        inside += [bound for n, extent in zip(position, v.shape, strict=True) for bound in (n >= 0, n < extent)]
+        is_best = tirx.any(v(*position) == best(*i), tirx.isnan(v(*position)))
+        flat, none = flattened(sides, *position[-len(sides) :]), index(math.prod(sides))
+        return te.min(tirx.if_then_else(tirx.all(*inside), tirx.Select(is_best, flat, none), none), axes)
 
-    best = b.compute("max_pool", b.shape, greatest, keys)
-    return [values_of(b, best, b.dtype), b.compute("max_pool_indices", b.shape, first, keys, best)]
+    best = b.compute("max_pool", b.shape, greatest, x := b.widened(x))
+    return [b.cast(best, b.dtype), b.compute("max_pool_indices", b.shape, first, x, best)]
 
 
 def _average(b: Builder, x: Tensor, windows: list[Window], divisor: Callable[[list[Any]], Any]) -> Tensor:
