@@ -85,7 +85,7 @@ def test_kernels_that_differ_only_in_their_host_code_are_two_operators():
     first, second = gates_in_both_orders()
     assert first.source == second.source
     assert custom_op(first) is not custom_op(second)
-    assert custom_op(first) is custom_op(gates_in_both_orders()[0])
+    assert (custom_op(first), linear_op()) == (custom_op(gates_in_both_orders()[0]), linear_op())
 
 
 @pytest.mark.gpu

@@ -54,7 +54,8 @@ def _serve(settings: Settings, reason: str | None, func: tirx.PrimFunc, layers: 
     operator, times = None, (None, None)
     if reason is None:
         with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.no_grad():
-            reason, operator, times = _contest(settings, func, layers[0])
+            with torch.cuda.device(layers[0].inputs[0].origin.meta["val"].device):
+                reason, operator, times = _contest(settings, func, layers[0])
     note(Outcome(str(layers[0]), len(layers), reason, *times))
     return None if reason else operator
 

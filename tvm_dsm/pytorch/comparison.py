@@ -37,9 +37,8 @@ def compare(kernel: Kernel, layer: Layer) -> tuple[float, float]:
         [array.clone() if node in weights else array for node, array in zip(layer.inputs, first, strict=True)]
         for _ in range(max(2, min(_MOST_COPIES, ceil_div(2 * current_gpu().l2_bytes, cold_bytes))))
     ]
-    with torch.cuda.device(example.device):
-        ours = replayed_us([functools.partial(kernel, *arrays, out) for arrays in copies])
-        return ours, replayed_us([functools.partial(_in_pytorch, layer, arrays) for arrays in copies])
+    ours = replayed_us([functools.partial(kernel, *arrays, out) for arrays in copies])
+    return ours, replayed_us([functools.partial(_in_pytorch, layer, arrays) for arrays in copies])
 
 
 def _in_pytorch(layer: Layer, arrays: Sequence[Any]) -> None:

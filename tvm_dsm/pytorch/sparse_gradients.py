@@ -55,7 +55,8 @@ class Products:
     def _run(self, open: int, *places: Any) -> Any:
         *dense, values, gradient = places
         if open not in self._kernels:
-            self._kernels[open] = WithValues(self._tuned(self._names[open]))
+            with torch.cuda.device_of(gradient):
+                self._kernels[open] = WithValues(self._tuned(self._names[open]))
         call, out = self._kernels[open], self._allocate(open, *places)
         if self._workload.product.reduction is None:  # an output at each entry: its gradient scales the values
             values = gradient if open == len(dense) else gradient * (self._own(out) if values is None else values)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import mmap
+import re
 import shutil
 import struct
 import subprocess
@@ -53,6 +54,7 @@ class Binary:
             return self.origin or hashlib.sha256(self.library or b"").hexdigest()
         device = device_bytes(self.module) if self.module.imports else b""
         host = self.module.inspect_source("ll") if device else self.source
+        host = re.sub(r'!"0x[0-9a-f]+', "", host)  # TVM names alias classes by addresses in its own heap
         return hashlib.sha256(host.encode() + device).hexdigest()
 
     def __deepcopy__(self, memo: object) -> "Binary":
