@@ -21,7 +21,8 @@ from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 from tvm_dsm.search.family import Family, Options
 from tvm_dsm.search.problem import Case, random_array
 from tvm_dsm.sparse.codegen.function import Recipe
-from tvm_dsm.sparse.formats.packing import Packed, format_of, pack
+from tvm_dsm.sparse.formats.arrays import Packed
+from tvm_dsm.sparse.formats.packing import format_of, pack
 from tvm_dsm.sparse.formats.pattern import Pattern, Rows
 from tvm_dsm.sparse.formats.plan import SparsePlan
 from tvm_dsm.sparse.formats.statistics import Statistics

@@ -20,6 +20,7 @@ from tvm_dsm.search.family import Options
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.space.pins import narrowed, upto
 from tvm_dsm.sparse.cpu.cost import cpu_estimate
+from tvm_dsm.sparse.formats.blocks import mma_vector
 from tvm_dsm.sparse.formats.loads import Loads
 from tvm_dsm.sparse.formats.plan import (
     FORMATS,
@@ -29,7 +30,6 @@ from tvm_dsm.sparse.formats.plan import (
     can_be_dense,
     dot_operands,
     mma_operand,
-    mma_vector,
 )
 from tvm_dsm.sparse.formats.statistics import Statistics
 from tvm_dsm.sparse.gpu.cost import gpu_estimate

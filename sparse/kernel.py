@@ -17,8 +17,9 @@ from tvm_dsm.runtime.kernel import Kernel
 from tvm_dsm.runtime.signature import Param, Signature
 
 from .codegen.function import ENTRIES, Recipe
+from .formats.arrays import Packed
 from .formats.layouts import entries_in, is_sparse
-from .formats.packing import Packed, pack
+from .formats.packing import pack
 from .formats.pattern import Pattern, Rows
 from .notation.product import SparseProduct
 from .workload import Workload

@@ -4,6 +4,7 @@ from tvm_dsm.codegen.cta import BARRIER_BYTES
 from tvm_dsm.errors import ResourceError, ScheduleError
 from tvm_dsm.runtime.device import current_gpu
 
+from .formats.blocks import mma_vector
 from .formats.plan import (
     WARP,
     WARPGROUP,
@@ -14,7 +15,6 @@ from .formats.plan import (
     inbox_bytes,
     mma_operand,
     mma_strip,
-    mma_vector,
     sampled_registers,
 )
 from .notation.product import SparseProduct
@@ -24,10 +24,10 @@ _MAX_TILE_ROWS, _MAX_SHARES = 64, 4096
 
 def check(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> None:
     """Raises ScheduleError if the plan cannot run this product."""
-    for rule, broken in (_dense_rules if plan.format == "dense" else _rules)(product, plan, architecture).items():
+    for rule, broken in (_dense_rules if plan.is_dense else _rules)(product, plan, architecture).items():
         if broken:
             raise ScheduleError(f"{rule}, so this plan does not fit: {plan}.")
-    if plan.format == "dense" and dense_footprint(product, plan).rings[0].stages < plan.unroll:
+    if plan.is_dense and dense_footprint(product, plan).rings[0].stages < plan.unroll:
         raise ResourceError(f"The stages do not fit in shared memory: {plan}.")
 
 
@@ -46,7 +46,7 @@ def _dense_rules(product: SparseProduct, plan: SparsePlan, architecture: str | N
 
 
 def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> dict[str, object]:
-    sampled, itemsize = product.reduction is None, product.itemsize
+    sampled, itemsize, level = product.reduction is None, product.itemsize, plan.level
     held = plan.repeat * plan.vector * (1 if sampled else plan.rows)
     counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
     rules: dict[str, object] = {
@@ -58,16 +58,13 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
             or plan.bucket + plan.fill + (plan.format != "csr") * plan.panel + (plan.format == "coo") * plan.sort
         ),
         f"Up to {_MAX_SHARES} shares are for the chunks of an output at each entry, on a GPU": plan.shares
-        > (_MAX_SHARES if sampled and architecture and plan.format != "bcsr" else 0),
+        > (_MAX_SHARES if sampled and architecture and not level.has_blocks else 0),
         "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
-        "CSF needs two reduced sparse indices": plan.format == "csf" and len(product.col_indices) < 2,
-        "BCSR and CSC need one reduced sparse index": plan.format in ("bcsr", "csc") and len(product.col_indices) != 1,
-        "CSR, DCSR and CSF have one row in a tile": plan.format in ("csr", "dcsr", "csf")
-        and plan.rows > 1
-        and not sampled,
+        "CSF needs two reduced sparse indices, and BCSR and CSC one": not level.fits(len(product.col_indices)),
+        "CSR, DCSR and CSF have one row in a tile": plan.rows > 1 and not sampled and "row" not in dict(level.loops),
         "Diagonal blocks have one column, and a fill for those at the edges": plan.skew
         and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
-        "Only BCSR has columns and a fill": plan.format != "bcsr" and (plan.cols > 1 or plan.fill),
+        "Only BCSR has columns and a fill": not level.has_blocks and (plan.cols > 1 or plan.fill),
         f"A tile has at most {_MAX_TILE_ROWS} rows and columns": not sampled
         and max(plan.rows, plan.cols) > _MAX_TILE_ROWS,
         "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,
@@ -107,7 +104,7 @@ def _gpu_rules(product: SparseProduct, plan: SparsePlan, architecture: str) -> d
             or plan.tensor_cores > (2 if product.dtype == "float32" else 1)
         ),
     }
-    if plan.tensor_cores and plan.format != "bcsr":
+    if plan.tensor_cores and not plan.level.has_blocks:
         return rules | {
             "Without BCSR, tensor cores take a 16-bit dot product at each entry": product.reduction is not None
             or product.itemsize != 2,

@@ -24,7 +24,7 @@ def lower_sparse(func: tirx.PrimFunc, target: Target) -> Program:
 def lower_plan(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> Program:
     check(product, plan, architecture)
     function = Function(product, plan, architecture)
-    if plan.format == "dense":
+    if plan.is_dense:
         return lower_dense_format(function)
     return lower_for_gpu(function) if architecture else lower_for_cpu(function)
 

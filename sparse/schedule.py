@@ -9,7 +9,7 @@ from tvm.s_tir import Schedule
 from tvm_dsm.errors import ScheduleError
 from tvm_dsm.ir.loops import Expr, mark, nests
 
-from .formats.plan import BLOCKED, FORMATS, SparsePlan
+from .formats.plan import FORMATS, SparsePlan
 from .logical import BLOCK
 from .notation.product import SparseProduct
 
@@ -19,7 +19,7 @@ _ON_BLOCK = tuple(field.name for field in fields(SparsePlan) if field.name not i
 
 def state_plan(sch: Schedule, product: SparseProduct, format_name: str, knobs: Mapping[str, Expr]) -> None:
     """Splits and orders the sparse axes into the format's levels. The other decisions go on the block."""
-    block = sch.get_sblock(BLOCK)
+    block, tiles = sch.get_sblock(BLOCK), FORMATS[format_name]
     loops = list(sch.get_loops(block))
     first_col = len(loops) - len(product.col_indices)
     rows, dense, cols = (
@@ -33,8 +33,8 @@ def state_plan(sch: Schedule, product: SparseProduct, format_name: str, knobs: M
         cols = [sch.add_unit_loop(block)]
     # A further column index stays a loop of its own, as a fused extent could overflow: it is a coordinate.
     axes = {"row": list(sch.split(sch.fuse(*rows) if len(rows) > 1 else rows[0], [None, knobs.get("rows", 1)]))}
-    axes["col"] = list(sch.split(cols[0], [None, knobs["cols"]])) if format_name in BLOCKED else cols
-    levels = [(axes[axis].pop(0), axis, kind) for axis, kind in FORMATS[format_name]]
+    axes["col"] = list(sch.split(cols[0], [None, knobs["cols"]])) if tiles.below.has_blocks else cols
+    levels = [(axes[axis].pop(0), axis, kind) for axis, kind in tiles.loops]
     sch.reorder(*(loop for loop, _, _ in levels), *axes["col"], *axes["row"], *dense)
     for loop, axis, kind in levels:
         sch.annotate(loop, _AXIS, axis)
@@ -52,12 +52,12 @@ def read_plan(func: tirx.PrimFunc) -> SparsePlan:
     if nest is None:
         raise ScheduleError(f'A sparse function needs its block "{BLOCK}".')
     levels = tuple((mark(loop, _AXIS), mark(loop, _LEVEL)) for loop in nest.loops if mark(loop, _LEVEL))
-    name = next((name for name, known in FORMATS.items() if known == levels), None if levels else "csr")
-    if name is None:
-        raise ScheduleError(f"No format has the levels {levels}. There are {FORMATS}.")
+    names = {tiles.loops: name for name, tiles in FORMATS.items()}
+    if (name := names.get(levels) if levels else "csr") is None:
+        raise ScheduleError(f"No format has the levels {levels}. There are {names}.")
     extents = {axis: [int(x.extent) for x in nest.loops if mark(x, _AXIS) == axis] for axis in ("row", "col")}
     decisions = {key: value for key in _ON_BLOCK if (value := mark(nest.block, f"sparse.{key}")) is not None}
     if not all(isinstance(value, int) for value in decisions.values()):
         raise ScheduleError(f"The sparse annotations are integers, and these are {decisions}.")
     rows = extents["row"][-1] if len(extents["row"]) > 1 else 1
-    return SparsePlan(name, rows, extents["col"][-1] if name in BLOCKED else 1, **decisions)
+    return SparsePlan(name, rows, extents["col"][-1] if FORMATS[name].below.has_blocks else 1, **decisions)

@@ -23,7 +23,7 @@ class Chunk:
         self._function, self._code, self._product, self._plan = function, code, function.product, function.plan
         self._lane, self._batch = lane, function.unflatten(batch, self._product.batch_indices)
         self.start, self.end = (code.let("bound", self._at("ranges", 2 * chunk + i)) for i in (0, 1))
-        self._row = code.let("row", self._at("rows", chunk)) if self._plan.format == "csr" else None
+        self._row = None if self._plan.level.lists_rows else code.let("row", self._at("rows", chunk))
         self._vector = min(self._plan.vector, self._product.width)
         self._stride = self._vector * self._plan.lanes
         self._steps = (

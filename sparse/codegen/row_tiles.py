@@ -9,11 +9,11 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tvm_dsm.codegen.emit import Code, all_of
-from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
-from ..formats.plan import PADDED, Part
+from ..formats.blocks import add_remainder
+from ..formats.plan import Part
 from ..notation.operations import IDENTITIES
 from ..notation.parser import Node, accesses
 from .function import At, Function
@@ -40,25 +40,25 @@ class Share:
     count: int = 1
 
 
+ALONE = Share()
+
+
 class RowTile:
     def __init__(self, function: Function, code: Code, part: Part, number: int, tile: Expr, strip: Strip) -> None:
         """Loads only the packed matrix, which no other launch writes."""
         assert function.product.reduction is not None
         self.function, self.code, self.part, self.plan, self.strip = function, code, part, part.plan, strip
         self.product, self.reduction = function.product, function.product.reduction
-        self._prefix, self._tile = f"{number}.", tile
+        self._prefix, self.number = f"{number}.", tile
         self.accumulator = code.registers("sums", self.held_rows * strip.repeat * strip.vector, self.product.sum_dtype)
         self.count = int(self.accumulator.shape[0])
-        self._rows = code.registers("rows", self.held_rows, "int32")
+        self.rows = code.registers("rows", self.held_rows, "int32")
         total = math.prod(function.extent(index) for index in self.product.row_indices)
         with code.loop("r", self.held_rows, unroll=True) as r:
             slot = tile * self.plan.rows + self.row_in_tile(r)
             natural = slot if self.plan.rows == 1 else tirx.Select(slot < total, slot, -1)
-            code.store(self._rows, r, self.at("rows", slot) if part.listed else natural)
-        if self.plan.format == "ell":
-            self.start, self.end = (function.number(self._prefix + "width") * (tile + i) for i in (0, 1))
-        elif self.plan.format not in ("empty", "dense"):
-            self.start, self.end = (code.let("bound", self.at("starts", tile + i)) for i in (0, 1))
+            code.store(self.rows, r, self.at("rows", slot) if part.listed else natural)
+        self.start, self.end = self.plan.level.bounds(self)
 
     @property
     def held_rows(self) -> int:
@@ -67,11 +67,14 @@ class RowTile:
     def row_in_tile(self, r: Expr) -> Expr:
         return r
 
+    def noted(self, name: str) -> Expr:
+        return self.function.number(self._prefix + name)
+
     def at(self, array: str, i: Expr) -> Expr:
-        return self.function.index[self.function.number(self._prefix + array) + i]
+        return self.function.index[self.noted(array) + i]
 
     def stored(self, array: str, i: Expr) -> Expr:
-        return self.function.values[self.function.number(self._prefix + array) + i]
+        return self.function.values[self.noted(array) + i]
 
     def prefetch(self, share: Share) -> None:
         """May load more of the packed matrix, while the launch ahead is still running."""
@@ -79,7 +82,7 @@ class RowTile:
     def reduce(self, share: Share) -> None:
         """Padding is zero, and multiplying it is fastest. That is wrong only where it meets an infinity or a NaN,
         and then the sum is NaN: such a tile is done again, skipping the padding."""
-        code, hopeful = self.code, self.plan.format in PADDED and self.product.ignores_zeros
+        code, hopeful = self.code, self.plan.level.pads and self.product.ignores_zeros
         self._clear()
         if hopeful:
             self.walk_with_padding(share)
@@ -89,47 +92,13 @@ class RowTile:
         else:
             self.walk(share, exact=True)
         if self.plan.fill:
-            has_rest = self.at("rest_tiles", self._tile) < self.at("rest_tiles", self._tile + 1)
-            with code.when(has_rest), code.loop("r", self.held_rows, unroll=True) as r:
-                row = self._tile * self.plan.rows + self.row_in_tile(r)
-                for p, valid in self._entries(self.at("rest_starts", row), self.at("rest_starts", row + 1), share):
-                    self.add(r, [self.at("rest_col0", p)], self.stored("rest_values", p), valid)
+            add_remainder(self, share)
 
     def walk_with_padding(self, share: Share) -> None:
         self.walk(share, exact=False)
 
     def walk(self, share: Share, *, exact: bool) -> None:
-        name, code, axes = self.plan.format, self.code, len(self.product.col_indices)
-        if name in ("csr", "dcsr", "coo"):
-            for p, valid in self._entries(self.start, self.end, share, self.plan.unroll):
-                self.add(self._listed_row(p), self._cols(p, axes), self.stored("values", p), valid)
-        elif name in ("csc", "csf"):
-            for f, _ in self._entries(self.start, self.end, share):
-                outer = code.let("col", self.at("fiber", f))
-                for p, _ in self._entries(self.at("fiber_starts", f), self.at("fiber_starts", f + 1), Share()):
-                    self.add(self._listed_row(p), [outer, *self._cols(p, axes - 1)], self.stored("values", p), True)
-        elif name in ("ell", "sell"):
-            for p, _ in self._entries(self.start, self.end, share):
-                gathered = self._gather(p * self.plan.rows) if self._is_across(exact) else {}
-                with self._each_row(exact) as r:
-                    slot = p * self.plan.rows + r
-                    valid = not exact or p - self.start < self.at("lengths", self._tile * self.plan.rows + r)
-                    self.add(r, self._cols(slot, axes), self.stored("values", slot), valid, gathered)
-        elif name == "bcsr":
-            for p, _ in self._entries(self.start, self.end, share):
-                with code.loop("c", self.plan.cols, unroll=not exact) as c:
-                    self.add_block_column(p * self.plan.cols + c, self.at("col0", p) * self.plan.cols + c, exact)
-
-    def add_block_column(self, column: Expr, col: Expr, exact: bool) -> None:
-        last = self.function.extent(self.product.col_indices[0]) - 1
-        col = self.code.let("col", tirx.min(col, last) if self.plan.cols > 1 else col)
-        with self._each_row(exact) as r:
-            row, words = self.row_in_tile(r), ceil_div(self.plan.rows, 32)
-            valid = not exact or ((self.at("valid", column * words + row // 32) >> row % 32) & 1) > 0
-            self.add(r, [col + r if self.plan.skew else col], self.stored("values", self.block_slot(column, r)), valid)
-
-    def block_slot(self, column: Expr, r: Expr) -> Expr:
-        return column * self.plan.rows + r
+        self.plan.level.iterate(self, share, exact)
 
     def add(
         self,
@@ -168,8 +137,8 @@ class RowTile:
             and self.reduction.op == "sum"
         ):
             # A whole tile of neighbouring rows is one vector.
-            with code.when(self._rows[self.plan.rows - 1] >= 0), self._each_row(False) as r:
-                at: At = {axes[0]: self._tile * self.plan.rows + r}
+            with code.when(self.rows[self.plan.rows - 1] >= 0), self.each_row(False) as r:
+                at: At = {axes[0]: self.number * self.plan.rows + r}
                 code.store(
                     out,
                     function.offset(axes, at),
@@ -184,7 +153,7 @@ class RowTile:
         function, code, product, strip = self.function, self.code, self.product, self.strip
         out, axes = function.arrays[product.output.name], product.output.indices
         with code.loop("r", self.held_rows, unroll=True) as r, code.loop("u", strip.repeat, unroll=True) as u:
-            inside = all_of(self.plan.rows == 1 or self._rows[r] >= 0, strip.first + u * strip.step < product.width)
+            inside = all_of(self.plan.rows == 1 or self.rows[r] >= 0, strip.first + u * strip.step < product.width)
             with code.when(inside):
                 at = self._place(r, u)
                 staged = function.load_vectors(code, product.value, at, strip.vector, skip=self.reduction)
@@ -193,7 +162,7 @@ class RowTile:
                 with function.each_lane(code, strip.vector) as v:
                     total = self.accumulator[(r * strip.repeat + u) * strip.vector + v]
                     if self.reduction.op != "sum":
-                        entries = function.index[function.number("entries") + self._rows[r]]
+                        entries = function.index[function.number("entries") + self.rows[r]]
                         total = tirx.Select(entries > 0, total, function.constant(0))
                     known: dict[Node, Expr] = {self.reduction: total}
                     known |= {access: vector[v] for access, vector in staged.items()}
@@ -208,7 +177,7 @@ class RowTile:
     def _place(self, r: Expr, u: Expr) -> At:
         """A row or a column beyond the edge is clamped, so that it can be loaded; it is never stored."""
         product, strip = self.product, self.strip
-        row = self._rows[r] if self.plan.rows == 1 else tirx.max(self._rows[r], 0)
+        row = self.rows[r] if self.plan.rows == 1 else tirx.max(self.rows[r], 0)
         at = self.function.unflatten(row, product.row_indices) | self.function.unflatten(
             strip.batch, product.batch_indices
         )
@@ -217,13 +186,13 @@ class RowTile:
             at[product.lane_index] = tirx.min(col, product.width - strip.vector) if self.function.architecture else col
         return at
 
-    def _cols(self, p: Expr, axes: int) -> list[Expr]:
-        return [self.at(f"col{axis}", p) for axis in range(axes)]
+    def cols_at(self, p: Expr, known: int = 0) -> list[Expr]:
+        """The coordinates that follow those that are known."""
+        return [self.at(f"col{axis}", p) for axis in range(len(self.product.col_indices) - known)]
 
-    def _listed_row(self, p: Expr) -> Expr:
-        return self.code.let("r", self.at("row", p)) if self.plan.rows > 1 else 0
-
-    def _entries(self, start: Expr, end: Expr, share: Share, unroll: int = 1) -> Iterator[tuple[Expr, Expr | bool]]:
+    def steps(
+        self, start: Expr, end: Expr, share: Share = ALONE, unroll: int = 1
+    ) -> Iterator[tuple[Expr, Expr | bool]]:
         """Iterating over it emits the loop. Unrolled, it repeats the last position and says that it is not valid,
         so that all the loads of a step can be in flight together."""
         code, stride = self.code, share.count * unroll
@@ -237,15 +206,15 @@ class RowTile:
         """With no width to put a CPU's vectors along, they go across the rows."""
         return not (self.function.architecture or exact or self.product.lane_index or self.product.has_inner_loops)
 
-    def _each_row(self, exact: bool) -> AbstractContextManager[Expr]:
+    def each_row(self, exact: bool) -> AbstractContextManager[Expr]:
         if self._is_across(exact):
             return self.function.each_lane(self.code, self.held_rows, "r")
         return self.code.loop("r", self.held_rows, unroll=True)
 
-    def _gather(self, slot: Expr) -> dict[Node, Buffer]:
+    def gather(self, slot: Expr, exact: bool) -> dict[Node, Buffer]:
         """Loads each vector operand for all of a slot's rows, by the CPU's gather instruction."""
         gathered: dict[Node, Buffer] = {}
-        for access in accesses(self.reduction.body) if self.product.itemsize >= 4 else ():
+        for access in accesses(self.reduction.body) if self.product.itemsize >= 4 and self._is_across(exact) else ():
             if access.indices == self.product.col_indices[:1] and access != self.product.sparse:
                 gathered[access] = self.code.registers("gathered", self.plan.rows, self.product.dtype)
                 places = (gathered[access][0], self.function.arrays[access.name][0], self.at("col0", slot))

@@ -47,10 +47,10 @@ def _narrow_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, .
     """With no width, vectors run across a tile's rows, if the format has them side by side."""
     overhead = load.tiles * (10 + plan.rows * (1 + 2 * bool(plan.sort or plan.bucket)))
     memory = load.slots * 8 / _LINE * _cycles_per_line(8 * load.slots / plan.threads)
-    if plan.format in ("ell", "sell"):
+    if plan.level.interleaves_rows:
         return load.slots * (1.3 + 8 / plan.rows), 0, memory, overhead
-    if plan.format != "bcsr":
-        return load.slots * (3 if plan.format in ("csr", "dcsr") else 7), 0, memory, overhead
+    if not plan.level.has_blocks:
+        return load.slots * (3 if len(plan.level.loops) == 1 else 7), 0, memory, overhead
     rest = loads.left_over(plan) * loads.statistics.entries
     per_column = max(3 + 1 / plan.cols, 0.15 * plan.rows) * (2 if plan.rows & (plan.rows - 1) else 1)
     overhead += 3.5 * rest + 10 * min(rest, load.tiles * plan.rows)
@@ -63,9 +63,9 @@ def _wide_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, ...
     strips, held = (ceil_div(vectors, plan.repeat), min(plan.repeat, vectors)) if product.reduction else (1, 1)
     per_line = _cycles_per_line(_reused_bytes(loads, plan))
     per_line *= 1 if plan.strips_outside or strips == 1 else 1 + 1 / held
-    in_memory = product.reduction and (plan.format in ("coo", "csc") or plan.rows * held > 24)
+    in_memory = product.reduction and (plan.level.lists_rows or plan.rows * held > 24)
     arithmetic = load.slots * vectors * (2.5 if in_memory else 0.8)
-    chain = load.gathers * strips * (4 if plan.format not in ("ell", "sell") else max(2.0, 4 / plan.rows))
+    chain = load.gathers * strips * (max(2.0, 4 / plan.rows) if plan.level.interleaves_rows else 4)
     near, far = loads.misses(plan, 16), loads.misses(plan, 192)
     memory = load.gathers * lines * (far * per_line + max(0, near - far) * min(per_line, 2.4) + 1 - near)
     if product.reduction:
@@ -73,5 +73,5 @@ def _wide_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, ...
         return arithmetic, chain, memory, overhead
     band = min(loads.statistics.rows, BAND * plan.panel or loads.statistics.rows)
     memory += (load.tiles if plan.panel else loads.statistics.rows) * lines * _cycles_per_line(band * loads.row_bytes)
-    per_entry = 8 + 16 / plan.repeat + vectors * (plan.format == "coo")
+    per_entry = 8 + 16 / plan.repeat + vectors * plan.level.lists_rows
     return arithmetic, chain, memory, load.tiles * (12 + vectors) + load.slots * per_entry

@@ -17,7 +17,7 @@ from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..codegen.chunks import Chunk
 from ..codegen.function import At, Function
-from ..codegen.row_tiles import RowTile, Share, Strip
+from ..codegen.row_tiles import ALONE, RowTile, Strip
 from ..formats.plan import Part, parts
 from ..notation.parser import accesses
 
@@ -131,7 +131,7 @@ def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None
 
     def run(tile: Expr, strip: Strip) -> None:
         work = RowTile(function, code, part, number, tile, strip)
-        work.reduce(Share())
+        work.reduce(ALONE)
         streams = part.plan.stream and strip.vector == part.plan.vector
         work.finish((lambda vector, offset: _stream(function, vector, offset)) if streams else None)
 

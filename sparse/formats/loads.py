@@ -3,11 +3,10 @@
 import math
 
 from tvm_dsm.errors import ResourceError
-from tvm_dsm.ir.arithmetic import round_up
 
 from ..notation.product import SparseProduct
-from .packing import LINE, slot_limit
-from .plan import Part, SparsePlan, parts
+from .packing import slot_limit
+from .plan import SparsePlan, parts
 from .statistics import BAND_ROWS, Load, Statistics
 
 _HEIGHTS = (1, 4, 16, 64, BAND_ROWS)
@@ -26,21 +25,19 @@ class Loads:
     def of(self, plan: SparsePlan) -> list[tuple[SparsePlan, Load]]:
         """Raises ResourceError for a format that pads too much. The estimate keeps a margin to the packer's limit."""
         statistics, found, shortest = self.statistics, [], 0
-        if self.product.reduction is None and plan.format != "bcsr":
+        if self.product.reduction is None and not plan.level.has_blocks:
             entries = statistics.entries
             runs = statistics.blocks(1, plan.panel)[0] / plan.panel * entries if plan.panel else statistics.rows
-            chunks = max(runs, entries / plan.rows + runs / 2) if plan.format == "csr" else entries / plan.rows
+            chunks = entries / plan.rows if plan.level.lists_rows else max(runs, entries / plan.rows + runs / 2)
             return [(plan, Load(chunks, entries, entries, min(plan.rows, statistics.longest)))]
-        if plan.format == "dense":
-            tiles, slots = statistics.rows / plan.rows, statistics.rows * round_up(self.cols, LINE)
-            found.append((plan, Load(tiles, slots, tiles * self.cols, self.cols)))
-        elif self.product.reduction is None:
+        if self.product.reduction is None:
             width, tiles = 8 * plan.repeat, statistics.rows / plan.rows
             columns = statistics.blocks(plan.rows, sort=plan.sort)[0] * statistics.entries + tiles * width / 2
             found.append((plan, Load(columns / width, columns * plan.rows, columns, width)))
         else:
             for part in parts(plan, self._on_gpu):
-                found.append((part.plan, self._load(part, statistics.between(shortest, part.longest))))
+                rows = statistics.between(shortest, part.longest)
+                found.append((part.plan, part.plan.level.count(statistics, part, rows, self.cols)))
                 shortest = (part.longest or 0) + 1
         if sum(load.slots for _, load in found) > 0.75 * slot_limit(plan, statistics.entries):
             raise ResourceError(f"The format pads to too many slots for each entry: {plan}.")
@@ -48,7 +45,7 @@ class Loads:
 
     def misses(self, plan: SparsePlan, rows: float) -> float:
         """The share of the gathers that about this many neighbouring rows have not just made."""
-        own = self.statistics.blocks(plan.rows, sort=plan.sort)[0] if plan.format == "bcsr" else 1
+        own = self.statistics.blocks(plan.rows, sort=plan.sort)[0] if plan.level.has_blocks and not plan.is_dense else 1
         height = next((each for each in _HEIGHTS if 2 * each > rows), BAND_ROWS)
         return min(1.0, self.statistics.blocks(height, sort=plan.sort)[0] / max(own, 1e-9))
 
@@ -59,7 +56,7 @@ class Loads:
     def counts(self, loads: list[tuple[SparsePlan, Load]]) -> dict[str, float]:
         """What a learned model can use on either device."""
         entries, product = max(1, self.statistics.entries), self.product
-        plan, main = next((each for each in loads if each[0].format != "empty"), loads[0])
+        plan, main = next((each for each in loads if each[0].level.loops), loads[0])
         return {
             "width": product.width,
             "itemsize": self.itemsize,
@@ -76,17 +73,3 @@ class Loads:
             "near_misses": self.misses(plan, 16),
             "far_misses": self.misses(plan, BAND_ROWS),
         }
-
-    def _load(self, part: Part, rows: Load) -> Load:
-        plan, tiles, statistics = part.plan, rows.tiles / part.plan.rows, self.statistics
-        if plan.format in ("ell", "sell"):
-            return statistics.slices(plan.rows, part.longest, plan.sort, plan.format == "ell")
-        if plan.rows == 1:
-            return rows
-        heaviest = min(statistics.heaviest(plan.rows, plan.sort), plan.rows * rows.longest)
-        if plan.format != "bcsr":
-            return Load(tiles, rows.slots, rows.gathers, heaviest)
-        columns, rest = statistics.blocks(plan.rows, plan.cols, plan.fill, plan.skew, plan.sort)
-        blocks = columns * rows.slots + tiles * (plan.vector if plan.tensor_cores else 0)
-        longest = max(rows.longest, min(heaviest * (columns + rest), self.cols + heaviest * rest))
-        return Load(tiles, blocks * plan.rows + rest * rows.slots, blocks + rest * rows.slots, longest)

@@ -112,8 +112,7 @@ class Rows:
         row = np.zeros(pattern.nnz, np.int32)
         for index in product.row_indices:
             row = row * np.int32(product.extents[index]) + coords[index]
-        count = math.prod(product.extents[index] for index in product.row_indices)
-        starts = np.concatenate(([0], np.cumsum(np.bincount(row, minlength=count))))
+        starts = np.concatenate(([0], np.cumsum(np.bincount(row, minlength=product.row_count))))
         cols = tuple(coords[index] for index in product.col_indices)
         if product.sparse.indices[: len(product.row_indices)] == product.row_indices:
             return Rows(starts, cols, positions)

@@ -10,27 +10,23 @@ from tvm_dsm.runtime.target import HOPPER
 
 from ..notation.parser import Access, Apply
 from ..notation.product import SparseProduct
+from .blocks import Blocks, DenseBlocks, mma_vector
+from .levels import Entries, Fibers, Level, Slices, Tiles
 
-Level = tuple[str, str]
-"""An axis ("row" or "col"), and how it is stored."""
-
-_ROW, _COL = ("row", "dense"), ("col", "compressed")
-FORMATS: dict[str, tuple[Level, ...]] = {
-    "csr": (_ROW, _COL),
-    "dcsr": (("row", "compressed"), _COL),
-    "csf": (_ROW, _COL, _COL),
-    "coo": (_ROW, ("row", "coordinate"), ("col", "coordinate")),
-    "csc": (_ROW, _COL, ("row", "compressed")),
-    "ell": (_ROW, ("col", "fixed"), _ROW),
-    "sell": (_ROW, ("col", "padded"), _ROW),
-    "bcsr": (_ROW, _COL, _ROW, ("col", "dense")),
-    "dense": (_ROW, ("col", "dense"), _ROW, ("col", "dense")),
+_COLUMNS = Entries(("col", "compressed"))
+FORMATS = {
+    "csr": Tiles(_COLUMNS),
+    "dcsr": Tiles(_COLUMNS, is_compressed=True),
+    "csf": Tiles(Fibers(_COLUMNS)),
+    "coo": Tiles(Entries(("row", "coordinate"), ("col", "coordinate"))),
+    "csc": Tiles(Fibers(Entries(("row", "compressed")))),
+    "ell": Tiles(Slices(is_fixed=True)),
+    "sell": Tiles(Slices(is_fixed=False)),
+    "bcsr": Tiles(Blocks()),
+    "dense": Tiles(DenseBlocks()),
 }
-"""Outermost first. The outer row level counts tiles of `rows` rows; "fixed" and "padded" lists have one length
-throughout the matrix, or throughout a tile."""
+_EMPTY = "empty"  # the format of the rows that a compressed level leaves out
 
-BLOCKED = ("bcsr", "dense")
-PADDED = ("ell", "sell", *BLOCKED)
 WARP, WARPGROUP = 32, 128
 
 
@@ -76,10 +72,20 @@ class SparsePlan:
     stream: int = 0
     """CPU: whether stores bypass the cache."""
 
+    @property
+    def level(self) -> Level:
+        """The one under its tiles."""
+        return Level() if self.format == _EMPTY else FORMATS[self.format].below
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its kernel is a GEMM's."""
+        return isinstance(self.level, DenseBlocks)
+
     def __str__(self) -> str:
-        if self.format == "dense":
+        if self.is_dense:
             return f"dense, {self.unroll} stages of {gemm_plan(self)}"
-        tile = f" {self.rows}x{self.cols}" if self.format == "bcsr" else f" {self.rows}" if self.rows > 1 else ""
+        tile = f" {self.rows}x{self.cols}" if self.level.has_blocks else f" {self.rows}" if self.rows > 1 else ""
         parts = {
             f"{self.format.upper()}{tile}": True,
             f"blocks under {self.fill}% full as CSR": self.fill,
@@ -88,7 +94,7 @@ class SparsePlan:
             f"panels of {self.panel} columns": self.panel,
             f"length buckets from {self.bucket * self.sharers}": self.bucket,
             "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
-            f"{self.lanes} lanes a row": self.lanes > 1 and not (self.tensor_cores and self.format == "bcsr"),
+            f"{self.lanes} lanes a row": self.lanes > 1 and not (self.tensor_cores and self.level.has_blocks),
             f"{self.repeat} x {self.vector} wide": self.repeat * self.vector > 1,
             f"{self.sharers} sharers": self.sharers > 1,
             f"{'long rows' if self.bucket else 'tiles'} over {self.cluster} CTAs": self.cluster > 1,
@@ -121,10 +127,11 @@ def parts(plan: SparsePlan, on_gpu: bool) -> list[Part]:
         most = plan.threads // plan.lanes
         sharers = [s for s in (4 * plan.sharers, 16 * plan.sharers, 64 * plan.sharers) if s < most] + [most]
         ladder += [replace(rest, sharers=s) for s in sharers + [most * plan.cluster] * (plan.cluster > 1)]
-    listed = len(ladder) > 1 or bool(plan.sort) or plan.format == "dcsr"
+    is_compressed = FORMATS[plan.format].is_compressed
+    listed = len(ladder) > 1 or bool(plan.sort) or is_compressed
     found = [Part(each, None if each is ladder[-1] else plan.bucket * each.sharers, listed) for each in ladder]
-    if plan.format == "dcsr":  # empty rows have no pointers, but their outputs must still be written
-        found.insert(0, Part(replace(rest, format="empty", sharers=1), 0, True))
+    if is_compressed:  # empty rows have no pointers, but their outputs must still be written
+        found.insert(0, Part(replace(rest, format=_EMPTY, sharers=1), 0, True))
     return found
 
 
@@ -157,11 +164,6 @@ def dot_operands(product: SparseProduct) -> tuple[Access, Access] | None:
     fits = len(product.col_indices) == 1 and product.width % (4 * mma_vector(product)) == 0
     found = fits and by_index.keys() == {product.row_indices, product.col_indices}
     return (by_index[product.row_indices], by_index[product.col_indices]) if found else None
-
-
-def mma_vector(product: SparseProduct) -> int:
-    """The elements in 16 bytes. An mma sums twice as many columns."""
-    return 4 if product.dtype == "float32" else 8
 
 
 def mma_strip(plan: SparsePlan) -> int:

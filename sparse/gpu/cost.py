@@ -35,10 +35,10 @@ class _PartWork(NamedTuple):
 
 def gpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float]]:
     found = loads.of(plan)
-    if plan.format == "dense":
+    if plan.is_dense:
         total, terms = _dense_estimate(loads, plan)
         return total, loads.counts(found) | terms
-    work = _block_work if plan.format == "bcsr" and loads.product.reduction is None else _work
+    work = _block_work if plan.level.has_blocks and loads.product.reduction is None else _work
     works = [work(loads, *each) for each in found]
     l1, l2, instructions, waits, warps, *_ = map(sum, zip(*works, strict=True))
     main, registers = max(works, key=lambda work: work.waits), max(work.registers for work in works)
@@ -108,9 +108,9 @@ def _work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
         per_step = 30 + plan.unroll * (20 + 12 * plan.repeat) if plan.lanes == WARPGROUP else per_step
         per_step, registers = per_step + 200 * bool(plan.fill), 40 + sums + 5 * plan.unroll
     else:
-        ahead = plan.unroll * plan.cols * (plan.rows if "ell" in plan.format else 1)
+        ahead = plan.unroll * plan.cols * (plan.rows if plan.level.interleaves_rows else 1)
         per_step = ahead * (8 + held * (load.slots / max(1, load.gathers) + (loads.itemsize == 2)))
-        per_step *= 3 if plan.format in ("coo", "csc") and not sampled else 1
+        per_step *= 3 if plan.level.lists_rows and not sampled else 1
         registers = min(255, 20 + sums + ahead * (2 + held * loads.itemsize / 4))
     warps = load.tiles * strips * group / WARP
     steps = load.gathers / max(1, load.tiles) / (plan.sharers * ahead) + 0.5
@@ -119,7 +119,7 @@ def _work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
     rows_in_cta = plan.threads / group * (load.gathers / max(1, load.tiles) / max(1, length) if sampled else plan.rows)
     rows_in_cta = max(rows_in_cta, loads.statistics.rows / plan.shares / 2) if plan.shares else rows_in_cta
     misses = 1.0 if plan.lanes == WARPGROUP else loads.misses(plan, rows_in_cta)
-    l1 = load.gathers * row_bytes * (2 if sampled and (plan.format == "coo" or held > 32) else 1)
+    l1 = load.gathers * row_bytes * (2 if sampled and (plan.level.lists_rows or held > 32) else 1)
     l1 += sampled * load.tiles * row_bytes
     l2 = load.gathers * row_bytes * (0.15 + 0.85 * misses) + strips * (load.slots * loads.itemsize + load.gathers * 4)
     l2 += sampled * (load.tiles if plan.panel else loads.statistics.rows) * row_bytes

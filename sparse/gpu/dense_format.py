@@ -19,7 +19,7 @@ from tvm_dsm.ir.loops import Expr
 from tvm_dsm.ir.operands import Matrix
 
 from ..codegen.function import Function
-from ..codegen.row_tiles import RowTile, Share
+from ..codegen.row_tiles import ALONE, RowTile, Share
 from ..formats.plan import WARP, Part, dense_footprint, gemm_plan, mma_operand, mma_strip
 from .warpgroups import pair_up, paired_strip
 
@@ -41,7 +41,7 @@ def lower_dense_format(function: Function) -> Program:
     with specialise(consumers, release, lambda: feed(consumers, [ring], release)):
         function.after_wait = cta.zero_after_wait()
         work = _DenseTile(function, consumers, ring, scatter)
-        work.reduce(Share())
+        work.reduce(ALONE)
         work.finish(functools.partial(function.store_vector, cta))
     function.host.add(cta.finish(min(size.per_sm, 2)))
     return function.program(DEPENDENT_LAUNCH)
@@ -88,10 +88,3 @@ class _DenseTile(RowTile):
         left = left_in_shared(self._consumers, ring.operands[0].tile, functools.partial(ring.tile_address, 0))
         accumulate(cta, sums, left, ring, 0, ring.size.steps, self.product.dtype)
         pair_up(cta, self._scatter(sums, 0) if self._scatter else sums, self.accumulator)
-
-    def walk(self, share: Share, *, exact: bool) -> None:
-        """The stored entries of whole rows."""
-        with self.code.loop("r", self.held_rows, unroll=True) as r, self.code.when((row := self._rows[r]) >= 0):
-            for p, _ in self._entries(self.at("starts", row), self.at("starts", row + 1), share):
-                col = self.code.let("col", self.at("col0", p))
-                self.add(r, [col], self.stored("values", row * self.function.number("0.pitch") + col), True)

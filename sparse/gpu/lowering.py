@@ -37,7 +37,7 @@ def lower_for_gpu(function: Function) -> Program:
     if function.architecture == HOPPER:
         cta.release_next_launch()
     if sampled:
-        (_run_blocks if plan.format == "bcsr" else _run_chunks)(function, cta)
+        (_run_blocks if plan.level.has_blocks else _run_chunks)(function, cta)
     for (number, part), first, last in zip(everything, firsts, firsts[1:], strict=False):
         with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
             _run_part(function, cta, part, number, cta.in_grid["all"] - first)

@@ -13,7 +13,7 @@ from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..codegen.function import Function
 from ..codegen.row_tiles import RowTile, Share, Strip
-from ..formats.packing import fragment_slot
+from ..formats.blocks import add_block_column
 from ..formats.plan import Part, mma_operand
 from ..notation.operations import literal
 
@@ -30,17 +30,14 @@ class FragmentTile(RowTile):
         self.cta, self.first, self.group = cta, first, 2 * part.plan.vector
         super().__init__(function, cta, part, number, tile, strip)
 
-    def block_slot(self, column: Expr, r: Expr) -> Expr:
-        return fragment_slot(column, self.row_in_tile(r), self.plan.rows, self.group)
-
     def walk(self, share: Share, *, exact: bool) -> None:
         """The same groups of blocks as the fast walk, an entry at a time."""
         for first in self.groups(share):
             with self.cta.loop_of(tirx.ForKind.SERIAL, "column", cast("int32", self.group), first) as column:
-                self.add_block_column(column, self.at("col0", column), exact)
+                add_block_column(self, column, self.at("col0", column), exact)
 
     def groups(self, share: Share) -> Iterator[Expr]:
-        for group, _ in self._entries(self.start // self.group, self.end // self.group, share):
+        for group, _ in self.steps(self.start // self.group, self.end // self.group, share):
             yield group * self.group
 
     def dense_vector(self, row: Expr, col: Expr) -> Expr:

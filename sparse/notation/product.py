@@ -83,6 +83,10 @@ class SparseProduct:
         return self.dense_indices[-1] if self.dense_indices else None
 
     @property
+    def row_count(self) -> int:
+        return math.prod(self.extents[index] for index in self.row_indices)
+
+    @property
     def width(self) -> int:
         return self.extents[self.lane_index] if self.lane_index else 1
 
@@ -332,6 +336,5 @@ def _check_roles(product: SparseProduct) -> None:
     for index, extent in product.extents.items():
         if not (0 if index in sparse.indices else 1) <= extent <= MAX_EXTENT:
             raise ExpressionError(f"Index {index} runs over {extent}, and must run over 1 to 2**31 - 1.")
-    rows = math.prod(product.extents[index] for index in product.row_indices)
-    if rows > MAX_EXTENT - 64 or product.width * product.batches > MAX_EXTENT // 2:
+    if product.row_count > MAX_EXTENT - 64 or product.width * product.batches > MAX_EXTENT // 2:
         raise ExpressionError(f"{output.name} is too large: it may have 2**31 - 65 rows, of 2**30 - 1 elements.")

@@ -1,0 +1,155 @@
+"""The levels under a tile of rows. Each packs its arrays, emits its loops, and counts its work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tvm_dsm.ir.loops import Expr
+
+from ..notation.product import SparseProduct
+from .arrays import Listing, Packer, pointers, run_starts
+from .statistics import Load, Statistics
+
+if TYPE_CHECKING:
+    from ..codegen.row_tiles import RowTile, Share
+    from .plan import Part, SparsePlan
+
+
+class Level:
+    """As it stands, that of rows with no entries."""
+
+    loops: tuple[tuple[str, str], ...] = ()
+    """How a schedule states it: each loop's axis, and how that is stored."""
+    pads = False
+    lists_rows = False
+    """Whether an entry says which row of its tile it is in, so that the accumulator is indexed at run time."""
+    interleaves_rows = False
+    """Whether a step takes an entry of each row, with a column of its own."""
+    has_blocks = False
+    """Whether a tile's rows share their columns."""
+
+    def fits(self, col_indices: int) -> bool:
+        return True
+
+    def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
+        """Returns the slots of each tile."""
+        return np.diff(entries.starts[:: entries.height])
+
+    def bounds(self, tile: RowTile) -> list[Expr]:
+        """Where the tile's steps start and end."""
+        return [tile.code.let("bound", tile.at("starts", tile.number + i)) for i in (0, 1)] if self.loops else [0, 0]
+
+    def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
+        """Emits the loops that add each slot to the tile. Unless `exact`, they add the padding too."""
+
+    def count(self, statistics: Statistics, part: Part, rows: Load, cols: int) -> Load:
+        """`rows` is the part's work as CSR, and `cols` the matrix's width."""
+        if (height := part.plan.rows) == 1:
+            return rows
+        heaviest = min(statistics.heaviest(height, part.plan.sort), height * rows.longest)
+        return Load(rows.tiles / height, rows.slots, rows.gathers, heaviest)
+
+
+class Entries(Level):
+    """A list of entries, each with whatever coordinates the levels above leave open."""
+
+    def __init__(self, *loops: tuple[str, str]) -> None:
+        self.loops, self.lists_rows = loops, loops[0][0] == "row"
+
+    def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
+        out.add("starts", entries.starts[:: entries.height])
+        self.pack_list(out, entries, slice(None))
+        return super().pack(out, product, plan, entries)
+
+    def pack_list(self, out: Packer, entries: Listing, order: np.ndarray | slice) -> None:
+        if entries.height > 1:
+            out.add("row", entries.owners[order] % entries.height)
+        out.add_entries(tuple(axis[order] for axis in entries.cols), entries.positions[order])
+
+    def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
+        for p, valid in tile.steps(tile.start, tile.end, share, tile.plan.unroll):
+            self.add(tile, p, valid)
+
+    def add(self, tile: RowTile, p: Expr, valid: Expr | bool, *outer: Expr) -> None:
+        row = tile.code.let("r", tile.at("row", p)) if tile.plan.rows > 1 else 0
+        tile.add(row, [*outer, *tile.cols_at(p, len(outer))], tile.stored("values", p), valid)
+
+
+class Fibers(Level):
+    """A tile's entries, grouped by their first column index."""
+
+    def __init__(self, below: Entries) -> None:
+        self._below, self.loops, self.lists_rows = below, (("col", "compressed"), *below.loops), below.lists_rows
+
+    def fits(self, col_indices: int) -> bool:
+        return col_indices == 1 if self.lists_rows else col_indices > 1
+
+    def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
+        keys = entries.owners // entries.height << 31 | entries.cols[0]
+        order = np.argsort(keys, kind="stable")
+        firsts = np.flatnonzero(run_starts(keys := keys[order]))
+        out.add("starts", entries.tile_pointers(keys[firsts] >> 31))
+        out.add("fiber", entries.cols[0][order][firsts])
+        out.add("fiber_starts", np.append(firsts, len(keys)))
+        self._below.pack_list(out, replace(entries, cols=entries.cols[1:]), order)
+        return super().pack(out, product, plan, entries)
+
+    def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
+        for f, _ in tile.steps(tile.start, tile.end, share):
+            outer = tile.code.let("col", tile.at("fiber", f))
+            for p, valid in tile.steps(tile.at("fiber_starts", f), tile.at("fiber_starts", f + 1)):
+                self._below.add(tile, p, valid, outer)
+
+
+class Slices(Level):
+    """A step has the next entry of each of a tile's rows. Padding points at column 0."""
+
+    pads = interleaves_rows = True
+
+    def __init__(self, *, is_fixed: bool) -> None:
+        """If `is_fixed`, all tiles have as many steps."""
+        self._is_fixed, self.loops = is_fixed, (("col", "fixed" if is_fixed else "padded"), ("row", "dense"))
+
+    def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
+        widths, (tile, row) = entries.lengths.reshape(-1, plan.rows).max(1), np.divmod(entries.owners, plan.rows)
+        if self._is_fixed:
+            out.note("width", width := int(widths.max(initial=0)))
+            widths[:] = width
+        starts, rank = pointers(widths), np.arange(len(row)) - entries.starts[entries.owners]
+        size, slots = int(starts[-1]) * plan.rows, (starts[tile] + rank) * plan.rows + row
+        cols = tuple(out.scattered(size, slots, axis, 0) for axis in entries.cols)
+        out.add_entries(cols, out.scattered(size, slots, entries.positions, -1))
+        if not self._is_fixed:
+            out.add("starts", starts)
+        out.add("lengths", entries.lengths)
+        return widths * plan.rows
+
+    def bounds(self, tile: RowTile) -> list[Expr]:
+        return [tile.noted("width") * (tile.number + i) for i in (0, 1)] if self._is_fixed else super().bounds(tile)
+
+    def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
+        height = tile.plan.rows
+        for p, _ in tile.steps(tile.start, tile.end, share):
+            gathered = tile.gather(p * height, exact)
+            with tile.each_row(exact) as r:
+                valid = not exact or p - tile.start < tile.at("lengths", tile.number * height + r)
+                tile.add(r, tile.cols_at(p * height + r), tile.stored("values", p * height + r), valid, gathered)
+
+    def count(self, statistics: Statistics, part: Part, rows: Load, cols: int) -> Load:
+        return statistics.slices(part.plan.rows, part.longest, part.plan.sort, self._is_fixed)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The outermost level, which counts tiles of rows."""
+
+    below: Level
+    is_compressed: bool = False
+    """Whether it lists the rows that have entries."""
+
+    @property
+    def loops(self) -> tuple[tuple[str, str], ...]:
+        return (("row", "compressed" if self.is_compressed else "dense"), *self.below.loops)
