@@ -2,6 +2,6 @@
 
 from .mutators import MutateDecision
 from .postprocs import VerifyPlan
-from .rules import FuseChain, SparseFormats
+from .rules import FuseChain, ReduceRows, SparseFormats
 
-__all__ = ["FuseChain", "MutateDecision", "SparseFormats", "VerifyPlan"]
+__all__ = ["FuseChain", "MutateDecision", "ReduceRows", "SparseFormats", "VerifyPlan"]

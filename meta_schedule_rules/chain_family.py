@@ -1,7 +1,5 @@
 """Chains as the tuner sees them: a space, a problem to time, and a description."""
 
-from dataclasses import dataclass
-
 import tvm
 from tvm import tirx
 from tvm.s_tir import Schedule
@@ -9,56 +7,45 @@ from tvm.s_tir.schedule import ScheduleError as StockScheduleError
 from tvm.target import Target
 
 from tvm_dsm.dense.analyzer import analyze
-from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.canonical import CANONICAL
+from tvm_dsm.dense.chains import chain_size, check_chain
 from tvm_dsm.dense.plan import Plan
-from tvm_dsm.dense.reference import chain_reference
+from tvm_dsm.dense.problem import StagesProblem, unscheduled_stages
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.dense.traffic import Traffic, floor_us, traffic
 from tvm_dsm.errors import PatternError
-from tvm_dsm.ir.expressions import dtype_of
-from tvm_dsm.ir.graph import shape_of
-from tvm_dsm.ir.loops import entry, private_copy, thread_tag
-from tvm_dsm.runtime.signature import Param
-from tvm_dsm.runtime.target import HOPPER, gpu_architecture
+from tvm_dsm.ir.definitions import shape_of, size_of
+from tvm_dsm.ir.loops import entry, private_copy
+from tvm_dsm.ir.stages import StageGraph
 from tvm_dsm.search.family import Family, Options
-from tvm_dsm.search.problem import Case, random_array
 
 from .chain_sketches import normalise
 from .chain_space import ChainSpace
 
 
 def chain_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
-    if gpu_architecture(target) != HOPPER:
-        raise PatternError(f"the plans for dense chains need the target {HOPPER}")
-    chain = read_chain(entry(mod))
-    if any(thread_tag(loop) or len(loop.annotations) for nest in chain.graph.nests for loop in nest.loops):
-        raise PatternError("it is already scheduled")
+    graph = check_chain(unscheduled_stages(mod, target))
+    if CANONICAL not in entry(mod).attrs and not _has_plain_loops(graph):
+        raise PatternError("its blocks are not those of plain products, so it has to be partitioned first")
     try:
-        normalise(Schedule(private_copy(mod)), chain)
+        normalise(Schedule(private_copy(mod)), graph)
     except StockScheduleError:
         raise PatternError("TVM cannot inline its elementwise blocks, or flatten its batch axes") from None
-    return Family(
-        ChainSpace(chain, options.pins, options.deterministic), ChainProblem(mod), floor_us(chain.size), _describe
-    )
+    space = ChainSpace(graph, options.pins, options.deterministic)
+    return Family(space, StagesProblem(mod), floor_us(space.size), _describe)
+
+
+def _has_plain_loops(graph: StageGraph) -> bool:
+    """Whether each product and each result is a matrix with its columns last, and all of those are used."""
+    for stage, size in zip(graph.contractions, chain_size(graph), strict=True):
+        shapes = [(shape_of(each.buffer) or (1,))[-1] * stage.rows == size_of(each.buffer) for each in stage.products]
+        is_used = sum(size_of(each.buffer) for each in stage.products) == size.sums
+        if size.scattered or size.transform or not (is_used and all(shapes) and all(p.indices for p in stage.products)):
+            return False
+    return shape_of(graph.outputs[0])[-1:] == (graph.contractions[-1].cols,)
 
 
 def _describe(func: tirx.PrimFunc) -> tuple[Plan, Traffic]:
-    chain = read_chain(func)
-    plan = analyze(chain)
-    return plan, traffic(chain.size, plan)
-
-
-@dataclass(frozen=True)
-class ChainProblem:
-    """Random operands, scaled so that each sum stays near 1. The weights are cold, as in a whole model."""
-
-    mod: tvm.IRModule
-
-    def case(self) -> Case:
-        chain = read_chain(entry(self.mod))
-        matrices = (part for stage in chain.stages for weights in stage.weights for part in weights.parts)
-        scales = {matrix.buffer: matrix.cols**-0.5 for matrix in matrices}
-        arrays = [
-            random_array(Param(param.name, shape_of(param), dtype_of(param)), i, scales.get(i, 1.0))
-            for i, param in enumerate(chain.graph.params)
-        ]
-        return Case(arrays, {chain.output: chain_reference(chain, arrays)}, set(scales))
+    graph = read_stages(func)
+    plan = analyze(graph)
+    return plan, traffic(chain_size(graph), plan)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tvm_dsm.codegen.sm90.resources import PANEL_COLS, Release
-from tvm_dsm.dense.footprint import MMA_MAX_COLS, MOST_SWAPPED_ROWS, TILE_ROWS
+from tvm_dsm.dense.footprint import MMA_MAX_COLS, MOST_SWAPPED_ROWS, TILE_ROWS, can_transform
 from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining
 from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.ir.arithmetic import ceil_div
@@ -36,12 +36,16 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
         "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
         "cluster_cols": (1,) if size.gathered else upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
         "reducers": upto((1, 2, 3, 4, 5, 6, 8), ceil_div(size.depth, 32)),
-        "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32)),
+        "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32) if size.batch == 1 else 1),
         "turns": tuple(range(1, 33)) if is_tall or is_wide or "turns" in named else (1,),
         "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if stages else (0,),
         "swapped": (0, 1) if not size.transposed and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named) else (0,),
         "evict": (0, 1) if (size.weight_bytes >= _LARGE_WEIGHTS and not is_tall) or "evict" in named else (0,),
-    }
+    } | _transform_knob(size)
+
+
+def _transform_knob(size: GemmSize) -> Options:
+    return {"transform": (0, 1) if can_transform(size) else (0,)} if size.transform else {}
 
 
 def persistent_knobs(up: GemmSize, down: GemmSize, named: Collection[str]) -> Options:
@@ -82,11 +86,11 @@ def fused_knobs(up: GemmSize, down: GemmSize, level: str) -> Options:
         "reducers": upto((1, 2, 3, 4, 6, 8, 16), slices),
         "shufflers": upto((1, 2, 3, 4, 6, 8), min(slices, down.cols))[1:] if level == "dsm" else (1,),
         "exchangers": upto((1, 2), min(ceil_div(up.depth, 32), down.cols)),
-        "splits": upto((1, 2, 4, 8), slices),
+        "splits": upto((1, 2, 4, 8), slices if up.batch == 1 else 1),
         "strip": (1,) if level == "register" else upto((1, 2), slices),
         "col_steps": upto((1, 2), ceil_div(down.cols, 16)),
         "multicast": (0,) if up.gathered else (0, 1),
-    }
+    } | _transform_knob(up)
 
 
 def of_part(knobs: Mapping[str, Any], part: str) -> dict[str, Any]:
@@ -96,6 +100,7 @@ def of_part(knobs: Mapping[str, Any], part: str) -> dict[str, Any]:
 def _common(v: Mapping[str, int]) -> dict[str, Any]:
     return {name: v[name] for name in ("rows", "cols", "depth", "cluster_rows", "reducers", "splits")} | {
         "atomic": bool(v["atomic"]) and v["splits"] > 1,
+        "transforms": bool(v.get("transform")),
         "multicast_weights": v["cluster_rows"] > 1,
         "pipeline": Pipelining(v["shared_kb"], v["prefetch"], Release(v["release"])),
     }

@@ -7,11 +7,13 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from tvm_dsm.dense.chain import Chain
+from tvm_dsm.dense.canonical import CANONICAL
+from tvm_dsm.dense.chains import result_block
 from tvm_dsm.errors import PatternError
+from tvm_dsm.ir.definitions import shape_of
 from tvm_dsm.ir.expressions import dtype_of
-from tvm_dsm.ir.graph import shape_of
 from tvm_dsm.ir.loops import Expr, contains, entry, nests
+from tvm_dsm.ir.stages import StageGraph
 from tvm_dsm.schedule import (
     cluster_bind,
     dsm_all_exchange,
@@ -34,21 +36,24 @@ class Blocks:
     result: SBlockRV
 
 
-def normalise(sch: Schedule, chain: Chain) -> list[Blocks]:
-    """Inlines every other block, and flattens the batch axes into rows."""
+def normalise(sch: Schedule, graph: StageGraph) -> list[Blocks]:
+    """Inlines every other block, and flattens leading axes into rows. A canonical function needs neither."""
     root = sch.get_sblock(entry(sch.mod).body.block.name_hint)
-    handles = dict(zip(chain.graph.nests, sch.get_child_blocks(root), strict=True))
-    results = [chain.result_block(i) for i in range(len(chain.stages))]
-    for nest in reversed(chain.graph.nests):
+    handles = dict(zip(graph.nests, sch.get_child_blocks(root), strict=True))
+    results, is_canonical = (
+        [result_block(graph, each) for each in graph.contractions],
+        CANONICAL in entry(sch.mod).attrs,
+    )
+    for nest in () if is_canonical else reversed(graph.nests):
         if not nest.reduced and nest not in results:
             sch.compute_inline(handles[nest])
     stages = []
-    for stage, result in zip(chain.stages, results, strict=True):
-        products = [handles[nest] for nest in stage.products]
+    for stage, result in zip(graph.contractions, results, strict=True):
+        products = [handles[nest] for nest in stage.nests]
         if result is None and len(products) > 1:
             raise PatternError("no single block joins its gate and up products")
         stages.append(Blocks(products, handles[result] if result else sch.cache_write(products[0], 0, "global")))
-    for blocks in stages:
+    for blocks in () if is_canonical else stages:
         for block in (*blocks.products, blocks.result):
             _flatten(sch, block)
     return stages
@@ -56,7 +61,7 @@ def normalise(sch: Schedule, chain: Chain) -> list[Blocks]:
 
 def tile_gemm(sch: Schedule, blocks: Blocks, knobs: Knobs) -> None:
     """A kernel of its own. A cluster shares operand tiles along rows and columns, and splits the sum."""
-    m, n = sch.get_loops(blocks.result)
+    m, n = _in_batch(sch, blocks.result, 2)
     m_grid, m_cluster, m_tile = sch.split(m, [None, knobs["cluster_rows"], knobs["rows"]])
     n_grid, n_cluster, n_turn, n_tile = sch.split(n, [None, knobs["cluster_cols"], knobs["turns"], knobs["cols"]])
     sch.reorder(m_grid, n_grid, m_cluster, n_cluster, n_turn, m_tile, n_tile)
@@ -71,13 +76,13 @@ def tile_gemm(sch: Schedule, blocks: Blocks, knobs: Knobs) -> None:
         multicast(sch, loop, enabled=is_shared)
     for product, (between, within) in zip(blocks.products, sums, strict=True):
         _share_sum(sch, product, between, within, knobs)
-        _annotate(sch, product, knobs, marks.STAGING, marks.SWAPPED, marks.EVICT)
+        _annotate(sch, product, knobs, marks.STAGING, marks.SWAPPED, marks.EVICT, marks.TRANSFORM)
 
 
 def fuse_in_cluster(sch: Schedule, up: Blocks, down: Blocks, knobs: Knobs, level: str, branch_ctas: int) -> None:
     """One kernel. Each CTA computes slices of the hidden layer, and their share of the output."""
     (product,) = down.products
-    m, l, n = sch.get_loops(product)  # noqa: E741
+    m, l, n = _in_batch(sch, product, 3)  # noqa: E741
     m_grid, m_cluster, m_tile = sch.split(m, [None, knobs["cluster_rows"], knobs["rows"]])
     holders = [knobs["shufflers"], branch_ctas, knobs["exchangers"]]
     l_grid, *l_cluster, l_step, l_tile = sch.split(l, [None, *holders, knobs["col_steps"], knobs["cols"]])
@@ -101,6 +106,7 @@ def fuse_in_cluster(sch: Schedule, up: Blocks, down: Blocks, knobs: Knobs, level
     for each, (exchangers,) in zip(up.products, sums, strict=True):
         cluster_bind(sch, exchangers)
         dsm_all_exchange(sch, each, exchangers)
+        _annotate(sch, each, knobs, marks.TRANSFORM)
     if branch_ctas > 1:
         dsm_all_exchange(sch, up.result)
     dsm_shuffle(sch, up.result, shuffle)
@@ -108,6 +114,14 @@ def fuse_in_cluster(sch: Schedule, up: Blocks, down: Blocks, knobs: Knobs, level
     for loop in (within, shuffle):
         multicast(sch, loop, enabled=knobs["multicast"])
     place(sch, up.result, level)
+
+
+def _in_batch(sch: Schedule, block: SBlockRV, count: int) -> list[LoopRV]:
+    """The block's last loops. Each product of a batch gets CTAs of its own."""
+    loops = list(sch.get_loops(block))
+    for batch in loops[:-count]:
+        sch.bind(batch, "blockIdx.z")
+    return loops[-count:]
 
 
 def _tile_product(
@@ -133,7 +147,8 @@ def _share_sum(sch: Schedule, product: SBlockRV, between: LoopRV, within: LoopRV
 
 def _annotate(sch: Schedule, product: SBlockRV, knobs: Knobs, *keys: str) -> None:
     for key in keys:
-        sch.annotate(product, key, knobs[key.removeprefix(marks.PREFIX)])
+        if (name := key.removeprefix(marks.PREFIX)) in knobs:
+            sch.annotate(product, key, knobs[name])
 
 
 def _flatten(sch: Schedule, handle: SBlockRV) -> None:

@@ -12,12 +12,13 @@ import numpy as np
 from tvm.s_tir import Schedule
 
 from tvm_dsm.codegen.sm90.resources import Release
-from tvm_dsm.dense.chain import Chain
+from tvm_dsm.dense.chains import can_fuse, chain_size
 from tvm_dsm.dense.cost import estimate, predict_kernel_us
 from tvm_dsm.dense.footprint import footprints, reads_in_place
 from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Plan
 from tvm_dsm.errors import OptionError, ScheduleError
 from tvm_dsm.ir.loops import Expr
+from tvm_dsm.ir.stages import StageGraph
 from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.schedule import marks, place
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
@@ -49,8 +50,8 @@ class ChainSpace:
     version = "chain1"
     uncertainty = 0.05
 
-    def __init__(self, chain: Chain, pins: Mapping[str, Any] | None = None, deterministic: bool = True) -> None:
-        self.chain, self.size = chain, chain.size
+    def __init__(self, graph: StageGraph, pins: Mapping[str, Any] | None = None, deterministic: bool = True) -> None:
+        self.graph, self.size = graph, chain_size(graph)
         self._parts = ("up.", "down.") if len(self.size) == 2 else ("",)
         pins, shared = dict(pins or {}), pipeline_knobs(deterministic)
         sketches: dict[str, dict[str, tuple[int, ...]]] = {"global": {}}
@@ -58,12 +59,13 @@ class ChainSpace:
             knobs = gemm_knobs(size, [pin.removeprefix(part) for pin in pins]) | shared
             knobs |= {"release": (1, 2)} if part == "up." else {}
             sketches["global"] |= {part + name: options for name, options in knobs.items()}
-        for level in ("register", "shared", "dsm") if chain.can_fuse else ():
+        self._first_knobs = len(of_part(sketches["global"], self._parts[0]))
+        for level in ("register", "shared", "dsm") if can_fuse(graph) else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = fused_knobs(self.size[0], self.size[1], level) | shared
         # It was never the fastest, so it is searched only on request.
         is_wanted = "persistent" in as_options(pins.get("placement"))
-        if is_wanted and chain.can_fuse and reads_in_place(self.size):
+        if is_wanted and can_fuse(graph) and reads_in_place(self.size):
             sketches["persistent"] = persistent_knobs(self.size[0], self.size[1], pins)
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(current_gpu().max_cluster + 1)
@@ -82,7 +84,7 @@ class ChainSpace:
         return Surroundings({"gpu": 1, "cores": current_gpu().sms})
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
-        stages = normalise(sch, self.chain)
+        stages = normalise(sch, self.graph)
         if sketch not in ("global", "persistent"):
             level, _, apart = sketch.partition("+")
             fuse_in_cluster(sch, stages[0], stages[1], knobs, level, 2 if apart else 1)
@@ -112,6 +114,7 @@ class ChainSpace:
             else:
                 counts += [kernel.turns, 1 + kernel.staging]
                 flags += [kernel.swapped, kernel.evict]
+            counts += [4**kernel.transforms]
             found[f"{choice.sketch} {part}" if choice.sketch == "persistent" else part] = np.array(
                 [*map(math.log2, counts), *flags], float
             )
@@ -148,9 +151,8 @@ class ChainSpace:
 
     def _unchecked(self, choice: Choice) -> Plan:
         if choice.sketch == "global":
-            each = len(self.sketches["global"]) // len(self._parts)
-            starts = range(0, each * len(self._parts), each)
-            plan: Plan = GlobalPlan(tuple(known_gemm_plan(choice.values[i : i + each]) for i in starts))
+            parts = choice.values[: self._first_knobs], choice.values[self._first_knobs :]
+            plan: Plan = GlobalPlan(tuple(known_gemm_plan(each) for each in parts if each))
         elif choice.sketch == "persistent":
             plan = persistent_plan(dict(choice.values))
         else:
@@ -179,10 +181,11 @@ class ChainSpace:
 
 def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict[str, int]]]:
     """The best few of each way to cut the rows and the sum. Many differ only in their multicast."""
-    counts: Counter[tuple[int, ...]] = Counter()
+    counts: Counter[tuple[int | None, ...]] = Counter()
     kept = []
     for time_us, v in timed:
-        counts[cut := (v["rows"], v["reducers"], v["splits"], v["shared_kb"], v["swapped"], v["turns"] > 1)] += 1
+        cut = (*map(v.get, ("rows", "reducers", "splits", "shared_kb", "swapped", "transform")), v["turns"] > 1)
+        counts[cut] += 1
         if counts[cut] <= _PER_CUT:
             kept.append((time_us, v))
     return kept[:_STARTS]

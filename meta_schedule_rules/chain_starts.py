@@ -15,11 +15,11 @@ Values = dict[str, int]
 
 
 def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iterator[Values]:
-    for v in _grid(knobs, "rows cluster_rows cluster_cols reducers splits swapped"):
+    for v in _grid(knobs, "rows cluster_rows cluster_cols reducers splits swapped transform"):
         cluster = v["cluster_rows"] * v["cluster_cols"] * v["reducers"]
         if cluster not in clusters:
             continue
-        row_clusters = ceil_div(size.rows, v["rows"] * v["cluster_rows"]) * v["splits"]
+        row_clusters = ceil_div(size.rows, v["rows"] * v["cluster_rows"]) * v["splits"] * size.batch
         room = current_gpu().clusters_at_once[cluster - 1] // row_clusters
         widths = {ceil_div(size.cols, max(1, int(room * fill)) * v["cluster_cols"]) for fill in (0.5, 0.75, 1, 2)}
         covering = {_covering(knobs["cols"], width) for width in widths}
@@ -53,14 +53,14 @@ def persistent_starts(size: ChainSize, knobs: Knobs, clusters: Collection[int]) 
 
 def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Collection[int]) -> Iterator[Values]:
     up, down = size
-    for v in _grid(knobs, "rows reducers shufflers exchangers splits"):
+    for v in _grid(knobs, "rows reducers shufflers exchangers splits transform"):
         holders = v["shufflers"] * v["exchangers"] * branch_ctas
         cluster = v["cluster_rows"] * v["reducers"] * holders
         if cluster not in clusters:
             continue
         slices = v["splits"] * v["reducers"] * v["shufflers"] * v["strip"]
         hidden = _covering(knobs["hidden"], min(128 // up.branches * branch_ctas, ceil_div(up.cols, slices)))
-        room = current_gpu().clusters_at_once[cluster - 1] // (ceil_div(up.rows, v["rows"]) * v["splits"])
+        room = current_gpu().clusters_at_once[cluster - 1] // (ceil_div(up.rows, v["rows"]) * v["splits"] * up.batch)
         widths = {min(192, ceil_div(down.cols, max(1, int(room * fill)) * holders)) for fill in (0.25, 0.5, 1)}
         for cols in sorted({_covering(knobs["cols"], width) for width in widths}):
             yield from _budgets(knobs, v | {"hidden": hidden, "cols": cols})
@@ -72,7 +72,7 @@ def _grid(knobs: Knobs, varied: str) -> Iterator[Values]:
         name: min(options, key=lambda v: abs(v - _USUAL.get(name.rpartition(".")[2], 0)))
         for name, options in knobs.items()
     }
-    names = varied.split()
+    names = [name for name in varied.split() if name in knobs]
     for values in itertools.product(*(knobs[name] for name in names)):
         yield usual | dict(zip(names, values, strict=True))
 

@@ -4,8 +4,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_dsm.dense.analyzer import analyze
-from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.analyzer import plan_of
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.errors import ScheduleError
 from tvm_dsm.ir.loops import entry
 from tvm_dsm.runtime.target import HOPPER, gpu_architecture
@@ -38,7 +38,7 @@ class VerifyPlan(ms.postproc.PyPostproc):
             if is_sparse_function(func := entry(sch.mod)):
                 check(product_of(func), read_plan(func), self._architecture)
             else:
-                analyze(read_chain(func))
+                plan_of(read_stages(func))
         except ScheduleError:
             return False
         return True

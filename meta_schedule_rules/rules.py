@@ -18,6 +18,7 @@ from tvm_dsm.space.task import Task, announce
 from tvm_dsm.sparse.logical import identity_of, is_sparse_function
 
 from .chain_family import chain_family
+from .row_family import row_family
 from .sparse_family import sparse_family
 
 
@@ -68,6 +69,17 @@ class FuseChain(_FamilyRule):
 
 
 @derived_object
+class ReduceRows(_FamilyRule):
+    """For reductions along rows, such as a softmax or a norm: the threads and the CTAs that share a row."""
+
+    def family(self, mod: tvm.IRModule, target: Target, options: Options) -> Family:
+        return row_family(mod, target, options)
+
+    def another(self) -> ms.ScheduleRule:
+        return ReduceRows()
+
+
+@derived_object
 class SparseFormats(_FamilyRule):
     """For a module from `tvm_dsm.sparse.compute`: a design space for each format."""
 
@@ -84,5 +96,5 @@ class SparseFormats(_FamilyRule):
         return SparseFormats(self._whole)
 
 
-def rule_for(mod: tvm.IRModule) -> ms.ScheduleRule:
-    return SparseFormats() if is_sparse_function(entry(mod)) else FuseChain()
+def rules_for(mod: tvm.IRModule) -> list[ms.ScheduleRule]:
+    return [SparseFormats()] if is_sparse_function(entry(mod)) else [ReduceRows(), FuseChain()]

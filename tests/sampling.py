@@ -5,7 +5,7 @@ import random
 import programs
 from tvm.s_tir import Schedule
 
-from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.errors import ScheduleError
 from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
@@ -38,7 +38,7 @@ def sample(seed, largest=700):
 def random_plan(mod, seed, **pins):
     """A legal plan and its schedule. `seed` may be a generator."""
     rng = seed if isinstance(seed, random.Random) else random.Random(seed)
-    space = ChainSpace(read_chain(mod["main"]), pins, deterministic=False)
+    space = ChainSpace(read_stages(mod["main"]), pins, deterministic=False)
     while True:
         sketch = rng.choice([*space.sketches, *space.sketches.keys() & {"global"}])
         for _ in range(200):

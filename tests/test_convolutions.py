@@ -13,16 +13,15 @@ from tvm import te, topi
 
 import tvm_dsm
 from tvm_dsm.codegen.compiler import generate
-from tvm_dsm.codegen.host import Host
-from tvm_dsm.codegen.sm90.copies import padded_matrix, readable
+from tvm_dsm.codegen.host import Host, params_of
+from tvm_dsm.codegen.sm90.copies import readable
 from tvm_dsm.dense.analyzer import analyze
-from tvm_dsm.dense.chain import read_chain
-from tvm_dsm.dense.reference import chain_reference
+from tvm_dsm.dense.chains import chain_size
+from tvm_dsm.dense.recognition import read_stages
+from tvm_dsm.dense.reference import reference
 from tvm_dsm.errors import OptionError
 from tvm_dsm.ir.arithmetic import ceil_div
-from tvm_dsm.ir.expressions import dtype_of
-from tvm_dsm.ir.graph import shape_of
-from tvm_dsm.ir.operands import Matrix
+from tvm_dsm.ir.definitions import shape_of
 from tvm_dsm.ir.patches import Patches
 from tvm_dsm.runtime.target import parse_target
 
@@ -33,10 +32,10 @@ POINTWISE, SQUARE = (32, 1, 1, 0), (32, 3, 1, 1)
 def test_a_random_plan_is_read_back_as_the_same_program(seed):
     program = sample(seed)
     plan, sch = random_plan(program.mod, seed)
-    scheduled, arrays = read_chain(sch.mod["main"]), program.inputs()
-    assert (analyze(scheduled), scheduled.size) == (plan, read_chain(program.mod["main"]).size)
-    for chain in (read_chain(program.mod["main"]), scheduled):
-        program.check(chain_reference(chain, [*arrays, None]), arrays)
+    scheduled, arrays = read_stages(sch.mod["main"]), program.inputs()
+    assert (analyze(scheduled), chain_size(scheduled)) == (plan, chain_size(read_stages(program.mod["main"])))
+    for chain in (read_stages(program.mod["main"]), scheduled):
+        program.check(*reference(chain, [*arrays, None]).values(), arrays)
     if seed < 10:
         check_on_cpu(program, sch)
         assert "wgmma.mma_async" in tvm_dsm.build(sch, HOPPER).source
@@ -67,27 +66,25 @@ extern "C" void run(half* source, half* patches, int blocks) {
     ],
 )
 def test_the_cuda_that_copies_unaligned_patches_is_right_when_run_on_the_cpu(program, tmp_path):
-    chain = read_chain(random_plan(program().mod, 0)[1].mod["main"])
+    chain = read_stages(random_plan(program().mod, 0)[1].mod["main"])
     for n, patches in enumerate(stage.x for stage in chain.stages):
-        host, shape = Host(chain.graph), shape_of(patches.source)
-        image = np.random.default_rng(0).integers(1, 2**16, shape, np.uint16).reshape(-1, shape[-1])
-        like = Matrix(0, len(image), 0, 0)
-        before = padded_matrix(host, "hidden layer", like, shape[-1], dtype_of(patches.source)) if n else None
-        matrix = readable(host, patches, before)
-        body = generate(host.program(), parse_target(HOPPER)).source.rpartition("main_kernel(")[2]
+        host = Host(params_of([patches.buffer], []))
+        host.bind([patches.buffer], host.arrays)
+        image = np.random.default_rng(0).integers(1, 2**16, shape_of(patches.buffer), np.uint16)
+        matrix = readable(host, patches)
+        body = generate(host.program(), parse_target(HOPPER)).source.rpartition("dsm_im2col(")[2]
         (tmp_path / "k.cc").write_text(ON_THE_CPU % re.sub(r".*(griddepcontrol|touch_int).*", "", body))
         subprocess.run(["c++", "-shared", "-fPIC", "k.cc", "-o", f"{n}.so"], cwd=tmp_path, check=True)
-        source = np.pad(image, [(0, 0), (0, before.row_stride - before.cols if before else 0)])
         got = np.full((matrix.rows, matrix.row_stride), 7, np.uint16)
         blocks = ceil_div(patches.rows * patches.cols, 2048)
-        ctypes.CDLL(tmp_path / f"{n}.so").run(source.ctypes, got.ctypes, blocks)
+        ctypes.CDLL(tmp_path / f"{n}.so").run(image.ctypes, got.ctypes, blocks)
         np.testing.assert_array_equal(got[:, : matrix.cols], patches.of(image))
         assert (got[:, matrix.cols :] == 7).all()
 
 
 def test_only_a_filter_that_moves_between_pixels_needs_patches():
     def gathered(*layers):
-        stages = read_chain(conv_chain((2, 8, 8, 16), *layers).mod["main"]).stages
+        stages = read_stages(conv_chain((2, 8, 8, 16), *layers).mod["main"]).stages
         return [stage.x.run if isinstance(stage.x, Patches) else None for stage in stages]
 
     assert gathered(POINTWISE, POINTWISE) == [None, None]
@@ -100,7 +97,7 @@ def test_patches_of_aligned_channels_take_no_launch_and_no_memory_of_their_own()
     def launches(channels):
         mod = conv_chain((2, 8, 8, channels), SQUARE, POINTWISE).mod
         source = tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"placement": "register", "splits": 1}).build().source
-        return len(set(re.findall(r"main_kernel\w*", source)))
+        return len(set(re.findall(r"\bdsm_\w+", source)))
 
     assert (launches(16), launches(3)) == (1, 3)  # three channels need copies of the patches and the weights
 
@@ -118,13 +115,16 @@ def test_tvms_own_operator_with_its_layout_of_weights_gets_a_plan():
     program = Program(module(x, w, y), lambda x, w: same.meaning(x, np.moveaxis(w, 3, 0)), "float32")
     result = tvm_dsm.tune(program.mod, HOPPER, max_trials=0)
     assert result.fallback_reason is None
-    program.check(chain_reference(read_chain(result.schedule.mod["main"]), [*program.inputs(), None]), program.inputs())
+    program.check(
+        *reference(read_stages(result.schedule.mod["main"]), [*program.inputs(), None]).values(), program.inputs()
+    )
 
 
-def test_padding_that_is_not_zero_gets_a_stock_schedule():
+def test_padding_that_is_not_zero_is_a_part_of_its_own():
     x, w = te.placeholder((1, 9, 9, 16), "float16", "X"), te.placeholder((3, 3, 16, 32), "float16", "W")
     y = topi.nn.conv2d_nhwc(topi.nn.pad(x, (0, 1, 1, 0), pad_value=1.0), w, 1, 0, 1, "float32")
-    assert "not a stored matrix" in tvm_dsm.tune(module(x, w, y), HOPPER, max_trials=0).fallback_reason
+    padding, product = tvm_dsm.tune(module(x, w, y), HOPPER, max_trials=0).tasks
+    assert ("elementwise" in padding.fallback_reason, product.fallback_reason) == (True, None)
 
 
 @pytest.mark.gpu

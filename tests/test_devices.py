@@ -10,9 +10,9 @@ import pytest
 import scipy.sparse
 import tvm
 from programs import HOPPER
+from tvm_dsm.dense.chain import read_chain
 
 import tvm_dsm
-from tvm_dsm.dense.chain import read_chain
 from tvm_dsm.dense.footprint import footprints
 from tvm_dsm.ir.loops import entry
 from tvm_dsm.runtime import device, driver

@@ -14,9 +14,9 @@ from sampling import random_plan
 import tvm_dsm
 from tvm_dsm.codegen.sm90.tile_schedulers import TileScheduler
 from tvm_dsm.dense.analyzer import analyze
-from tvm_dsm.dense.chain import read_chain
 from tvm_dsm.dense.footprint import footprints, gemm_footprint
 from tvm_dsm.dense.plan import GemmPlan, GlobalPlan
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.dense.traffic import traffic
 from tvm_dsm.errors import OptionError, ResourceError, ScheduleError
@@ -54,7 +54,7 @@ def drawn(way, seed, largest=500):
 @pytest.mark.parametrize("way", WAYS)
 def test_the_schedule_states_the_plan_and_keeps_the_programs_meaning(way, seed):
     program, plan, sch = drawn(way, seed, largest=100)
-    assert analyze(read_chain(sch.mod["main"])) == plan
+    assert analyze(read_stages(sch.mod["main"])) == plan
     assert way in str(plan)
     check_on_cpu(program, sch)
 
@@ -97,7 +97,7 @@ def test_turns_move_the_same_bytes():
 
 def test_the_search_starts_from_turns_with_many_rows_and_from_swapped_operands_with_few():
     def first_kernels(rows):
-        space = ChainSpace(read_chain(tvm_dsm.workloads.ffn(rows, 1024, 8192)["main"]), {"placement": "global"})
+        space = ChainSpace(read_stages(tvm_dsm.workloads.ffn(rows, 1024, 8192)["main"]), {"placement": "global"})
         return [space.plan(choice).kernels[0] for choice in space.starts()]
 
     assert any(each.turns > 1 and each.staging for each in first_kernels(2048))

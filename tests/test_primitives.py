@@ -6,7 +6,7 @@ from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
 from tvm_dsm.dense.analyzer import analyze
-from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.errors import PatternError, ResourceError, ScheduleError, TargetError
 from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.schedule import (
@@ -130,7 +130,7 @@ def test_both_products_need_the_same_cluster():
 @pytest.mark.parametrize(("slices", "level"), [(1, "register"), (3, "shared")])
 def test_the_hidden_layer_takes_the_fastest_level_with_room(slices, level):
     sch = by_hand.fused(slices=slices)[1]
-    assert analyze(read_chain(sch.mod["main"])).placement == level
+    assert analyze(read_stages(sch.mod["main"])).placement == level
 
 
 def test_a_level_that_overflows_is_refused():

@@ -9,7 +9,7 @@ from tvm import te, topi
 from tvm.script import tirx as T
 
 import tvm_dsm
-from tvm_dsm.meta_schedule_rules.chain_family import ChainProblem
+from tvm_dsm.dense.problem import StagesProblem
 
 
 def half(name, *shape):
@@ -64,61 +64,6 @@ def awkward_names():
     return Program(module(x, w, bias, y), lambda x, w, b: x @ w.T + b, "float16")
 
 
-CHAINS = {
-    "tvmscript": lambda: Program(tvm.IRModule({"gemm": scripted}), lambda x, w: x @ w, "float16"),
-    "topi": with_topi,
-    "int64": lambda: with_topi(lambda n: tvm.tirx.IntImm("int64", n)),
-    "interleaved": lambda: packed("interleaved"),
-    "sliced_weights": lambda: packed("sliced"),
-    "transposed_input": transposed_input,
-    "awkward_names": awkward_names,
-    "vector": lambda: programs.chain((), 40, 32, 24),
-    "batched": lambda: programs.chain((2, 3, 5), 40, 32, 24, gate="packed", bias=True, residual=True),
-}
-
-
-@pytest.mark.parametrize("name", CHAINS)
-def test_a_chain_is_recognised(name):
-    program = CHAINS[name]()
-    result = tvm_dsm.tune(program.mod, HOPPER, max_trials=0)
-    assert result.fallback_reason is None
-    assert "wgmma" in result.build().source
-    assert "evil" not in result.build().source
-    check_on_cpu(program, result.schedule)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", CHAINS)
-def test_it_is_right_on_the_gpu(name):
-    program = CHAINS[name]()
-    check_on_gpu(program, tvm_dsm.tune(program.mod, HOPPER, max_trials=0).build())
-
-
-@pytest.mark.parametrize("name", CHAINS)
-def test_the_tuners_reference_agrees_with_numpy(name):
-    program = CHAINS[name]()
-    case = ChainProblem(program.mod).case()
-    program.check(*case.expected.values(), case.arrays[:-1])
-
-
-@T.prim_func(s_tir=True)
-def triangular(X: T.Buffer((16, 16), "float16"), W: T.Buffer((16, 16), "float16"), Y: T.Buffer((16, 16), "float32")):
-    for i, j, k in T.grid(16, 16, 16):
-        with T.sblock("Y"):
-            vi, vj, vk = T.axis.remap("SSR", [i, j, k])
-            T.where(k <= j)
-            with T.init():
-                Y[vi, vj] = T.float32(0)
-            Y[vi, vj] = Y[vi, vj] + T.Cast("float32", X[vi, vk]) * T.Cast("float32", W[vj, vk])
-
-
-@T.prim_func(s_tir=True)
-def running_sum(X: T.Buffer((50,), "float32"), Y: T.Buffer((50,), "float32")):
-    Y[0] = X[0]
-    for i in range(1, 50):
-        Y[i] = Y[i - 1] + X[i]
-
-
 def three_products():
     x, w = half("X", 8, 16), half("W", 16, 16)
     y = x
@@ -146,13 +91,68 @@ def some_columns():
     return Program(module(x, w, y), lambda x, w: (x @ w.T)[:, 5:21], "float16")
 
 
+CHAINS = {
+    "tvmscript": lambda: Program(tvm.IRModule({"gemm": scripted}), lambda x, w: x @ w, "float16"),
+    "topi": with_topi,
+    "int64": lambda: with_topi(lambda n: tvm.tirx.IntImm("int64", n)),
+    "interleaved": lambda: packed("interleaved"),
+    "sliced_weights": lambda: packed("sliced"),
+    "transposed_input": transposed_input,
+    "awkward_names": awkward_names,
+    "vector": lambda: programs.chain((), 40, 32, 24),
+    "batched": lambda: programs.chain((2, 3, 5), 40, 32, 24, gate="packed", bias=True, residual=True),
+}
+
+
+PLANNED = CHAINS | {
+    each.__name__: each for each in (three_products, weights_for_each_batch, shifted_rows, some_columns)
+}
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_a_product_is_recognised(name):
+    program = PLANNED[name]()
+    result = tvm_dsm.tune(program.mod, HOPPER, max_trials=0)
+    assert result.fallback_reason is None
+    assert "wgmma" in result.build().source
+    assert "evil" not in result.build().source
+    check_on_cpu(program, result.schedule)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PLANNED)
+def test_it_is_right_on_the_gpu(name):
+    program = PLANNED[name]()
+    check_on_gpu(program, tvm_dsm.tune(program.mod, HOPPER, max_trials=0).build())
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_tuners_reference_agrees_with_numpy(name):
+    program = CHAINS[name]()
+    case = StagesProblem(program.mod).case()
+    program.check(*case.expected.values(), case.arrays[:-1])
+
+
+@T.prim_func(s_tir=True)
+def triangular(X: T.Buffer((16, 16), "float16"), W: T.Buffer((16, 16), "float16"), Y: T.Buffer((16, 16), "float32")):
+    for i, j, k in T.grid(16, 16, 16):
+        with T.sblock("Y"):
+            vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+            T.where(k <= j)
+            with T.init():
+                Y[vi, vj] = T.float32(0)
+            Y[vi, vj] = Y[vi, vj] + T.Cast("float32", X[vi, vk]) * T.Cast("float32", W[vj, vk])
+
+
+@T.prim_func(s_tir=True)
+def running_sum(X: T.Buffer((50,), "float32"), Y: T.Buffer((50,), "float32")):
+    Y[0] = X[0]
+    for i in range(1, 50):
+        Y[i] = Y[i - 1] + X[i]
+
+
 OTHERS = {
-    "some_columns": (some_columns, "only some columns"),
     "float32": (lambda: programs.chain(9, 24, 16, 8, dtype="float32"), "float32 by float32"),
-    "softmax": (lambda: programs.softmax(5, 100), "not a matrix product"),
-    "three_products": (three_products, "chains 3 products"),
-    "batch_matmul": (weights_for_each_batch, "one stored matrix"),
-    "shifted_rows": (shifted_rows, "row by row"),
     "triangular": (
         lambda: Program(tvm.IRModule({"main": triangular}), lambda x, w: x @ np.tril(w).T, "float16"),
         "do not visit",

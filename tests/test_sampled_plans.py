@@ -8,7 +8,7 @@ from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
 from tvm_dsm.dense.analyzer import analyze
-from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.ir.loops import private_copy
 from tvm_dsm.runtime.nvrtc import compile_with_log
 
@@ -16,7 +16,7 @@ from tvm_dsm.runtime.nvrtc import compile_with_log
 @pytest.mark.parametrize("seed", range(100))
 def test_the_analyzer_reads_back_the_plan_that_was_chosen(seed):
     _, plan, sch = sample(seed)
-    assert analyze(read_chain(sch.mod["main"])) == plan
+    assert analyze(read_stages(sch.mod["main"])) == plan
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -10,8 +10,8 @@ from tvm import te, topi
 
 import tvm_dsm
 from tvm_dsm.codegen.compiler import generate
-from tvm_dsm.dense.chain import read_chain
-from tvm_dsm.dense.kernels.chain import lower_ranges
+from tvm_dsm.dense.lowering import Call, lower_ranges
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.dense.varying import RANGES, read_varying
 from tvm_dsm.runtime.kernel import Kernel
 from tvm_dsm.runtime.target import parse_target
@@ -40,7 +40,7 @@ def check(kernel, program):
 
 def test_each_range_is_a_task_and_one_kernel_holds_them_all():
     result = tvm_dsm.tune(tvm_dsm.workloads.ffn("M", 64, 128), HOPPER, max_trials=0)
-    assert [read_chain(task.schedule.mod["main"]).stages[0].rows for task in result.tasks] == list(RANGES)
+    assert [read_stages(task.schedule.mod["main"]).stages[0].rows for task in result.tasks] == list(RANGES)
     kernel = result.build()
     assert kernel.params[0].shape == ("M", 64)
     assert kernel.source.count("__launch_bounds__") >= len(RANGES)
@@ -85,8 +85,9 @@ def test_on_a_cpu_any_number_of_rows_works():
 def test_random_plans_serve_every_number_of_rows(seed):
     varying = read_varying(variant(M, seed).mod["main"])
     mods = [tvm.IRModule({"main": func}) for func in varying.functions[:3]]
-    ranges = [(read_chain(mod["main"]), random_plan(mod, 3 * seed + i)[0]) for i, mod in enumerate(mods)]
-    kernel = Kernel(generate(lower_ranges(varying.shapes, ranges), parse_target(HOPPER)))
+    scheduled = [random_plan(mod, 3 * seed + i)[1].mod["main"] for i, mod in enumerate(mods)]
+    ranges, target = [[Call(func, range(len(func.params)))] for func in scheduled], parse_target(HOPPER)
+    kernel = Kernel(generate(lower_ranges(varying, ranges, target), target))
     for rows in (128, 1, 0, 16, 17, 65, 129, 128 * 3 + 20):
         check(kernel, variant(rows, seed))
 

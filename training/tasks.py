@@ -11,7 +11,7 @@ import patterns
 import scipy.sparse
 
 import tvm_dsm
-from tvm_dsm.dense.chain import read_chain
+from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
 from tvm_dsm.meta_schedule_rules.sparse_space import SparseSpace
@@ -63,7 +63,7 @@ def family(name, folder):
 def stored_space(name, target, shape=None, answers=None):
     """The space from a pattern's stored statistics, which cover only the measured plans."""
     if name.op == "chain":
-        return ChainSpace(read_chain(module(name)["main"]))
+        return ChainSpace(read_stages(module(name)["main"]))
     operands = {"A": tuple(shape), **dense_shapes(name.op, shape, name.width)}
     product = analyze(PRODUCTS[name.op], operands, "A", name.dtype)
     statistics = answers if isinstance(answers, Statistics) else Statistics(answers)

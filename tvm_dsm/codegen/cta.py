@@ -35,6 +35,8 @@ class Cta(Code):
         self.shared = tvm.ir.Var("shared", "int32")
         self.pool = new_buffer("pool", [0], "uint8", scope="shared.dyn")
         self.shared_bytes = 0
+        self.releases_early = False
+        """Whether it lets the next launch start before it has waited for the last."""
         self._arrivals: list[tuple[int, int, Expr]] = []
 
     def regrouped(self, grid: dict[str, Expr], cluster: dict[str, int]) -> "Cta":
@@ -100,6 +102,10 @@ class Cta(Code):
 
     def sync_warp(self) -> None:
         self.ptx("bar.warp.sync", u32(0xFFFFFFFF))
+
+    def sync(self, barrier: int, threads: int) -> None:
+        """A named barrier, for some of the CTA's warps."""
+        self.ptx("bar.sync", u32(barrier), u32(threads))
 
     def uniform(self, name: str, value: Expr) -> Expr:
         """A value that a warp shares, in a form that tells the compiler so."""

@@ -6,10 +6,16 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..ir.expressions import BINARY, HALVES, cast, dtype_of, function_name
+from ..ir.expressions import BINARY, HALVES, cast, dtype_of, function_name, is_float
 from ..ir.loops import Expr
 
 Load = Callable[[Expr], Expr]
+
+# CUDA's own fmaxf and fminf drop a NaN.
+_EXTREME = """__forceinline__ __device__ float {op}_keeping_nan(float a, float b) {{
+  float c; asm("{op}.NaN.f32 %0, %1, %2;" : "=f"(c) : "f"(a), "f"(b)); return c;
+}}
+"""
 
 
 def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
@@ -31,6 +37,8 @@ def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
             return _widen(cast(dtype_of(node), value))
         if isinstance(node, tirx.Div):
             return divide(rewrite(node.a), rewrite(node.b))
+        if isinstance(node, tirx.Max | tirx.Min) and is_float(dtype_of(node)):
+            return _extreme(type(node), rewrite(node.a), rewrite(node.b))
         if type(node) in BINARY:
             return type(node)(rewrite(node.a), rewrite(node.b))
         if isinstance(node, tirx.Not):
@@ -39,7 +47,7 @@ def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
             return tirx.Select(*map(rewrite, (node.condition, node.true_value, node.false_value)))
         if isinstance(node, tvm.ir.Call):
             return call(function_name(node), [rewrite(arg) for arg in node.args])
-        return node
+        return _widen(node)
 
     def divide(a: Expr, b: Expr) -> Expr:
         return T.cuda.fdividef(a, b) if approximate and dtype_of(a) == "float32" else tirx.Div(a, b)
@@ -65,6 +73,13 @@ def before_rounding(expr: Expr) -> Expr:
     while isinstance(expr, tirx.Cast) and dtype_of(expr) == dtype and dtype in HALVES:
         expr = expr.value
     return expr
+
+
+def _extreme(kind: type, a: Expr, b: Expr) -> Expr:
+    if dtype_of(a) != "float32":
+        return tirx.Select(tirx.Or(tirx.isnan(a), tirx.isnan(b)), a + b, kind(a, b))
+    op = kind.__name__.lower()
+    return T.cuda.func_call(f"{op}_keeping_nan", a, b, source_code=_EXTREME.format(op=op), return_type="float32")
 
 
 def _widen(value: Expr) -> Expr:

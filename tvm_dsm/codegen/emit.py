@@ -35,8 +35,12 @@ class Code:
     def __init__(self) -> None:
         self._scopes: list[list[tirx.Stmt]] = [[]]
 
-    def add(self, stmt: tirx.Stmt) -> None:
-        self._scopes[-1].append(stmt)
+    def add(self, stmt: tirx.Stmt, *, at: int | None = None) -> None:
+        """With `at`, it becomes that statement of the outermost scope."""
+        if at is None:
+            self._scopes[-1].append(stmt)
+        else:
+            self._scopes[0].insert(at, stmt)
 
     def do(self, call: Expr) -> None:
         self.add(tirx.Evaluate(call))

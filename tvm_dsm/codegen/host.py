@@ -11,8 +11,9 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ..errors import ResourceError
-from ..ir.expressions import cast, dtype_of
-from ..ir.graph import MAX_ELEMENTS, Graph, shape_of
+from ..ir.definitions import shape_of
+from ..ir.expressions import bytes_of, cast, dtype_of
+from ..ir.graph import MAX_ELEMENTS
 from ..ir.loops import Buffer, Expr, contains
 from ..ir.operands import Matrix
 from ..runtime.binary import COOPERATES, STARTS_EARLY
@@ -20,9 +21,9 @@ from ..runtime.signature import Param, Shape, Signature
 from ..runtime.target import HOPPER
 from .cta import Cta
 from .emit import Code, new_buffer
+from .launches import LAUNCH_PARAMS, named
 
-_LAUNCH = "tirx.kernel_launch_params"
-DEPENDENT_LAUNCH = {_LAUNCH: [STARTS_EARLY]}
+DEPENDENT_LAUNCH = {LAUNCH_PARAMS: [STARTS_EARLY]}
 
 _ALIGNMENT = 16  # bytes, for TMA and vector stores
 _SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}
@@ -36,80 +37,105 @@ class Program:
     func: tirx.PrimFunc
     pipeline: str
     signature: Signature
+    name: str = "kernel"
+    """What its kernels compute, where their launches do not say."""
+
+
+def params_of(arrays: Sequence[Buffer], outputs: Sequence[Buffer], shapes: Sequence[Shape] = ()) -> list[Param]:
+    """`shapes` replace those of the arrays, and may name extents that are known only at the call."""
+    return [
+        Param(str(array.name), shape, dtype_of(array), "output" if contains(outputs, array) else "input")
+        for array, shape in zip(arrays, shapes or map(shape_of, arrays), strict=True)
+    ]
 
 
 class Host:
-    def __init__(self, graph: Graph, shapes: Sequence[Shape] | None = None) -> None:
-        """`shapes` replace those of the parameters, and may name extents that are known only at the call."""
+    def __init__(self, params: Sequence[Param]) -> None:
         self.code = Code()
         self.cooperates = False
         """Whether the driver must run all CTAs of a launch at once. TVM applies it to each launch of a function."""
-        self.originals = graph.params
-        """The buffers that stand for the parameters in the function that is being lowered."""
-        self._params = [
-            Param(str(param.name), shape, dtype_of(param), "output" if contains(graph.outputs, param) else "input")
-            for param, shape in zip(graph.params, shapes or map(shape_of, graph.params), strict=True)
-        ]
-        self._scratch: list[Param] = []
+        self.has_waited = False
+        """Whether the last launch waits for all before it, before it lets the next one start."""
+        self._params, self._scratch = tuple(params), list[Param]()
         self._buffers: list[Buffer] = []
         self._extents: dict[str, Expr] = {}
-        self.arrays: list[Buffer] = []
-        """A flat view of each parameter, and then of each scratch array."""
-        for param in self._params:
-            self._declare(param.shape or (), param.dtype)
+        self._bound: dict[Buffer, Buffer] = {}
+        self.arrays = [self._declare(param.shape or (), param.dtype) for param in params]
+        """A flat view of each parameter."""
+        self._inputs = [array for array, param in zip(self.arrays, params, strict=True) if param.role == "input"]
 
     def elements(self, shape: Shape) -> Expr:
         return math.prod(map(self._extent, shape))
 
-    def array_of(self, original: Buffer) -> Buffer:
-        return next(array for array, param in zip(self.arrays, self.originals, strict=False) if param.same_as(original))
+    def bind(self, originals: Sequence[Buffer], arrays: Sequence[Buffer]) -> None:
+        """Says which array each buffer of the function that is being lowered stands for."""
+        self._bound |= zip(originals, arrays, strict=True)
 
-    def scratch(self, name: str, elements: int, dtype: str) -> int:
+    def array_of(self, buffer: Buffer) -> Buffer:
+        return self._bound.get(buffer, buffer)
+
+    def is_settled(self, buffer: Buffer) -> bool:
+        """Whether the next launch may read it before it waits, as no launch that is still running can write it."""
+        return self.has_waited and contains(self._inputs, self.array_of(buffer))
+
+    def scratch(self, name: str, elements: int, dtype: str) -> Buffer:
         if elements > MAX_ELEMENTS:
             raise ResourceError(f"The plan needs {elements} elements for its {name}, and the limit is 2**31 - 1.")
         self._scratch.append(Param(name, (elements,), dtype))
-        self._declare((elements,), dtype)
-        return len(self.arrays) - 1
+        return self._declare((elements,), dtype)
+
+    def view(self, array: Buffer, start: Expr) -> Buffer:
+        """The array from this element on."""
+        view = new_buffer(f"{array.name}_rest", array.shape, dtype_of(array), data_alignment=_ALIGNMENT)
+        address = tirx.handle_add_byte_offset(array.data, cast("int64", start) * bytes_of(dtype_of(array)))
+        self.code.add(tirx.DeclBuffer(view, data=tvm.ir.Call(address.op, address.args, ret_ty=array.data.ty)))
+        return view
 
     def tensor_map(self, matrix: Matrix, box: Sequence[int], transposed: bool) -> Expr:
-        return tensor_map(self.code, self.arrays[matrix.buffer], matrix, box, transposed)
+        return tensor_map(self.code, self.array_of(matrix.buffer), matrix, box, transposed)
 
     @contextmanager
-    def launch(self, grid: dict[str, Expr], cluster: dict[str, int], threads: int, per_sm: int = 1) -> Iterator[Cta]:
+    def launch(
+        self, name: str, grid: dict[str, Expr], cluster: dict[str, int], threads: int, per_sm: int = 1
+    ) -> Iterator[Cta]:
         """One kernel. Both dicts give named axes, the fastest last; `grid` counts clusters."""
         cta = Cta(grid, cluster, threads)
         yield cta
-        self.code.add(cta.finish(per_sm))
+        self.code.add(named(cta.finish(per_sm), name))
+        self.has_waited = not cta.releases_early
 
     def program(self, *, starts_early: bool = True) -> Program:
         flags = [STARTS_EARLY] * starts_early + [COOPERATES] * self.cooperates
-        attrs = {"global_symbol": "main", **({_LAUNCH: flags} if flags else {})}
+        attrs = {"global_symbol": "main", **({LAUNCH_PARAMS: flags} if flags else {})}
         func = tirx.PrimFunc(self._buffers, self.code.body()).with_attr(attrs)
-        return Program(func, PIPELINE, Signature(tuple(self._params), tuple(self._scratch), HOPPER, _ALIGNMENT))
+        return Program(func, PIPELINE, Signature(self._params, tuple(self._scratch), HOPPER, _ALIGNMENT))
 
     def _extent(self, extent: int | str) -> Expr:
         if isinstance(extent, int):
             return extent
         return self._extents.setdefault(extent, tvm.ir.Var(f"extent{len(self._extents)}", "int64"))
 
-    def _declare(self, shape: Shape, dtype: str) -> None:
-        name = f"array{len(self.arrays)}"  # never the user's name, which need not be an identifier
+    def _declare(self, shape: Shape, dtype: str) -> Buffer:
+        name = f"array{len(self._buffers)}"  # never the user's name, which need not be an identifier
         buffer = new_buffer(name, list(map(self._extent, shape)), dtype, data_alignment=_ALIGNMENT)
         flat = new_buffer(f"{name}_flat", [self.elements(shape)], dtype, data_alignment=_ALIGNMENT)
-        self.code.add(tirx.DeclBuffer(flat, data=buffer.data))
+        self.code.add(tirx.DeclBuffer(flat, data=buffer.data), at=len(self._buffers))
         self._buffers.append(buffer)
-        self.arrays.append(flat)
+        return flat
 
 
 def tensor_map(code: Code, array: Buffer, matrix: Matrix, box: Sequence[int], transposed: bool) -> Expr:
     """A TMA descriptor. `box` is innermost first; what it covers outside the matrix reads as zero."""
-    extents = (matrix.live_rows, matrix.cols) if transposed else (matrix.cols, matrix.live_rows)
-    stride = cast("int64", 2 * (matrix.col_stride if transposed else matrix.row_stride))
+    batch = [(extent, stride) for extent, stride in reversed(matrix.batch) if stride]
+    extents = [matrix.live_rows, matrix.cols] if transposed else [matrix.cols, matrix.live_rows]
+    extents += [extent for extent, _ in batch]
+    strides = [matrix.col_stride if transposed else matrix.row_stride, *(stride for _, stride in batch)]
     descriptor = code.let("map", T.tvm_stack_alloca("tensormap", 1))
     start = tirx.handle_add_byte_offset(array.data, 2 * cast("int64", matrix.start))
     encode = tirx.call_packed(
         "runtime.cuTensorMapEncodeTiled",
-        *(descriptor, dtype_of(array), 2, start, *extents, stride, *box, 1, 1),
+        *(descriptor, dtype_of(array), len(extents), start, *extents, *(cast("int64", 2 * each) for each in strides)),
+        *(*box, *[1] * len(batch), *[1] * len(extents)),
         *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_128_BYTES, 0),
     )
     code.do(encode)

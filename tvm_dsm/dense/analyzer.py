@@ -8,41 +8,50 @@ from tvm import tirx
 from ..codegen.sm90.resources import Release
 from ..errors import ResourceError, ScheduleError
 from ..ir.arithmetic import round_up
-from ..ir.graph import shape_of, store_strides
+from ..ir.definitions import Definition, shape_of
 from ..ir.loops import Nest, contains, mark, thread_tag
-from ..ir.stages import Stage
+from ..ir.stages import Contraction, RowStage, StageGraph
 from ..schedule import marks
-from .chain import Chain, size_of
+from .chains import can_fuse, chain_size, result_block
 from .footprint import TILE_ROWS, footprints
 from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining, Plan
+from .row_analyzer import analyze_rows
+from .row_plans import RowPlan
+from .sizes import gemm_size
 
 _GRID, _CLUSTER, _SERIAL = "blockIdx", "cluster_bind", "a serial loop"
 _OWN_KERNEL = (marks.STAGING, marks.SWAPPED, marks.EVICT)
 
 
-def analyze(chain: Chain) -> Plan:
+def plan_of(graph: StageGraph) -> Plan | RowPlan:
+    """Of a scheduled chain, or of one row stage."""
+    first = graph.stages[0]
+    return analyze_rows(first) if isinstance(first, RowStage) and not graph.contractions else analyze(graph)
+
+
+def analyze(graph: StageGraph) -> Plan:
     """The plan of a scheduled chain. Raises ScheduleError if it is illegal or does not fit the device."""
-    first, last = chain.stages[0].products[0], chain.stages[-1].products[0]
-    shared = [loop for loop in first.loops if last.is_under(loop)] if len(chain.stages) == 2 else []
-    holders = [nest for nest in chain.graph.nests if mark(nest.block, marks.PLACE)]
-    if any(len(chain.stages) == 1 or not last.reads_from(nest) for nest in holders):
+    first, last = graph.contractions[0].nests[0], graph.contractions[-1].nests[0]
+    shared = [loop for loop in first.loops if last.is_under(loop)] if len(graph.contractions) == 2 else []
+    holders = [nest for nest in graph.nests if mark(nest.block, marks.PLACE)]
+    if any(len(graph.contractions) == 1 or not last.reads_from(nest) for nest in holders):
         raise ScheduleError("place applies to the block that the second product of a chain reads.")
     level = mark(holders[0].block, marks.PLACE) if holders else None
-    persistent = any(mark(nest.block, marks.PERSISTENT) for nest in chain.graph.nests)
+    persistent = any(mark(nest.block, marks.PERSISTENT) for nest in graph.nests)
     if shared:
-        if persistent or any(mark(nest.block, key) for nest in chain.graph.nests for key in _OWN_KERNEL):
+        if persistent or any(mark(nest.block, key) for nest in graph.nests for key in _OWN_KERNEL):
             raise ScheduleError(f"{', '.join(_OWN_KERNEL)} and {marks.PERSISTENT} need products that share no loop.")
         if level == "global":
             raise ScheduleError("A hidden layer in global memory parts two kernels, so they cannot share a loop.")
-        if not chain.can_fuse:
+        if not can_fuse(graph):
             raise ScheduleError("The second convolution reads other pixels of the first, so they cannot share a loop.")
-        return _fused(chain, shared, level)
-    if any(mark(nest.block, marks.BRANCHES, 1) > 1 for nest in chain.graph.nests):
+        return _fused(graph, shared, level)
+    if any(mark(nest.block, marks.BRANCHES, 1) > 1 for nest in graph.nests):
         raise ScheduleError("dsm_all_exchange feeds a fused second product. Use compute_at to fuse it first.")
-    if persistent and not chain.can_fuse:
+    if persistent and not can_fuse(graph):
         raise ScheduleError(f"{marks.PERSISTENT} needs two products, of which the second reads the first row by row.")
-    plan = GlobalPlan(tuple(_gemm(chain, i) for i in range(len(chain.stages))), persistent)
-    footprints(chain.size, plan)
+    plan = GlobalPlan(tuple(_gemm(graph, i) for i in range(len(graph.contractions))), persistent)
+    footprints(chain_size(graph), plan)
     return plan
 
 
@@ -78,12 +87,12 @@ class _Axis:
         return replace(self, outer=tuple(loop for loop in self.outer if contains(shared, loop) == inside))
 
 
-def _gemm(chain: Chain, index: int) -> GemmPlan:
-    rows, cols, depth = _axes(chain, index)
+def _gemm(graph: StageGraph, index: int) -> GemmPlan:
+    rows, cols, depth = _axes(graph, index)
     rows.allow(_GRID, _CLUSTER)
     cols.allow(_GRID, _CLUSTER, _SERIAL)
     depth.allow(_SERIAL, marks.REDUCE_SCATTER, marks.INTER_CLUSTER)
-    staging, swapped, evict = (mark(chain.stages[index].products[0].block, key, 0) for key in _OWN_KERNEL)
+    staging, swapped, evict = (mark(graph.contractions[index].nests[0].block, key, 0) for key in _OWN_KERNEL)
     if not isinstance(staging, int) or swapped not in (0, 1) or evict not in (0, 1):
         raise ScheduleError(f"{marks.STAGING} is an integer, and {marks.SWAPPED} and {marks.EVICT} are 0 or 1.")
     return GemmPlan(
@@ -97,17 +106,18 @@ def _gemm(chain: Chain, index: int) -> GemmPlan:
         atomic=depth.flag(marks.ATOMIC),
         multicast_weights=rows.flag(marks.MULTICAST),
         multicast_input=cols.flag(marks.MULTICAST),
-        pipeline=_pipeline(chain.stages[index]),
+        pipeline=_pipeline(graph.contractions[index]),
         turns=cols.count(_SERIAL),
         staging=staging,
         swapped=bool(swapped),
         evict=bool(evict),
+        transforms=_transforms(graph.contractions[index]),
     )
 
 
-def _fused(chain: Chain, shared: list[tirx.For], level: str | None) -> FusedPlan:
-    up_rows, hidden, depth = _axes(chain, 0)
-    rows, cols, summed = _axes(chain, 1)
+def _fused(graph: StageGraph, shared: list[tirx.For], level: str | None) -> FusedPlan:
+    up_rows, hidden, depth = _axes(graph, 0)
+    rows, cols, summed = _axes(graph, 1)
     up_rows.part(shared, False).allow()
     rows.part(shared, False).allow()
     rows.allow(_GRID, _CLUSTER)
@@ -119,14 +129,14 @@ def _fused(chain: Chain, shared: list[tirx.For], level: str | None) -> FusedPlan
     depth.allow(_SERIAL, marks.ALL_EXCHANGE)
     plan = FusedPlan(
         rows.tile,
-        round_up(hidden.tile, 16) if hidden.tile >= chain.stages[0].cols else hidden.tile,
+        round_up(hidden.tile, 16) if hidden.tile >= graph.contractions[0].cols else hidden.tile,
         cols.tile,
         depth.tile,
         cluster_rows=rows.count(_CLUSTER),
         reducers=summed.count(marks.REDUCE_SCATTER),
         shufflers=hidden.count(marks.SHUFFLE),
         exchangers=depth.count(marks.ALL_EXCHANGE),
-        branch_ctas=max(mark(nest.block, marks.BRANCHES, 1) for nest in chain.graph.nests),
+        branch_ctas=max(mark(nest.block, marks.BRANCHES, 1) for nest in graph.nests),
         splits=summed.count(marks.INTER_CLUSTER),
         atomic=summed.flag(marks.ATOMIC),
         rounds=summed.count(_SERIAL),
@@ -134,7 +144,8 @@ def _fused(chain: Chain, shared: list[tirx.For], level: str | None) -> FusedPlan
         col_steps=cols.count(_SERIAL),
         multicast_weights=rows.flag(marks.MULTICAST),
         multicast_input=summed.flag(marks.MULTICAST) or hidden.flag(marks.MULTICAST),
-        pipeline=_pipeline(chain.stages[1]),
+        pipeline=_pipeline(graph.contractions[1]),
+        transforms=_transforms(graph.contractions[0]),
     )
     if cols.count(_CLUSTER) != plan.cluster_cols:
         raise ScheduleError(
@@ -143,38 +154,38 @@ def _fused(chain: Chain, shared: list[tirx.For], level: str | None) -> FusedPlan
         )
     if cols.flag(marks.MULTICAST):
         raise ScheduleError("multicast: CTAs that split a fused chain's output columns load no common tile.")
-    return _place(chain, plan, level)
+    return _place(graph, plan, level)
 
 
-def _place(chain: Chain, plan: FusedPlan, level: str | None) -> FusedPlan:
+def _place(graph: StageGraph, plan: FusedPlan, level: str | None) -> FusedPlan:
     """Puts the hidden layer where it was placed, or else in the fastest level with room."""
     *faster, slowest = [level] if level else ["dsm"] if plan.shufflers > 1 else ["register", "shared"]
     for candidate in (replace(plan, placement=name) for name in faster):
         try:
-            footprints(chain.size, candidate)
+            footprints(chain_size(graph), candidate)
         except ResourceError:
             continue
         return candidate
     plan = replace(plan, placement=slowest)
-    footprints(chain.size, plan)
+    footprints(chain_size(graph), plan)
     return plan
 
 
-def _axes(chain: Chain, index: int) -> tuple[_Axis, _Axis, _Axis]:
-    stage = chain.stages[index]
-    axes = [_product_axes(chain, index, product) for product in stage.products]
+def _axes(graph: StageGraph, index: int) -> tuple[_Axis, _Axis, _Axis]:
+    stage = graph.contractions[index]
+    axes = [_product_axes(graph, index, product) for product in stage.nests]
     outlines = [[(axis.tile, [(_role(x), int(x.extent)) for x in axis.outer]) for axis in each] for each in axes]
     if outlines[0] != outlines[-1]:
-        names = " and ".join(product.name for product in stage.products)
+        names = " and ".join(product.name for product in stage.nests)
         raise ScheduleError(f"Blocks {names} run as one product, so tile and bind them alike.")
     return axes[0]
 
 
-def _product_axes(chain: Chain, index: int, product: Nest) -> tuple[_Axis, _Axis, _Axis]:
-    size = size_of(chain.stages[index])
+def _product_axes(graph: StageGraph, index: int, product: Nest) -> tuple[_Axis, _Axis, _Axis]:
+    size = gemm_size(graph.contractions[index])
     # A packed product spans gate and up; the block that joins them has the tile's columns.
     packed = shape_of(product.block.body.buffer)[-1] != size.cols
-    across = (chain.result_block(index) if packed else None) or product
+    across = (result_block(graph, graph.contractions[index]) if packed else None) or product
     row_axes = [axis for axis in product.spatial if not contains(_column_axes(product), axis)]
     rows = _axis(f"rows of {product.name}", product.loops_over(row_axes))
     cols = _axis(f"columns of {product.name}", across.loops_over(_column_axes(across)))
@@ -194,7 +205,7 @@ def _column_axes(nest: Nest) -> list[tirx.IterVar]:
     direct = [axis for axis in nest.spatial if axis.var.same_as(store.indices[-1])]
     if direct or shape_of(store.buffer)[-1] == 1:
         return direct or [axis for axis in nest.spatial[-1:] if int(axis.dom.extent) == 1]
-    return [axis for axis, stride in zip(nest.spatial, store_strides(nest), strict=True) if stride == 1]
+    return [axis for axis, stride in zip(nest.spatial, Definition.of(nest).strides, strict=True) if stride == 1]
 
 
 def _axis(name: str, loops: list[tirx.For]) -> _Axis:
@@ -210,8 +221,14 @@ def _role(loop: tirx.For) -> str:
     return thread_tag(loop).partition(".")[0] or _SERIAL
 
 
-def _pipeline(stage: Stage) -> Pipelining:
-    block, default = stage.products[0].block, Pipelining()
+def _transforms(stage: Contraction) -> bool:
+    if (value := mark(stage.nests[0].block, marks.TRANSFORM, 0)) not in (0, 1):
+        raise ScheduleError(f"{marks.TRANSFORM} is 0 or 1.")
+    return bool(value)
+
+
+def _pipeline(stage: Contraction) -> Pipelining:
+    block, default = stage.nests[0].block, Pipelining()
     keys = {marks.SHARED_KB: default.shared_kb, marks.PREFETCH: default.prefetch, marks.RELEASE: default.release}
     shared_kb, prefetch, release = values = [mark(block, key, value) for key, value in keys.items()]
     if not all(isinstance(value, int) for value in values) or release not in list(Release):

@@ -5,13 +5,18 @@ import math
 from dataclasses import dataclass
 
 from ..codegen.sm90.resources import MMA_ROWS, Footprint, PipelineSize, Release
+from ..codegen.sm90.row_teams import IN_FLIGHT
+from ..codegen.sm90.transforms import lanes_for
 from ..ir.arithmetic import ceil_div, round_up
+from ..ir.transforms import VECTOR
 from ..runtime.device import cached_per_gpu, current_gpu
 from .footprint import footprints, fused_footprint, gemm_footprint
 from .plan import FusedPlan, GemmPlan, Plan
+from .row_plans import row_estimate, usual_plan
 from .sizes import ChainSize, GemmSize
-from .traffic import floor_us, fused_traffic, gemm_traffic
+from .traffic import floor_us
 
+_HIDDEN_US = 0.6
 _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
 
 
@@ -56,6 +61,8 @@ class Rates:
     signals: float = 3.0
     evict_once: float = 1.06
     evict_reread: float = 0.97
+    row_load: float = 0.4
+    transform_run: float = 0.05
 
 
 _FITTED = Rates()
@@ -70,17 +77,17 @@ class _Work:
     ctas_per_sm: int
     weight_bytes: int
     prefetchable: float
-    l2_bytes: float
     intake_bytes: float
     preloaded: float
     """The share of the loads that can come before the wait."""
     mma_cycles: float
     boxes: int
-    exchanges: int
-    exchange_bytes: int
     store_bytes: float
     partial_bytes: int
     gathered_bytes: int
+    row_loads: int
+    """Those that a loader thread waits for in turn, before it has a row's state."""
+    transformed_runs: int
 
 
 def predict_us(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> float:
@@ -95,7 +102,7 @@ def estimate(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> tuple[float
     if isinstance(plan, FusedPlan):
         works = [_fused_work(size, plan)]
     else:
-        if plan.persistent or plan.kernels[0].pipeline.release == Release.AT_START:
+        if plan.persistent:
             footprints(size, plan)
         works = [_gemm_work(stage, each, i > 0) for i, (stage, each) in enumerate(zip(size, plan.kernels, strict=True))]
     kernels = [_kernel_terms(work, works[i - 1], rates) for i, work in enumerate(works)]
@@ -104,6 +111,7 @@ def estimate(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> tuple[float
         kernels[1], total = _terms(works[1], 1.0, rates), rates.signals - rates.launch
     total += sum(terms["us"] for terms in kernels)
     total += sum(rates.finish + 2 * stage.repacked_bytes / rates.dram for stage in size if stage.repacked_bytes)
+    total += _own_kernel_us(size[0], plan.kernels[0])
     floor, counts = floor_us(size), dict[str, float]()
     for i, terms in enumerate(kernels):
         counts.update(zip(_numbered(i, tuple(terms)), terms.values(), strict=True))
@@ -118,7 +126,14 @@ def _numbered(number: int, names: tuple[str, ...]) -> list[str]:
 def predict_kernel_us(size: GemmSize, plan: GemmPlan, second: bool, rates: Rates = _FITTED) -> float:
     """One kernel of a plan, as if the kernel before it were the same size."""
     work = _gemm_work(size, plan, second)
-    return _kernel_terms(work, work, rates)["us"]
+    return _kernel_terms(work, work, rates)["us"] + _own_kernel_us(size, plan)
+
+
+def _own_kernel_us(size: GemmSize, plan: GemmPlan | FusedPlan) -> float:
+    """Of the kernel that works out the input. The product's first loads hide a part of it."""
+    if size.transform is None or plan.transforms:
+        return 0
+    return row_estimate(size.transform, usual_plan(size.transform))[0] - _HIDDEN_US
 
 
 def _kernel_terms(work: _Work, before: _Work, rates: Rates) -> dict[str, float]:
@@ -142,23 +157,26 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
         dram *= rates.evict_once if footprint.row_clusters == 1 else rates.evict_reread
     limits = (
         cold * work.weight_bytes / dram,
-        early * narrow * work.l2_bytes / rates.l2,
+        early * narrow * footprint.needs.l2 / rates.l2,
         early * narrow * load * work.intake_bytes / rates.sm_intake,
         load * work.mma_cycles * rates.cycle + waves * steps * rates.step,
-        early * waves * work.boxes * rates.tma_box + load * work.gathered_bytes / rates.gather_rate,
+        early * waves * work.boxes * rates.tma_box
+        + load * work.gathered_bytes / rates.gather_rate
+        + waves * work.transformed_runs * rates.transform_run,
         waves * max(_refills(ring) for ring in footprint.rings) * refill,
     )
     stream = sum(limit**rates.softness for limit in limits) ** (1 / rates.softness)
-    tail = work.exchanges * (rates.exchange + rates.exchange_peer * plan.cluster)
+    tail = footprint.needs.exchanges * (rates.exchange + rates.exchange_peer * plan.cluster)
     tail += rates.handover * footprint.inbox_in_ring + rates.transpose * plan.swapped * plan.turns
     if isinstance(plan, FusedPlan):
         tail += plan.rounds * plan.col_steps * rates.second_product
         tail += plan.rounds * plan.strip * rates.held * (plan.placement != "register")
     store_rate = rates.staged_rate if plan.staging else rates.store_rate
-    tail = waves * tail + load * (work.exchange_bytes / rates.exchange_rate + work.store_bytes / store_rate)
+    tail = waves * tail + load * (footprint.needs.sent / rates.exchange_rate + work.store_bytes / store_rate)
     start = rates.launch + rates.cluster * (plan.cluster > 1) + rates.per_cta * footprint.ctas
     start += (waves - hidden) * rates.cold_start + rates.dram_latency * min(1.0, 4 * cold)
     start += rates.fill * footprint.rings[0].stage_bytes / rates.sm_intake
+    start += waves * work.row_loads * rates.row_load
     # A cluster starts only when a GPC has room for all of it.
     busy = min(1.0, footprint.ctas / current_gpu().sms)
     start += rates.full_gpu * math.log2(plan.cluster) * busy**2 * (1 - hidden / 2)
@@ -207,16 +225,14 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
         _ctas_per_sm(footprint, plan.cluster),
         size.weight_bytes,
         prefetchable=size.weight_bytes * min(1, (second * ring.stages + plan.pipeline.prefetch) / ring.steps),
-        l2_bytes=gemm_traffic(size, plan, footprint).l2,
         intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + cols),
         preloaded=second * weight_share * ring.stages / ring.steps,
         mma_cycles=_mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), ring.steps * plan.depth),
         boxes=ring.steps * _boxes(size, plan.cols, plan.depth, 1 / plan.cluster_cols),
-        exchanges=plan.reducers > 1,
-        exchange_bytes=4 * plan.rows * cols * (plan.reducers - 1) // plan.reducers,
         store_bytes=plan.turns * _store_bytes(size, plan),
-        partial_bytes=4 * size.branches * size.rows * size.cols * plan.splits,
+        partial_bytes=4 * size.sums * plan.splits,
         gathered_bytes=size.gathered * 2 * ring.steps * plan.rows * plan.depth,
+        **_transform_work(size, plan, ring.steps),
     )
 
 
@@ -226,9 +242,6 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
     footprint = fused_footprint(size, plan)
     first, second = footprint.rings
     cols, tiles = up.branches // plan.branch_ctas * plan.hidden, plan.rounds * plan.strip
-    joiners = plan.exchangers * plan.branch_ctas
-    exchanged = tiles * plan.rows * (4 * cols * (joiners - 1) + 2 * plan.hidden * (plan.shufflers - 1))
-    scattered = plan.col_steps * 4 * plan.rows * plan.cols * (plan.reducers - 1) // plan.reducers
     return _Work(
         plan,
         footprint,
@@ -238,19 +251,29 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
             stage.weight_bytes * min(1, plan.pipeline.prefetch / ring.steps)
             for stage, ring in zip(size, footprint.rings, strict=True)
         ),
-        l2_bytes=fused_traffic(size, plan, footprint).l2,
         intake_bytes=2 * (first.steps * plan.depth * (plan.rows + cols) + second.steps * plan.hidden * plan.cols),
         preloaded=0,
         mma_cycles=_mma_cycles(plan.rows, cols, first.steps * plan.depth)
         + _mma_cycles(plan.rows, plan.cols, second.steps * plan.hidden),
         boxes=first.steps * _boxes(up, plan.hidden, plan.depth, 1)
         + second.steps * _boxes(down, plan.cols, plan.hidden, 0),
-        exchanges=tiles * (joiners > 1) + plan.rounds * (plan.shufflers > 1) + plan.col_steps * (plan.reducers > 1),
-        exchange_bytes=exchanged + scattered,
         store_bytes=plan.col_steps * _store_bytes(down, plan) + tiles * plan.rows * cols,
-        partial_bytes=4 * down.rows * down.cols * plan.splits,
+        partial_bytes=4 * down.sums * plan.splits,
         gathered_bytes=up.gathered * 2 * first.steps * plan.rows * plan.depth,
+        **_transform_work(up, plan, first.steps),
     )
+
+
+def _transform_work(size: GemmSize, plan: GemmPlan | FusedPlan, steps: int) -> dict[str, int]:
+    if not (size.transform and plan.transforms):
+        return {"row_loads": 0, "transformed_runs": 0}
+    lanes = lanes_for(min(size.rows, plan.rows))
+    loads = sum(
+        ceil_div(size.depth // VECTOR * max(4, words), lanes * IN_FLIGHT) for words in size.transform.words[:-1]
+    )
+    runs = ceil_div(steps * plan.depth // VECTOR, lanes)
+    # With fewer than 8 threads for a row, a warp's load touches more cache lines than it fills.
+    return {"row_loads": loads, "transformed_runs": steps + runs * max(1, 8 // lanes)}
 
 
 def _ctas_per_sm(footprint: Footprint, cluster: int) -> int:

@@ -1,12 +1,23 @@
-"""Fits a plan to the device: its grid, ring depths, shared memory and registers. What overflows is pruned."""
+"""Fits a plan to the device. Its parts say what they need, and the pipelines get the shared memory that is left."""
 
 from dataclasses import replace
 
-from ..codegen.cta import BARRIER_BYTES, TILE_ALIGNMENT
-from ..codegen.sm90.resources import GATHERING_WARPS, MMA_ROWS, PANEL_COLS, Footprint, PipelineSize, Release, tile_bytes
+from ..codegen.cta import BARRIER_BYTES
+from ..codegen.sm90 import transforms
+from ..codegen.sm90.exchanges import AllExchange, HeldTiles, ReduceScatter
+from ..codegen.sm90.gathers import Gathered
+from ..codegen.sm90.mainloop import overread_bytes
+from ..codegen.sm90.pipeline import Pipeline
+from ..codegen.sm90.resources import PANEL_COLS, Footprint, Needs, PipelineSize
+from ..codegen.sm90.roles import Consumers
+from ..codegen.sm90.split_k import PartialSums
+from ..codegen.sm90.staging import Staging
+from ..codegen.sm90.swapped import Swapped
+from ..codegen.sm90.tile import Tile
 from ..errors import ResourceError, ScheduleError
-from ..ir.arithmetic import ceil_div, round_up
+from ..ir.arithmetic import ceil_div
 from ..ir.operands import TMA_ALIGNMENT
+from ..ir.transforms import VECTOR
 from ..runtime.device import cached_per_gpu, current_gpu
 from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining, Plan
 from .sizes import ChainSize, GemmSize
@@ -15,45 +26,80 @@ TILE_ROWS = (16, 32, 64, 128)
 MMA_MAX_COLS = 256
 MAX_STAGES = 24
 MOST_SWAPPED_ROWS = 32
-_ADDRESS_REGISTERS = 30  # what a consumer needs beside its accumulators, read from ptxas
 
 
 def footprints(size: ChainSize, plan: Plan) -> tuple[Footprint, ...]:
     """One for each kernel. Raises ScheduleError if the plan is illegal or does not fit."""
-    if isinstance(plan, GlobalPlan):
-        if len(size) == 2 and plan.kernels[0].pipeline.release == Release.AT_START:
-            raise ScheduleError(
-                "The first of two kernels cannot release the second at its start, because the second loads its "
-                "weights at once. Use a dsm.release of 1 or 2."
-            )
-        if plan.persistent:
-            return _persistent_footprints(size, plan)
-        return tuple(gemm_footprint(*pair) for pair in zip(size, plan.kernels, strict=True))
-    return (fused_footprint(size, plan),)
+    if isinstance(plan, FusedPlan):
+        return (fused_footprint(size, plan),)
+    if plan.persistent:
+        return _persistent_footprints(size, plan)
+    return tuple(map(gemm_footprint, size, plan.kernels))
 
 
 @cached_per_gpu(1 << 14)
 def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
-    _check_tile(plan, plan.cols, size.col_unit, size.branches)
-    if size.seam % (cols := plan.turns * plan.cols):
-        raise ScheduleError(f"A CTA's {cols} columns would span two weights. Split by a divisor of {size.seam}.")
-    if plan.turns > 1 and plan.reducers * plan.splits > 1:
-        raise ScheduleError("CTAs that split a sum make one tile each. Bind the serial column loop to blockIdx.")
+    _check_gemm(size, plan)
+    rows, cols = grid = _grid(size, plan, plan.turns * plan.cols)
+    width, across = size.branches * plan.cols, cols * plan.cluster_cols
+    inputs = size.input_bytes * across * plan.turns, plan.cluster_cols if plan.multicast_input else 1
+    parts = [
+        Consumers.needs(plan.rows, width // 2),
+        Pipeline.needs(inputs, _weight_loads(size.weight_bytes * rows, plan)),
+        _loader_needs(size, plan, across * plan.reducers * plan.splits),
+        Staging.needs(plan.rows, plan.staging),
+        Swapped.needs(plan.rows, width * plan.swapped),
+        Needs(shared=overread_bytes(width if plan.swapped else plan.rows)),
+    ]
     steps = plan.turns * ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
-    stage = tile_bytes(plan.rows, plan.depth) + tile_bytes(size.branches * plan.cols, plan.depth)
-    width = size.branches * plan.cols
-    held, live = plan.staging * tile_bytes(plan.rows, PANEL_COLS), width // 2
-    if plan.staging:
-        _check_staging(size, plan)
-    if plan.swapped:
-        if plan.rows > MOST_SWAPPED_ROWS or size.transposed:
-            raise ScheduleError(f"dsm.swapped needs tiles of up to {MOST_SWAPPED_ROWS} rows, and [out, in] weights.")
-        held += round_up(4 * plan.rows * width, TILE_ALIGNMENT)
-    return _fit(plan, size, cols, [(steps, stage)], held, live, size.gathered)
+    stage = Tile(plan.rows, plan.depth).bytes + Tile(width, plan.depth).bytes
+    return _fit(plan, size, grid, [(steps, stage)], parts, 1)
+
+
+@cached_per_gpu(1 << 14)
+def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
+    up, down = size
+    branches, slices, joiners = (
+        up.branches // plan.branch_ctas,
+        plan.shufflers * plan.strip,
+        plan.exchangers * plan.branch_ctas,
+    )
+    _check_fused(up, plan)
+    _check_tile(plan, plan.hidden, 16, branches)
+    _check_tile(plan, plan.cols, down.col_unit, 1)
+    rows, repeats = grid = _grid(down, plan, plan.cols * plan.col_steps)  # each column of clusters makes H anew
+    first, second = up.branches * plan.hidden // 2, plan.cols // 2
+    fragments = plan.hidden // 4 if plan.placement == "register" else 0
+    live = second + first + fragments // 2 if plan.rounds > 1 else max(first + fragments // 2, second + fragments)
+    readers = ceil_div(up.cols, plan.hidden) * plan.branch_ctas * repeats
+    inputs = up.input_bytes * readers, plan.reducers * plan.shufflers if plan.multicast_input else 1
+    parts = [
+        Consumers.needs(plan.rows, live),
+        Pipeline.needs(inputs, _weight_loads(up.weight_bytes * repeats * rows, plan)),
+        Pipeline.needs(_weight_loads(down.weight_bytes * rows, plan)),
+        _loader_needs(up, plan, repeats * plan.splits * plan.cluster // plan.cluster_rows),
+        AllExchange.needs(
+            plan.rows * plan.hidden * branches, joiners, plan.rounds * plan.strip, up.sums * repeats * plan.exchangers
+        ),
+        Needs(shared=overread_bytes(plan.rows)),
+    ]
+    if plan.placement != "register":
+        elements = up.sums // up.branches * repeats * joiners
+        parts.append(HeldTiles.needs(Tile(plan.rows, plan.hidden), plan.shufflers, plan.strip, plan.rounds, elements))
+    steps = plan.rounds * plan.strip * ceil_div(up.depth, plan.depth * plan.exchangers)
+    rings = [
+        (steps, Tile(plan.rows, plan.depth).bytes + Tile(branches * plan.hidden, plan.depth).bytes),
+        (plan.rounds * plan.col_steps * slices, Tile(plan.cols, plan.hidden).bytes),
+    ]
+    return _fit(plan, down, grid, rings, parts, plan.col_steps)
 
 
 def reads_in_place(size: ChainSize) -> bool:
-    return not any(stage.repacked_bytes or stage.gathered for stage in size)
+    return not any(stage.repacked_bytes or stage.gathered or stage.transform or stage.batch > 1 for stage in size)
+
+
+def can_transform(size: GemmSize) -> bool:
+    return size.transform is not None and size.transform.width == VECTOR and not size.transform.placed
 
 
 def _persistent_footprints(size: ChainSize, plan: GlobalPlan) -> tuple[Footprint, ...]:
@@ -63,8 +109,8 @@ def _persistent_footprints(size: ChainSize, plan: GlobalPlan) -> tuple[Footprint
         raise ScheduleError("In a persistent kernel, both products need the same rows in a tile and CTAs in a cluster.")
     if up.reducers * up.splits * down.splits > 1 or up.staging or not reads_in_place(size):
         raise ScheduleError(
-            "A persistent kernel has no inter_cluster_reduce and no repacked or gathered operand, and its first "
-            "product has no dsm_reduce_scatter and no dsm.staging. Use two kernels."
+            "A persistent kernel has no inter_cluster_reduce, no batch, and no repacked, gathered or computed operand. "
+            "Its first product has no dsm_reduce_scatter and no dsm.staging. Use two kernels."
         )
     prints = list(map(gemm_footprint, size, plan.kernels))
     if max(each.ctas for each in prints) > (most := current_gpu().clusters_at_once[up.cluster - 1] * up.cluster):
@@ -75,60 +121,46 @@ def _persistent_footprints(size: ChainSize, plan: GlobalPlan) -> tuple[Footprint
     return tuple(replace(each, warps=warps, shared_bytes=shared_bytes, registers=registers) for each in prints)
 
 
-@cached_per_gpu(1 << 14)
-def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
-    up, down = size
-    branches = up.branches // plan.branch_ctas
-    _check_fused(up, plan)
-    _check_tile(plan, plan.hidden, 16, branches)
-    _check_tile(plan, plan.cols, down.col_unit, 1)
-    slices = plan.shufflers * plan.strip
-    up_steps = plan.rounds * plan.strip * ceil_div(up.depth, plan.depth * plan.exchangers)
-    rings = [
-        (up_steps, tile_bytes(plan.rows, plan.depth) + tile_bytes(branches * plan.hidden, plan.depth)),
-        (plan.rounds * plan.col_steps * slices, tile_bytes(plan.cols, plan.hidden)),
-    ]
-    held = 0 if plan.placement == "register" else slices * tile_bytes(plan.rows, plan.hidden)
-    peers = plan.exchangers * plan.branch_ctas
-    held += peers * 4 * plan.rows * plan.hidden * branches if peers > 1 else 0
-    first = up.branches * plan.hidden // 2
-    fragments = plan.hidden // 4 if plan.placement == "register" else 0
-    second = plan.cols // 2
-    live = second + first + fragments // 2 if plan.rounds > 1 else max(first + fragments // 2, second + fragments)
-    return _fit(plan, down, plan.cols * plan.col_steps, rings, held, live, up.gathered)
+def _grid(size: GemmSize, plan: GemmPlan | FusedPlan, cols: int) -> tuple[int, int]:
+    """The clusters along the rows and the columns of one product of the batch."""
+    return ceil_div(size.rows, plan.rows * plan.cluster_rows), ceil_div(size.cols, cols * plan.cluster_cols)
 
 
-def share_bytes(plan: GemmPlan | FusedPlan, branches: int) -> int:
-    """The float32 columns that one CTA owns after a reduce-scatter: whole groups of 8."""
-    return 4 * plan.rows * 8 * ceil_div(plan.cols // 8, plan.reducers) * branches
+def _weight_loads(nbytes: int, plan: GemmPlan | FusedPlan) -> tuple[int, int]:
+    return nbytes * plan.cluster_rows, plan.cluster_rows if plan.multicast_weights else 1
 
 
-def overread_bytes(plan: GemmPlan | FusedPlan, branches: int) -> int:
-    """Room after the last tile, into which wgmma reads the rows that a short tile lacks."""
-    return -(branches * plan.cols if plan.swapped else plan.rows) % MMA_ROWS * 128
+def _loader_needs(size: GemmSize, plan: GemmPlan | FusedPlan, readers: int) -> Needs:
+    """So many CTAs work on each row."""
+    if plan.multicast_input and (size.gathered or plan.transforms):
+        raise ScheduleError("multicast: each CTA gathers or works out this input itself, so it cannot share it.")
+    if not plan.transforms:
+        return Gathered.needs() if size.gathered else Needs()
+    if not (size.transform and can_transform(size)):
+        raise ScheduleError(f"dsm.transform needs an input that the function computes, with its terms in {VECTOR}s.")
+    *passes, words = size.transform.words
+    passed = size.batch * size.rows * size.depth // VECTOR * 4 * sum(passes) * readers
+    return transforms.Transformed.needs(min(size.rows, plan.rows), plan.depth, len(passes), words, passed)
 
 
 def _fit(
     plan: GemmPlan | FusedPlan,
     out: GemmSize,
-    cols: int,
+    grid: tuple[int, int],
     rings: list[tuple[int, int]],
-    held: int,
-    live: int,
-    gathers: bool,
+    parts: list[Needs],
+    tiles: int,
 ) -> Footprint:
-    if plan.cluster > current_gpu().max_cluster:
-        raise ResourceError(
-            f"The cluster has {plan.cluster} CTAs, and at most {current_gpu().max_cluster} fit. Shrink it."
-        )
-    if gathers and plan.multicast_input:
-        raise ScheduleError("multicast: each CTA gathers a convolution's patches itself, so it cannot share them.")
-    warps = 4 * ceil_div(plan.rows, MMA_ROWS) + len(rings) + gathers * GATHERING_WARPS
-    _check_registers(warps, registers := live + _ADDRESS_REGISTERS)
-    share = share_bytes(plan, out.branches)
-    inbox = round_up(plan.reducers * share, TILE_ALIGNMENT) if plan.reducers > 1 else 0
-    staging = round_up(share, TILE_ALIGNMENT) if plan.atomic else 0
-    fixed = BARRIER_BYTES + overread_bytes(plan, out.branches) + held + staging
+    """With the parts that end each of a CTA's `tiles`."""
+    if plan.cluster > (most := current_gpu().max_cluster):
+        raise ResourceError(f"The cluster has {plan.cluster} CTAs, and at most {most} fit. Shrink it.")
+    if plan.splits > 1 and out.batch > 1:
+        raise ScheduleError("inter_cluster_reduce takes no batch of products. Split the sum by dsm_reduce_scatter.")
+    scatter = ReduceScatter.needs(plan.rows, plan.cols, out.branches, plan.reducers, tiles, out.sums * plan.splits)
+    own = Needs(shared=BARRIER_BYTES, l2=out.result_bytes)
+    needs = Needs.total(*parts, own, scatter, PartialSums.needs(plan, out.branches, out.sums))
+    _check_registers(needs.warps, registers := max(needs.registers, plan.transforms * transforms.REGISTERS))
+    inbox, fixed = scatter.shared, needs.shared - scatter.shared
     room = _budget(plan.pipeline) - fixed
     sizes = _deal(rings, room - inbox, 0)
     shared, aliased = fixed + inbox + sum(ring.bytes for ring in sizes), False
@@ -141,10 +173,8 @@ def _fit(
             f"The plan needs {ceil_div(shared, 1024)} KB of shared memory, and a CTA has "
             f"{plan.pipeline.shared_kb} KB. Use smaller tiles."
         )
-    row_clusters = ceil_div(out.rows, plan.rows * plan.cluster_rows)
-    col_clusters = ceil_div(out.cols, cols * plan.cluster_cols)
-    ctas = row_clusters * col_clusters * plan.splits * plan.cluster
-    return Footprint(row_clusters, col_clusters, ctas, warps, sizes, aliased, shared, registers)
+    ctas = out.batch * grid[0] * grid[1] * plan.splits * plan.cluster
+    return Footprint(*grid, ctas, needs.warps, sizes, aliased, shared, registers, needs)
 
 
 def _deal(rings: list[tuple[int, int]], room: int, first_at_least: int) -> tuple[PipelineSize, ...]:
@@ -181,11 +211,18 @@ def _check_registers(warps: int, registers: int) -> None:
         raise ResourceError(f"The tiles need {registers} registers a thread, and there are {limit}. Narrow them.")
 
 
-def _check_staging(size: GemmSize, plan: GemmPlan) -> None:
-    if not 0 < plan.staging <= plan.cols // PANEL_COLS:
+def _check_gemm(size: GemmSize, plan: GemmPlan) -> None:
+    _check_tile(plan, plan.cols, size.col_unit, size.branches)
+    if size.seam % (cols := plan.turns * plan.cols):
+        raise ScheduleError(f"A CTA's {cols} columns would span two weights. Split by a divisor of {size.seam}.")
+    if plan.turns > 1 and plan.reducers * plan.splits > 1:
+        raise ScheduleError("CTAs that split a sum make one tile each. Bind the serial column loop to blockIdx.")
+    if plan.swapped and (plan.rows > MOST_SWAPPED_ROWS or size.transposed):
+        raise ScheduleError(f"dsm.swapped needs tiles of up to {MOST_SWAPPED_ROWS} rows, and [out, in] weights.")
+    if not 0 <= plan.staging <= plan.cols // PANEL_COLS:
         raise ScheduleError(f"dsm.staging counts panels of {PANEL_COLS} columns, and a tile has {plan.cols}.")
-    if plan.reducers * plan.splits > 1 or not size.tma_can_store:
-        raise ScheduleError(f"dsm.staging needs whole sums, and a 16-bit result with columns in {TMA_ALIGNMENT}s.")
+    if plan.staging and (plan.reducers * plan.splits > 1 or not size.tma_can_store):
+        raise ScheduleError(f"dsm.staging needs whole sums, and one 16-bit matrix with columns in {TMA_ALIGNMENT}s.")
 
 
 def _check_tile(plan: GemmPlan | FusedPlan, cols: int, unit: int, branches: int) -> None:

@@ -1,42 +1,90 @@
-"""A chain's result in float64, straight from its definition."""
+"""The results of a graph of stages in float64, straight from their definitions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tvm import tirx
 
-from ..ir.expressions import HALVES, dtype_of, evaluate
-from ..ir.graph import shape_of
+from ..ir.definitions import shape_of, size_of
+from ..ir.expressions import BINARY, HALVES, dtype_of, evaluate, numpy_dtype
+from ..ir.loops import Buffer, contains
 from ..ir.operands import Matrix
 from ..ir.patches import Patches
-from .chain import Chain
+from ..ir.stages import Contraction, Reduced, RowStage, StageGraph, Store
 
 _ROWS_AT_ONCE = 1024
 
-
-def chain_reference(chain: Chain, arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """`arrays` has one for each parameter. The hidden layer is rounded as the program says; the output is not."""
-    result = np.empty(0)
-    for stage in chain.stages:
-        values = dict(zip(chain.graph.params, arrays, strict=True))
-        if isinstance(stage.x, Patches):
-            x = stage.x.of(values.get(stage.x.source, result).astype(np.float64))
-        else:
-            x = _view(stage.x, arrays).astype(np.float64) if stage.x else result
-        for var, weights in zip(stage.sums, stage.weights, strict=True):
-            values[var] = np.hstack([_product(x, _view(part, arrays)) for part in weights.parts])
-        values |= {stage.row: np.arange(stage.rows)[:, None], stage.col: np.arange(stage.cols)}
-        expr = stage.epilogue
-        if stage is chain.stages[-1] and isinstance(expr, tirx.Cast) and dtype_of(expr) in HALVES:
-            expr = expr.value
-        result = np.broadcast_to(evaluate(expr, values), (stage.rows, stage.cols)).astype(np.float64)
-    return result.reshape(shape_of(chain.graph.params[chain.output]))
+Values = dict[Any, np.ndarray]
 
 
-def _view(matrix: Matrix, arrays: Sequence[np.ndarray]) -> np.ndarray:
-    flat = arrays[matrix.buffer].reshape(-1)[matrix.offset :]
-    strides = (matrix.row_stride * flat.itemsize, matrix.col_stride * flat.itemsize)
-    return np.ndarray((matrix.rows, matrix.cols), flat.dtype, flat.view(np.uint8), strides=strides)
+def reference(graph: StageGraph, arrays: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
+    """`arrays` has one for each parameter. Only the outputs are not rounded as the program says."""
+    values: Values = dict(zip(graph.params, arrays, strict=True))
+    exact: dict[Buffer, np.ndarray] = {}
+    for stage in graph.stages:
+        assert isinstance(stage, Contraction | RowStage)
+        own = values | (_sums(stage, values) if isinstance(stage, Contraction) else _passes(stage, values))
+        for store in stage.stores:
+            exact[store.to.buffer] = result = _stored(stage, store, own)
+            with np.errstate(over="ignore"):
+                values[store.to.buffer] = result.astype(numpy_dtype(store.to.dtype))
+    return {i: exact[param] for i, param in enumerate(graph.params) if contains(graph.outputs, param)}
+
+
+def _sums(stage: Contraction, values: Values) -> Values:
+    if isinstance(stage.x, Patches):
+        x = stage.x.of(values[stage.x.buffer].astype(np.float64))[None]
+    else:
+        x = _view(stage.x, values).astype(np.float64)
+    return {
+        var: np.concatenate([_product(x, _view(part, values)) for part in weights.parts], -1)
+        for var, weights in zip(stage.sums, stage.weights, strict=True)
+    }
+
+
+def _passes(stage: RowStage, values: Values) -> Values:
+    known = values | {stage.at.row: np.arange(stage.rows)[:, None], stage.at.col: np.arange(stage.cols)}
+    for each in stage.passes:
+        known[each.var] = _reduced(stage, each, known) if isinstance(each, Reduced) else evaluate(each.value, known)
+    return known
+
+
+def _reduced(stage: RowStage, reduced: Reduced, known: Values) -> np.ndarray:
+    """From the block's own update, and not from the row state that the kernel runs."""
+    reduction, total = reduced.reduction, evaluate(reduced.reduction.init, {})
+    for kind, function in ((tirx.Add, np.sum), (tirx.Max, np.max), (tirx.Min, np.min)):
+        if (term := reduction.term(kind)) is not None:
+            terms = np.broadcast_to(evaluate(term, known), (stage.rows, stage.cols))
+            return BINARY[kind](total, function(terms, axis=1, keepdims=True))
+    wide = [each.var for each in stage.passes if each.var in known and known[each.var].shape[-1:] == (stage.cols,)]
+    for col in range(stage.cols):
+        here = {var: known[var][..., col : col + 1] for var in (stage.at.col, *wide)}
+        total = evaluate(reduction.update, known | here | {reduction.total: total})
+    return total
+
+
+def _stored(stage: Contraction | RowStage, store: Store, values: Values) -> np.ndarray:
+    to, expr = store.to, store.value
+    at = np.ix_(np.arange(stage.batch if isinstance(stage, Contraction) else 1), np.arange(to.rows), np.arange(to.cols))
+    values = values | dict(zip(stage.at[:3], at, strict=True))
+    if isinstance(stage, Contraction):
+        values |= {var: values[var][..., store.first_col : store.first_col + to.cols] for var in stage.sums}
+    expr = expr.value if isinstance(expr, tirx.Cast) and dtype_of(expr) in HALVES else expr
+    digits = [digit for layout in to.layouts for digit in layout]
+    result = np.empty(size_of(to.buffer))
+    view = np.lib.stride_tricks.as_strided(result, [n for n, _ in digits], [8 * stride for _, stride in digits])
+    view[...] = np.broadcast_to(evaluate(expr, values), [each.size for each in at]).reshape(view.shape)
+    return result.reshape(shape_of(to.buffer))
+
+
+def _view(matrix: Matrix, values: Values) -> np.ndarray:
+    flat = np.ascontiguousarray(values[matrix.buffer]).reshape(-1)[matrix.offset :]
+    extents, strides = zip(
+        *matrix.batch, (matrix.rows, matrix.row_stride), (matrix.cols, matrix.col_stride), strict=True
+    )
+    whole = np.ndarray(extents, flat.dtype, flat.view(np.uint8), strides=[each * flat.itemsize for each in strides])
+    return whole.reshape(-1, matrix.rows, matrix.cols)
 
 
 def _product(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -44,5 +92,5 @@ def _product(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     every_value = np.arange(1 << 16, dtype=np.uint16).view(weights.dtype)
     with np.errstate(all="ignore"):
         wide = every_value.astype(np.float64)  # a table is several times faster than NumPy's conversion
-        pieces = range(0, len(weights), _ROWS_AT_ONCE)
-        return np.hstack([x @ wide[weights[i : i + _ROWS_AT_ONCE].view(np.uint16)].T for i in pieces])
+        pieces = (weights[:, i : i + _ROWS_AT_ONCE] for i in range(0, weights.shape[1], _ROWS_AT_ONCE))
+        return np.concatenate([x @ wide[each.view(np.uint16)].swapaxes(1, 2) for each in pieces], -1)

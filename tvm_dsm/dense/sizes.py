@@ -1,8 +1,34 @@
-"""The sizes of a chain: all that planning needs to know of it."""
+"""The sizes of a stage: all that planning needs to know of it."""
 
+import math
 from dataclasses import dataclass
 
-from ..ir.operands import TMA_ALIGNMENT
+import tvm
+
+from ..ir.arithmetic import ceil_div
+from ..ir.definitions import size_of
+from ..ir.expressions import bytes_of, dtype_of
+from ..ir.loops import Expr, find, uses
+from ..ir.operands import TMA_ALIGNMENT, Matrix, seam
+from ..ir.patches import Patches
+from ..ir.stages import Contraction, Placed, RowStage
+
+
+@dataclass(frozen=True)
+class RowSize:
+    rows: int
+    cols: int
+    width: int
+    """The neighbouring columns that a thread takes at once."""
+    reductions: int
+    input_bytes: int
+    output_bytes: int
+    words: tuple[int, ...]
+    """The registers that a run takes: in each pass, and then for the stores."""
+    all_words: int
+    """Those for all of them together."""
+    placed: tuple[str, ...] = ()
+    """The level of each value that a schedule keeps for every element."""
 
 
 @dataclass(frozen=True)
@@ -20,17 +46,42 @@ class GemmSize:
     seam: int = 0
     """A tile's columns divide this, so that none spans two matrices of a stack."""
     image_bytes: int = 0
-    """The array that the input's patches are taken from, if it has them."""
+    """The array that the input is taken from, where its elements are used several times."""
     gathered: bool = False
-    """Whether the kernel's own threads gather those patches into its ring."""
+    """Whether the kernel's own threads gather patches of that array into its ring."""
+    batch: int = 1
+    weight_sharers: int = 1
+    """The products of the batch that have the same weights."""
+    scattered: bool = False
+    """Whether its results are anything but one matrix, stored row by row."""
+    transform: RowSize | None = None
+    """The work along rows that gives its input."""
+
+    @property
+    def sums(self) -> int:
+        return self.batch * self.rows * self.branches * self.cols
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.sums * self.depth
+
+    @property
+    def input_bytes(self) -> int:
+        """With each row counted for every product that reads it."""
+        return 2 * self.batch * self.rows * self.depth
 
     @property
     def weight_bytes(self) -> int:
-        return 2 * self.branches * self.cols * self.depth
+        """Likewise."""
+        return 2 * self.batch * self.branches * self.cols * self.depth
+
+    @property
+    def result_bytes(self) -> int:
+        return self.out_bytes * self.batch * self.rows * self.cols
 
     @property
     def tma_can_store(self) -> bool:
-        return self.out_bytes == 2 and self.cols % TMA_ALIGNMENT == 0
+        return self.out_bytes == 2 and self.cols % TMA_ALIGNMENT == 0 and not self.scattered
 
     @property
     def col_unit(self) -> int:
@@ -39,3 +90,54 @@ class GemmSize:
 
 
 ChainSize = tuple[GemmSize, ...]
+
+
+def is_transposed(stage: Contraction) -> bool:
+    return not stage.weights_need_repacking and not all(each.row_major for each in stage.weights)
+
+
+def gemm_size(stage: Contraction, transform: RowStage | None = None, *, input_is_ours: bool = False) -> GemmSize:
+    """With `input_is_ours`, the plan chooses how the input lies in memory."""
+    x, out = stage.x, stage.stores[0].to
+    gathered = isinstance(x, Patches) and x.run > 1
+    repacked = sum(2 * part.distinct * part.rows * part.cols for each in stage.weights for part in each.parts)
+    repacked *= stage.weights_need_repacking
+    if not (gathered or input_is_ours or (isinstance(x, Matrix) and x.row_major)):
+        repacked += 2 * (x.distinct if isinstance(x, Matrix) else 1) * x.rows * x.cols
+    is_plain = isinstance(out, Matrix) and (out.row_stride, out.col_stride, out.cols) == (stage.cols, 1, stage.cols)
+    return GemmSize(
+        stage.rows,
+        stage.cols,
+        stage.depth,
+        branches=len(stage.weights),
+        transposed=is_transposed(stage),
+        repacked_bytes=repacked,
+        out_bytes=ceil_div(sum(bytes_of(each.to.dtype) * each.to.cols for each in stage.stores), stage.cols),
+        seam=seam(stage.weights[0]),
+        image_bytes=2 * size_of(x.buffer) if isinstance(x, Patches) or x.distinct < stage.batch else 0,
+        gathered=gathered,
+        batch=stage.batch,
+        weight_sharers=stage.batch // stage.weights[0].parts[0].distinct,
+        scattered=not is_plain or len(stage.stores) > 1 or stage.batch > 1,
+        transform=row_size(transform) if transform else None,
+    )
+
+
+def row_size(stage: RowStage) -> RowSize:
+    fetches, count = stage.fetches, len(stage.passes)
+
+    def words(exprs: list[Expr]) -> int:
+        single = {str(each) for expr in exprs for each in find(expr, tvm.ir.TensorLoad) if uses(each, stage.at.col)}
+        return sum(ceil_div(fetches.transforms[var].bytes, 4) for var in fetches.needed_by(exprs)) + len(single)
+
+    return RowSize(
+        stage.rows,
+        stage.cols,
+        fetches.run.width,
+        len(stage.reductions),
+        sum(min(size_of(each), stage.rows * stage.cols) * bytes_of(dtype_of(each)) for each in stage.reads),
+        sum(math.prod((each.to.rows, each.to.cols, bytes_of(each.to.dtype))) for each in stage.stores),
+        (*(words([expr]) for expr in fetches.exprs[:count]), words(fetches.exprs[count:])),
+        words(fetches.exprs),
+        tuple(each.level for each in stage.passes if isinstance(each, Placed)),
+    )

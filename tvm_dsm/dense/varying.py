@@ -1,4 +1,4 @@
-"""A chain whose number of rows is known only at the call, seen as a few chains of fixed sizes."""
+"""A function whose number of rows is known only at the call, seen as a few functions of fixed sizes."""
 
 import math
 from collections.abc import Mapping
@@ -10,18 +10,20 @@ from tvm import s_tir, tirx
 
 from ..errors import PatternError
 from ..ir.arithmetic import ceil_div
-from ..ir.expressions import cast, dtype_of, flat_index, substitute
-from ..ir.graph import MAX_ELEMENTS, linear_form
-from ..ir.loops import Expr, contains, find
+from ..ir.definitions import size_of
+from ..ir.expressions import dtype_of, flat_index, substitute, with_loads
+from ..ir.graph import MAX_ELEMENTS
+from ..ir.layouts import analyzer_for
+from ..ir.loops import Buffer, Expr, contains, find, uses
 from ..ir.operands import Matrix, Window
-from ..ir.patches import Patches
-from ..ir.stages import Stage
+from ..ir.stages import Contraction, OtherStage, RowStage, StageGraph
 from ..runtime.signature import Shape
-from .chain import Chain, read_chain, size_of
+from .recognition import read_stages
 
 RANGES = (16, 64, 128, 512, 2048)
 """The most rows of each: from decoding, which only streams weights, to sizes that fill the tensor cores."""
 _PROBES = ((2, 3, 5, 7), (11, 7, 3, 2))
+_UNALIKE = "more than its number of rows varies"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,7 @@ class Varying:
     shapes: tuple[Shape, ...]
     functions: tuple[tirx.PrimFunc, ...]
     """One for each range, at its largest size."""
+    rows: tuple[int, ...]
 
 
 def is_varying(func: tirx.PrimFunc) -> bool:
@@ -36,7 +39,7 @@ def is_varying(func: tirx.PrimFunc) -> bool:
 
 
 def read_varying(func: tirx.PrimFunc) -> Varying:
-    """Raises PatternError unless it is a chain that treats all rows alike, however many there are."""
+    """Raises PatternError unless all its stages are ours, and treat all rows alike, however many there are."""
     symbols = _symbols(func)
     extents = [extent for param in func.params if tirx.is_buffer_var(param) for extent in param.shape]
     if not all(isinstance(extent, tirx.IntImm | tvm.ir.Var) for extent in extents):
@@ -45,32 +48,92 @@ def read_varying(func: tirx.PrimFunc) -> Varying:
         raise PatternError(f"it has more than {len(_PROBES[0])} variable extents, or two of one name")
     if not all(map(tirx.is_buffer_var, func.params)) or _computes_with(func, symbols):
         raise PatternError("it has a variable extent, and also takes or computes with such a number")
+    shapes = tuple(tuple(int(e) if isinstance(e, tirx.IntImm) else str(e.name) for e in p.shape) for p in func.params)
+    varies = [any(isinstance(extent, str) for extent in shape) for shape in shapes]
     probes = [dict(zip(symbols, values, strict=False)) for values in _PROBES]
-    chains = [read_chain(_fixed(func, values)) for values in probes]
-    if any(isinstance(stage.x, Patches) for stage in chains[0].stages):
-        raise PatternError("it has a variable extent, and gathers a product's input as a convolution does")
-    per_unit, rest = divmod(chains[0].stages[0].rows, math.prod(probes[0].values()))
-    outline = _outline(chains[0])
-    if rest or chains[1].stages[0].rows != per_unit * math.prod(probes[1].values()) or _outline(chains[1]) != outline:
-        raise PatternError("more than its number of rows varies")
-    widest = max(max(stage.cols, size_of(stage).depth) for stage in chains[0].stages)
-    rows = [most for most in RANGES if most * widest <= MAX_ELEMENTS // 2] or RANGES[:1]
+    first, second = (_Outline(_fixed(func, values), varies) for values in probes)
+    per_unit, rest = divmod(first.rows, math.prod(probes[0].values()))
+    if rest or second.rows != per_unit * math.prod(probes[1].values()) or second.text != first.text:
+        raise PatternError(_UNALIKE)
+    rows = [most for most in RANGES if most * first.widest <= MAX_ELEMENTS // 2] or RANGES[:1]
     units = sorted({max(2, ceil_div(most, per_unit)) for most in rows})
     functions = tuple(_fixed(func, dict.fromkeys(symbols, 1) | {symbols[-1]: count}) for count in units)
-    if any(_outline(read_chain(each)) != outline for each in functions):
-        raise PatternError("more than its number of rows varies")
-    shapes = (tuple(int(e) if isinstance(e, tirx.IntImm) else str(e.name) for e in p.shape) for p in func.params)
-    return Varying(tuple(shapes), functions)
+    if any(_Outline(each, varies).text != first.text for each in functions):
+        raise PatternError(_UNALIKE)
+    return Varying(shapes, functions, tuple(per_unit * count for count in units))
 
 
-def within(chain: Chain, window: Window) -> Chain:
-    """The chain on these rows of arrays that may have any number."""
+def within(graph: StageGraph, rows: Expr) -> StageGraph:
+    """The stages on only the first so many rows."""
+    window, stages = Window(0, rows), []
+    for stage in graph.stages:
+        assert isinstance(stage, Contraction | RowStage)
+        stores = tuple(
+            replace(each, to=replace(each.to, window=window)) for each in stage.stores if isinstance(each.to, Matrix)
+        )
+        x = (
+            {"x": replace(stage.x, window=window)}
+            if isinstance(stage, Contraction) and isinstance(stage.x, Matrix)
+            else {}
+        )
+        stages.append(replace(stage, stores=stores, live_rows=rows, **x))  # type: ignore[arg-type]
+    return replace(graph, stages=stages)
 
-    def windowed(x: object) -> Matrix | None:
-        return replace(x, window=window) if isinstance(x, Matrix) else None
 
-    stages = (replace(stage, x=windowed(stage.x), epilogue=_unbounded(stage), window=window) for stage in chain.stages)
-    return replace(chain, stages=tuple(stages))
+class _Outline:
+    """All that a function of fixed sizes is, less its number of rows. Each row must use only the same row of others."""
+
+    def __init__(self, func: tirx.PrimFunc, varies: list[bool]) -> None:
+        graph = read_stages(func)
+        if others := [stage for stage in graph.stages if isinstance(stage, OtherStage)]:
+            raise PatternError(others[0].reason)
+        stages = [stage for stage in graph.stages if not isinstance(stage, OtherStage)]
+        made = [buffer for stage in stages for buffer in stage.writes]
+        self._numbers = {buffer: i for i, buffer in reversed(list(enumerate([*graph.params, *made])))}
+        self._with_rows = {*made, *(param for param, flag in zip(graph.params, varies, strict=True) if flag)}
+        self.rows = stages[0].rows
+        if any(stage.rows != self.rows for stage in stages) or any(
+            size_of(each) % self.rows for each in self._with_rows
+        ):
+            raise PatternError(_UNALIKE)
+        self.widest = max(size_of(each) // self.rows for each in self._with_rows)
+        self.text = [self._stage(stage) for stage in stages]
+
+    def _stage(self, stage: Contraction | RowStage) -> list[object]:
+        values = stage.values if isinstance(stage, RowStage) else [store.value for store in stage.stores]
+        text: list[object] = [stage.cols, *(self._value(stage, each) for each in values)]
+        text += [(self._rows_of(store.to), store.first_col) for store in stage.stores]
+        if isinstance(stage, Contraction):
+            parts = [part for weights in stage.weights for part in weights.parts]
+            if stage.batch > 1 or any(part.buffer in self._with_rows for part in parts):
+                raise PatternError(_UNALIKE)
+            text += [self._rows_of(stage.x), *(replace(part, buffer=self._numbers[part.buffer]) for part in parts)]
+        return text
+
+    def _rows_of(self, view: object) -> Matrix:
+        if not isinstance(view, Matrix):
+            raise PatternError("it has a variable extent, and gathers an input or permutes a result")
+        if view.buffer not in self._with_rows or view.row_stride * self.rows != size_of(view.buffer):
+            raise PatternError(_UNALIKE)
+        return replace(view, buffer=self._numbers[view.buffer], rows=0)
+
+    def _value(self, stage: Contraction | RowStage, value: Expr) -> str:
+        row, analyzer = stage.at.row, analyzer_for([(stage.at.row, stage.rows), (stage.at.col, stage.cols)])
+
+        def within_row(load: Expr) -> Expr:
+            index = flat_index(load.source, load.indices) - row * self._per_row(load.source)
+            return tirx.call_pure_extern(
+                dtype_of(load), f"array{self._numbers[load.source]}", analyzer.simplify(index, 3)
+            )
+
+        if uses(value := with_loads(value, within_row), row):
+            raise PatternError(
+                "its rows vary, and it computes with a row's number or does not read an operand row by row"
+            )
+        return str(value)
+
+    def _per_row(self, buffer: Buffer) -> int:
+        return size_of(buffer) // self.rows if buffer in self._with_rows else 0
 
 
 def _symbols(func: tirx.PrimFunc) -> list[Expr]:
@@ -102,39 +165,3 @@ def _fixed(func: tirx.PrimFunc, values: Mapping[Expr, int]) -> tirx.PrimFunc:
         return tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule({"main": fixed}))["main"]
     except RuntimeError:
         raise PatternError("its extents mix 32-bit and 64-bit integers") from None
-
-
-def _outline(chain: Chain) -> list[object]:
-    """All that the chain is, less its number of rows."""
-
-    def named(load: Expr) -> Expr:
-        position = next(i for i, param in enumerate(chain.graph.params) if param.same_as(load.source))
-        return tirx.call_pure_extern(dtype_of(load), f"array{position}", load.indices[-1] if load.indices else 0)
-
-    return [
-        (
-            stage.x and replace(stage.x, rows=0),
-            stage.weights,
-            str(tvm_ffi.structural_map(_unbounded(stage), (tvm.ir.TensorLoad, named))),
-        )
-        for stage in chain.stages
-    ]
-
-
-def _unbounded(stage: Stage) -> Expr:
-    """The epilogue with a flat index in each load, which holds for any row."""
-    row = tvm.ir.Var("row", dtype_of(stage.row))
-
-    def flatten(load: Expr) -> Expr:
-        if not load.indices:
-            return load
-        flat = cast(dtype_of(row), flat_index(load.source, load.indices))
-        if contains(find(flat, tvm.ir.Var), stage.row):
-            form = linear_form(flat, [(stage.row, stage.rows), (stage.col, stage.cols)])
-            flat = row * form[0] + stage.col * form[1] + form[2] if form else flat
-        return tirx.BufferLoad(load.source, [cast(dtype_of(row), 0)] * (len(load.indices) - 1) + [flat])
-
-    flattened = tvm_ffi.structural_map(stage.epilogue, (tvm.ir.TensorLoad, flatten))
-    if contains(find(flattened, tvm.ir.Var), stage.row):
-        raise PatternError("its rows vary, and it computes with a row's number or does not read an operand row by row")
-    return substitute(flattened, [(row, stage.row)])

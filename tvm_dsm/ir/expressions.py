@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..errors import PatternError
-from .loops import Buffer, Expr
+from .loops import Buffer, Expr, find
 
 HALVES = ("float16", "bfloat16")
 
@@ -24,8 +24,8 @@ BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Mod: np.fmod,
     tirx.FloorDiv: np.floor_divide,
     tirx.FloorMod: np.mod,
-    tirx.Min: np.fmin,
-    tirx.Max: np.fmax,
+    tirx.Min: np.minimum,
+    tirx.Max: np.maximum,
     tirx.EQ: np.equal,
     tirx.NE: np.not_equal,
     tirx.LT: np.less,
@@ -42,6 +42,9 @@ _SAME_IN_NUMPY = (
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    **{f"bitwise_{name}": getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "erf": scipy.special.erf,
     "exp10": lambda x: 10.0**x,
     "if_then_else": np.where,
@@ -75,6 +78,16 @@ def cast(dtype: str, value: Expr) -> Expr:
     return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
 
 
+def unwidened(expr: Expr) -> Expr:
+    while isinstance(expr, tirx.Cast) and dtype_of(expr) == "float32" and dtype_of(expr.value) in HALVES:
+        expr = expr.value
+    return expr
+
+
+def bytes_of(dtype: str) -> int:
+    return numpy_dtype(dtype).itemsize
+
+
 def substitute(expr: Expr, values: Sequence[tuple[Expr, Expr]]) -> Expr:
     """Replaces variables, all at once."""
 
@@ -84,10 +97,23 @@ def substitute(expr: Expr, values: Sequence[tuple[Expr, Expr]]) -> Expr:
     return tvm_ffi.structural_map(expr, (tvm.ir.Var, replace))
 
 
-def flat_index(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+# Or TVM would turn it into a RuntimeError on its way out of a callback.
+tvm_ffi.register_error(f"{PatternError.__module__}.{PatternError.__name__}", PatternError)
+
+
+def with_loads(expr: Expr, replace: Callable[[Expr], Expr]) -> Expr:
+    return tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, replace))
+
+
+def flatten(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:
     flat: Expr = 0
-    for extent, index in zip(buffer.shape, indices, strict=True):
+    for extent, index in zip(extents, indices, strict=True):
         flat = flat * int(extent) + index
+    return flat
+
+
+def flat_index(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    flat = flatten(indices, buffer.shape)
     return tirx.const(flat) if isinstance(flat, int) else flat
 
 
@@ -131,3 +157,9 @@ def evaluate(expr: Expr, values: Mapping[Any, Any]) -> Any:
 
     with np.errstate(all="ignore"):
         return value(expr)
+
+
+def check_arithmetic(expr: Expr) -> None:
+    """Raises PatternError unless `evaluate` knows all that the expression does."""
+    values = {var: np.ones(1, "float64" if is_float(dtype_of(var)) else "int64") for var in find(expr, tvm.ir.Var)}
+    evaluate(expr, values)

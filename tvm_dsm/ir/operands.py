@@ -1,26 +1,30 @@
-"""The operands of a product: views of stored arrays."""
+"""The operands and the results of a product, as views of stored arrays."""
 
 import itertools
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+
+from .expressions import dtype_of
+from .layouts import Layout, offset_at
+from .loops import Buffer, Expr
 
 TMA_ALIGNMENT = 8  # elements: TMA wants each row of a 16-bit matrix to start on 16 bytes
+_TMA_BATCH_AXES = 3  # of a tensor map's five
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
     """The rows that a launch works on, where those are known only at run time."""
 
-    first: Any
-    count: Any
+    first: Expr
+    count: Expr
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A two-dimensional view of a parameter. For an operand, `cols` is the summed axis."""
+    """A two-dimensional view of an array, or a batch of them. For an operand, `cols` is the summed axis."""
 
-    buffer: int
+    buffer: Buffer
     rows: int
     cols: int
     row_stride: int
@@ -28,23 +32,48 @@ class Matrix:
     offset: int = 0
     window: Window | None = None
     """With one, `rows` is the most that it can count."""
+    batch: Layout = ()
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.buffer)
 
     @property
     def parts(self) -> tuple["Matrix", ...]:
         return (self,)
 
     @property
-    def live_rows(self) -> Any:
+    def layouts(self) -> tuple[Layout, Layout, Layout]:
+        """Of the batch, the rows and the columns."""
+        rows, cols = (
+            ((n, stride),) * (n > 1) for n, stride in ((self.rows, self.row_stride), (self.cols, self.col_stride))
+        )
+        return self.batch, rows, cols
+
+    @property
+    def distinct(self) -> int:
+        """The matrices of the batch that are not one another."""
+        return math.prod(extent for extent, stride in self.batch if stride)
+
+    @property
+    def live_rows(self) -> Expr:
         return self.window.count if self.window else self.rows
 
     @property
-    def start(self) -> Any:
+    def start(self) -> Expr:
         """Where the first live row is."""
         return self.offset + self.window.first * self.row_stride if self.window else self.offset
 
+    def index(self, batch: Expr, row: Expr, col: Expr) -> Expr:
+        return self.start + offset_at(batch, self.batch) + row * self.row_stride + col * self.col_stride
+
+    def some_rows(self, first: int, step: int, count: int) -> "Matrix":
+        stride = self.row_stride * (step if count > 1 else 1)
+        return replace(self, rows=count, row_stride=stride, offset=self.offset + first * self.row_stride)
+
     @property
     def row_major(self) -> bool:
-        """Whether TMA can read it row by row."""
+        """Whether TMA can read it row by row, and threads can store 16 bytes at once."""
         return self.col_stride == 1 and self._addressable(self.row_stride, self.cols)
 
     @property
@@ -52,7 +81,40 @@ class Matrix:
         return self.row_stride == 1 and self._addressable(self.col_stride, self.rows)
 
     def _addressable(self, stride: int, length: int) -> bool:
-        return stride >= length and stride % TMA_ALIGNMENT == 0 and self.offset % TMA_ALIGNMENT == 0
+        batch = [each for _, each in self.batch if each]
+        is_aligned = all(each % TMA_ALIGNMENT == 0 for each in (stride, self.offset, *batch))
+        return stride >= length and is_aligned and len(batch) <= _TMA_BATCH_AXES
+
+
+@dataclass(frozen=True)
+class Permuted:
+    """A result whose rows or columns are several axes of its array, as when it is stored head by head."""
+
+    buffer: Buffer
+    layouts: tuple[Layout, Layout, Layout]
+    """Of the batch, the rows and the columns."""
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.buffer)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(extent for extent, _ in self.layouts[1])
+
+    live_rows = rows
+
+    @property
+    def cols(self) -> int:
+        return math.prod(extent for extent, _ in self.layouts[2])
+
+    def index(self, batch: Expr, row: Expr, col: Expr) -> Expr:
+        return sum(map(offset_at, (batch, row, col), self.layouts))
+
+    @property
+    def row_major(self) -> bool:
+        """Whether threads can store 16 bytes at once."""
+        return any(stride == 1 and extent % TMA_ALIGNMENT == 0 for extent, stride in self.layouts[2][-1:])
 
 
 @dataclass(frozen=True)
@@ -77,8 +139,14 @@ class Stack:
     def col_major(self) -> bool:
         return all(part.col_major for part in self.parts)
 
+    @property
+    def is_readable(self) -> bool:
+        """Whether TMA reads all its parts alike, and no tile has to span two."""
+        return (self.row_major or self.col_major) and seam(self) % SEAM_UNIT == 0
+
 
 Weights = Matrix | Stack
+SEAM_UNIT = 16  # the narrowest tile that weights of either layout allow
 
 
 def first_rows(weights: Weights) -> list[int]:

@@ -7,25 +7,27 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from .expressions import dtype_of, evaluate, flat_index, function_name, substitute
-from .graph import shape_of
-from .loops import Buffer, Expr, Nest, find, uses
-
-VECTOR = 8  # 16-bit elements in the widest load
+from .definitions import shape_of
+from .expressions import dtype_of, evaluate, flat_index, function_name
+from .loops import Buffer, Expr, find
+from .transforms import VECTOR, Run
 
 
 @dataclass(frozen=True, eq=False)
 class Patches:
-    """Element [row, col] is `source` at the flat `index` where `inside` holds, and zero elsewhere."""
+    """Element [row, col] is `buffer` at the flat `index` where `inside` holds, and zero elsewhere."""
 
-    source: Buffer
-    """A parameter, or the result of the stage before."""
+    buffer: Buffer
     rows: int
     cols: int
     index: Expr
     inside: Expr
     row: Expr
     col: Expr
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.buffer)
 
     def of(self, source: np.ndarray) -> np.ndarray:
         at = {self.row: np.arange(self.rows)[:, None], self.col: np.arange(self.cols)}
@@ -35,16 +37,11 @@ class Patches:
     @functools.cached_property
     def run(self) -> int:
         """Neighbouring columns that one aligned load gives."""
-        if self.cols % VECTOR or shape_of(self.source)[-1] % VECTOR:
+        if self.cols % VECTOR or shape_of(self.buffer)[-1] % VECTOR:
             return 1
-        analyzer, dtype = tvm.sym.Analyzer(), dtype_of(self.col)
-        group, lane = (tvm.ir.Var(name, dtype) for name in ("group", "lane"))
-        for var, extent in ((self.row, self.rows), (group, self.cols // VECTOR), (lane, VECTOR)):
-            analyzer.bind(var, tvm.ir.Range(tirx.const(0, dtype), tirx.const(extent, dtype)))
-        at = [(self.col, group * VECTOR + lane)]
-        first = analyzer.simplify(substitute(self.index, at) - lane, 3)
-        is_alike = not uses(first, lane) and not uses(analyzer.simplify(substitute(self.inside, at), 3), lane)
-        return VECTOR if is_alike and analyzer.can_prove(first % VECTOR == 0) else 1
+        run = Run(self.row, self.col, self.rows, self.cols, VECTOR)
+        is_wide = run.shared(self.inside) is not None and run.start(self.index - run.lane, VECTOR) is not None
+        return VECTOR if is_wide else 1
 
 
 def read_patches(element: Expr, row: Expr, col: Expr, rows: int, cols: int) -> Patches | None:
@@ -53,11 +50,6 @@ def read_patches(element: Expr, row: Expr, col: Expr, rows: int, cols: int) -> P
         return None
     load, inside = picked
     return Patches(load.source, rows, cols, flat_index(load.source, load.indices), inside, row, col)
-
-
-def only_moves(nest: Nest) -> bool:
-    """Whether the block pads, slices or reshapes an array, and computes nothing."""
-    return _picked(nest.block.body.value) is not None
 
 
 def _picked(element: Expr) -> tuple[Expr, Expr] | None:

@@ -1,42 +1,200 @@
-"""The stages of a function."""
+"""A function as a graph of stages: contractions, work along rows, and whatever else it has."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from .expressions import dtype_of
-from .loops import Expr, Nest
-from .operands import Matrix, Weights, Window
+import tvm
+
+from .definitions import Block, Definition
+from .loops import Buffer, Expr, Nest, contains, find
+from .operands import Matrix, Permuted, Weights
 from .patches import Patches
+from .row_states import Reduction, RowState
+from .transforms import VECTOR, Fetches, Run
+
+
+class Coordinates(NamedTuple):
+    """The variables in which all stages of a function are written."""
+
+    batch: Expr
+    row: Expr
+    col: Expr
+    term: Expr
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """result[row, col] = epilogue(x @ weights[0]', x @ weights[1]')"""
+class Store:
+    """One result of a stage."""
 
-    x: Matrix | Patches | None
-    """None when the input is the result of the stage before, row by row."""
-    weights: tuple[Weights, ...]
+    to: Matrix | Permuted
+    value: Expr
+    first_col: int = 0
+    """The stage's column that is this result's column 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Stage:
+    blocks: tuple[Block, ...]
+    """Those of the function that it stands for, in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Planned(_Stage):
+    """A stage that one of our kernels can take."""
+
+    at: Coordinates
     rows: int
-    operand_dtype: str
-    epilogue: Expr
-    """In terms of `sums`, `row`, `col` and loads of parameters."""
-    sums: tuple[Expr, ...]
-    row: Expr
-    col: Expr
-    products: tuple[Nest, ...]
-    window: Window | None = None
+    stores: tuple[Store, ...]
+    live_rows: Expr
+    """Fewer than `rows`, where their number is known only at run time."""
 
     @property
-    def live_rows(self) -> Expr:
-        return self.window.count if self.window else self.rows
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(store.to.buffer for store in self.stores)
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction(_Planned):
+    """`sums[i] = x @ weights[i]'` for each of a batch. The stores are in terms of those, the coordinates and loads."""
+
+    batch: int
+    x: Matrix | Patches
+    weights: tuple[Weights, ...]
+    sums: tuple[Expr, ...]
+    products: tuple[Definition, ...]
 
     @property
     def cols(self) -> int:
         return self.weights[0].rows
 
     @property
-    def dtype(self) -> str:
-        return dtype_of(self.epilogue)
+    def depth(self) -> int:
+        return self.x.cols
 
     @property
     def weights_need_repacking(self) -> bool:
         return not (all(w.row_major for w in self.weights) or all(w.col_major for w in self.weights))
+
+    @property
+    def others(self) -> tuple[Buffer, ...]:
+        """What it reads beside its input: the weights, and then what its epilogue loads."""
+        weights = (part.buffer for each in self.weights for part in each.parts)
+        return tuple(dict.fromkeys((*weights, *_loaded([store.value for store in self.stores]))))
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys((self.x.buffer, *self.others)))
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [product.nest for product in self.products if product.nest]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced:
+    """A value for each row."""
+
+    block: Definition
+    var: Expr
+    reduction: Reduction
+    state: RowState
+
+    @property
+    def value(self) -> Expr:
+        return self.state.term
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A value for each element, which a schedule keeps in "register" or "shared" memory."""
+
+    block: Definition
+    var: Expr
+    value: Expr
+    level: str
+
+
+@dataclass(frozen=True, eq=False)
+class RowStage(_Planned):
+    """Passes over each row, and then stores of one value for each element or each row. With no pass it is elementwise.
+
+    A value is in terms of the row, the column, loads and the variables of earlier passes.
+    """
+
+    cols: int
+    passes: tuple[Reduced | Placed, ...]
+
+    @property
+    def reductions(self) -> list[Reduced]:
+        return [each for each in self.passes if isinstance(each, Reduced)]
+
+    @property
+    def values(self) -> list[Expr]:
+        return [*(each.value for each in self.passes), *(store.value for store in self.stores)]
+
+    @property
+    def reads(self) -> tuple[Buffer, ...]:
+        return _loaded(self.values)
+
+    @functools.cached_property
+    def fetches(self) -> Fetches:
+        width = 1 if self.cols % VECTOR else VECTOR
+        return Fetches(self.values, Run(self.at.row, self.at.col, self.rows, self.cols, width))
+
+
+@dataclass(frozen=True, eq=False)
+class OtherStage(_Stage):
+    """At most one reduction, with its elementwise work, that none of our kernels takes."""
+
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    reason: str
+
+
+Stage = Contraction | RowStage | OtherStage
+
+
+@dataclass(frozen=True, eq=False)
+class StageGraph:
+    """Its edges are arrays. Which of them stay on the chip is left to a partition and its plans."""
+
+    params: Sequence[Buffer]
+    stages: Sequence[Stage]
+    """Each comes after those that it reads."""
+    nests: Sequence[Nest] = ()
+    """The function's blocks, with their loops and annotations."""
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [param for param in self.params if any(contains(stage.writes, param) for stage in self.stages)]
+
+    @property
+    def contractions(self) -> list[Contraction]:
+        return [stage for stage in self.stages if isinstance(stage, Contraction)]
+
+    def source_of(self, stage: Contraction) -> Contraction | RowStage | None:
+        """The stage whose one result is this one's input, and is needed for nothing else."""
+        x = stage.x.buffer
+        readers = [each for each in self.stages if contains(each.reads, x)]
+        if contains(self.params, x) or contains(stage.others, x) or readers != [stage]:
+            return None
+        (source,) = (each for each in self.stages if contains(each.writes, x))
+        return None if isinstance(source, OtherStage) or len(source.stores) > 1 else source
+
+    def row_source_of(self, stage: Contraction) -> Contraction | RowStage | None:
+        """That stage, if a row of this one needs only the same row of it."""
+        source, x = self.source_of(stage), stage.x
+        if source is None or not isinstance(x, Matrix) or x.offset:
+            return None
+        made = source.stores[0].to
+        if isinstance(source, Contraction):
+            return source if made.layouts == x.layouts else None
+        in_order = Matrix(x.buffer, x.rows, x.cols, x.cols, batch=((stage.batch, x.rows * x.cols),) * (stage.batch > 1))
+        is_same = (made.rows, made.cols, source.cols) == (stage.batch * x.rows, x.cols, x.cols)
+        return source if is_same and x.layouts == in_order.layouts else None
+
+
+def _loaded(values: Sequence[Expr]) -> tuple[Buffer, ...]:
+    return tuple(dict.fromkeys(load.source for value in values for load in find(value, tvm.ir.TensorLoad)))

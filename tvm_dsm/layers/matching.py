@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from ..dense.chain import SEAM_UNIT
 from ..ir.expressions import HALVES, numpy_dtype
-from ..ir.operands import TMA_ALIGNMENT
+from ..ir.operands import SEAM_UNIT, TMA_ALIGNMENT
 from .nodes import ELEMENTWISE, Node
 
 _MAX_TERMS = 1000  # of a result, once every shared value is spelled out

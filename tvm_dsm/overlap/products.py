@@ -6,15 +6,16 @@ from tvm import tirx
 
 from ..codegen.cta import Cta
 from ..codegen.emit import all_of
-from ..codegen.host import Host, Program
+from ..codegen.host import Host, Program, params_of
 from ..codegen.sm90.resources import Footprint
 from ..codegen.sm90.roles import Consumers
 from ..codegen.sm90.tile_schedulers import TileScheduler, WorkTile
-from ..dense.chain import read_chain
 from ..dense.footprint import gemm_footprint
 from ..dense.kernels.gemm import Gemm, gemm_kernel
 from ..dense.kernels.output import Output
+from ..dense.names import kernel_name
 from ..dense.plan import GemmPlan
+from ..dense.recognition import read_stages
 from ..ir.arithmetic import ceil_div
 from ..ir.expressions import cast
 from ..ir.loops import Buffer, Expr, entry
@@ -66,19 +67,19 @@ class Product:
 
     def lower(self) -> Program:
         operation = self.order.operation
-        chain = read_chain(entry(operation.product(operation.rows)))
-        (stage,), stacked = chain.stages, operation.out_width * max(1, operation.experts)
+        graph = read_stages(entry(operation.product(operation.rows)))
+        (stage,), stacked = graph.contractions, operation.out_width * max(1, operation.experts)
         weights = [replace(each.parts[0], rows=stacked) for each in stage.weights]
         shapes = [(operation.rows, operation.width), *[(stacked, operation.width)] * len(weights)]
-        host = Host(chain.graph, [*shapes, (operation.rows, operation.out_width)])
-        tables = [host.arrays[host.scratch("ranks", int(Field.PEERS) + operation.ranks, "int64")]]
+        host = Host(params_of(graph.params, graph.outputs, [*shapes, (operation.rows, operation.out_width)]))
+        host.bind(graph.params, host.arrays)
+        tables = [host.scratch("ranks", int(Field.PEERS) + operation.ranks, "int64")]
         if operation.experts:
-            cells = operation.blocks(self.order.plan.block) * TABLE_COLUMNS
-            tables.append(host.arrays[host.scratch("blocks", cells, "int32")])
+            tables.append(host.scratch("blocks", operation.blocks(self.order.plan.block) * TABLE_COLUMNS, "int32"))
         scheduler = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
-        output = Output(host, stage, Matrix(chain.output, stage.rows, stage.cols, stage.cols), self.gemm)
         assert isinstance(stage.x, Matrix)
-        gemm_kernel(host, Gemm(host, stage, (stage.x, weights), output, self.gemm, self.footprint(), scheduler))
+        parts = Output(host, stage, self.gemm), self.gemm, self.footprint(), scheduler
+        gemm_kernel(host, Gemm(host, stage, (stage.x, weights), *parts, f"overlapped_{kernel_name([stage])}"))
         # A kernel that started early would hold SMs while it waits, which the movers may need.
         return host.program(starts_early=False)
 

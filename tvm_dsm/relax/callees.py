@@ -12,7 +12,8 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from ..codegen.compiler import generate
-from ..dense.chain import read_chain
+from ..dense.chains import check_chain
+from ..dense.recognition import read_stages
 from ..dense.varying import is_varying, read_varying
 from ..errors import PatternError
 from ..runtime.binary import Binary
@@ -102,10 +103,10 @@ def _function(mod: tvm.IRModule, var: tvm.ir.GlobalVar) -> Named | None:
 
 def _is_chain(func: tirx.PrimFunc) -> bool:
     try:
-        chain = read_chain(read_varying(func).functions[0] if is_varying(func) else func)
+        graph = check_chain(read_stages(read_varying(func).functions[0] if is_varying(func) else func))
     except PatternError:
         return False
-    return chain.output == len(func.params) - 1 and not func.attrs.get("tirx.is_scheduled")
+    return graph.outputs == graph.params[-1:] and not func.attrs.get("tirx.is_scheduled")
 
 
 def _call(builder: relax.BlockBuilder, binding: relax.VarBinding, symbol: str, binary: Binary) -> relax.Expr:

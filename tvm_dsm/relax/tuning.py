@@ -37,7 +37,7 @@ def tune_model(mod: tvm.IRModule, target: Target, settings: Settings) -> Result:
         calls += [count] * len(own)
         # Whatever their times, each range of rows is as likely to be the one that is used.
         weights += [count * own[len(own) // 2].estimate_us() / len(own)] * len(own)
-        names += [f"{number}. {count} x {callee.name}. {each}".strip() for each in callee.unit.ranges()]
+        names += [f"{number}. {count} x {callee.name}. {each}".strip() for each in callee.unit.names()]
     results = tune_all(jobs, weights, settings)
     tasks = iter(results)
     by_callee = [list(itertools.islice(tasks, len(callee.unit.jobs))) for callee in callees]

@@ -6,10 +6,11 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..dense.chain import read_chain
+from ..dense.chains import chain_size
 from ..dense.footprint import footprints
-from ..dense.plan import FusedPlan
-from ..dense.traffic import Traffic, unfused_traffic
+from ..dense.plan import FusedPlan, GlobalPlan
+from ..dense.recognition import read_stages
+from ..dense.traffic import unfused_traffic
 from ..errors import FormatError
 from ..ir.loops import entry, params_in_words
 from ..runtime.target import identity
@@ -54,14 +55,16 @@ def _task(name: str, result: Any) -> Iterator[str]:
         yield _text("p", f"It has one of TVM's stock schedules, because {result.fallback_reason}.")
     elif is_sparse_function(func):
         yield from _sparse(result)
-    elif isinstance(result._traffic, Traffic):
+    elif isinstance(result.plan, GlobalPlan | FusedPlan):
         yield from _chain(result)
+    elif result.plan:
+        yield _text("p", f"The plan is {result.plan}. It moves {result._traffic}.")
     if result.time_us is not None:
         yield from _times(result)
 
 
 def _chain(result: Any) -> Iterator[str]:
-    size, plan = read_chain(entry(result.schedule.mod)).size, result.plan
+    size, plan = chain_size(read_stages(entry(result.schedule.mod))), result.plan
     yield _text("h2", "Tiles and clusters")
     yield _text("p", f"The plan is {plan}.")
     for kernel, footprint, stage in zip(plan.kernels, footprints(size, plan), size[-len(plan.kernels) :], strict=True):

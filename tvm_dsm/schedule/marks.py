@@ -1,5 +1,12 @@
 """The annotations that the primitives leave. Stored traces hold these names, so they never change."""
 
+import difflib
+
+from tvm import s_tir, tirx
+
+from ..errors import ScheduleError
+from ..ir.loops import find
+
 PREFIX = "dsm."
 
 # On loops.
@@ -24,5 +31,37 @@ STAGING = "dsm.staging"
 SWAPPED = "dsm.swapped"
 EVICT = "dsm.evict"
 PERSISTENT = "dsm.persistent"
+TRANSFORM = "dsm.transform"
+PARTS = "dsm.parts"
 
 LEVELS = ("register", "shared", "dsm", "global")
+
+_KNOWN = {
+    tirx.For: (CLUSTER, EXCHANGE, MULTICAST, ATOMIC),
+    s_tir.SBlock: (
+        PLACE,
+        BRANCHES,
+        SHARED_KB,
+        PREFETCH,
+        RELEASE,
+        STAGING,
+        SWAPPED,
+        EVICT,
+        PERSISTENT,
+        TRANSFORM,
+        PARTS,
+    ),
+}
+
+
+def check_marks(func: tirx.PrimFunc) -> bool:
+    """Whether it has any. Raises ScheduleError for one that would be ignored."""
+    found = [(kind, str(key)) for kind in _KNOWN for node in find(func.body, kind) for key in node.annotations]
+    found = [(kind, key) for kind, key in found if key.startswith(PREFIX)]
+    for kind, key in (each for each in found if each[1] not in _KNOWN[each[0]]):
+        here, there = ("a loop", "a block") if kind is tirx.For else ("a block", "a loop")
+        if any(key in known for known in _KNOWN.values()):
+            raise ScheduleError(f"The annotation {key} is on {here}, and belongs on {there}.")
+        (nearest,) = difflib.get_close_matches(key, _KNOWN[kind], 1, 0)
+        raise ScheduleError(f"{key!r} is not an annotation of tvm_dsm. The nearest one for {here} is {nearest!r}.")
+    return bool(found)

@@ -79,9 +79,21 @@ class Result:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """The plan of a function that has several parts."""
+
+    parts: Mapping[str, Result]
+    """By their descriptions, in the order in which they run."""
+
+    def __str__(self) -> str:
+        plans = (each.plan or f"TVM's stock rules, because {each.fallback_reason}" for each in self.parts.values())
+        return "\n".join(f"{name}: {plan}" for name, plan in zip(self.parts, plans, strict=True))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Combined(Result):
-    """Of a model, or of a function whose rows vary. It has no plan or schedule of its own."""
+    """Of a model, or of a function that has several parts or whose rows vary."""
 
     _tasks: Mapping[str, Result] = field(repr=False)
     """By their descriptions."""

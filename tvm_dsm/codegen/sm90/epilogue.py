@@ -1,32 +1,36 @@
 """Applies a stage's elementwise tail to sums in registers, and stores the result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tvm import tirx
 from tvm.script import tirx as T
 
 from ...ir.arithmetic import ceil_div
 from ...ir.expressions import HALVES, cast, flat_index, substitute
 from ...ir.loops import Buffer, Expr
-from ...ir.operands import Matrix
-from ...ir.stages import Stage
+from ...ir.stages import Contraction, Store
 from ..elementwise import before_rounding, in_float32
 from ..emit import all_of, equal, u32
 from ..host import Host
-from .mainloop import PTX_TYPES, Accumulator
+from .launch import batch_of
+from .mainloop import Accumulator
 from .roles import Consumers
+from .runs import pack_pair
 from .staging import Staging
 
 
 class Epilogue:
-    """Make it after the wait for the previous launch."""
+    """For one of a stage's stores. Make it after the wait for the previous launch."""
 
-    def __init__(self, host: Host, consumers: Consumers, stage: Stage) -> None:
-        self._host, self._consumers, self._cta, self._stage = host, consumers, consumers.cta, stage
+    def __init__(self, host: Host, consumers: Consumers, stage: Contraction, store: Store) -> None:
+        self._host, self._consumers, self._cta, self._stage, self._store = host, consumers, consumers.cta, stage, store
         zero = self._cta.zero_after_wait()
 
         def load(node: Expr) -> Expr:
             return host.array_of(node.source)[cast("int32", flat_index(node.source, node.indices)) + zero]
 
-        widened = in_float32(before_rounding(stage.epilogue), load, approximate=stage.dtype in HALVES)
+        widened = in_float32(before_rounding(store.value), load, approximate=store.to.dtype in HALVES)
         self._expr = cast("float32", widened)
 
     def warm(self, sums: Accumulator, row: Expr, col: Expr) -> None:
@@ -41,53 +45,50 @@ class Epilogue:
 
     def pack(self, words: Buffer, sums: Accumulator, row: Expr, col: Expr, *, zero_tail: bool = False) -> None:
         """The results of the tile at (row, col) as pairs of 16-bit values, two words for each group."""
-        cta = self._cta
-        with cta.loop("word", 2 * sums.groups, unroll=True) as word:
+        with self._cta.loop("word", 2 * sums.groups, unroll=True) as word:
             pair = []
-            for i in (1, 0):
+            for i in range(2):
                 value, _, at = self._value(sums, row, col, word // 2, word % 2 * 2 + i)
                 # Beyond the last column the weights are zero, but f(0) may be infinite.
                 pair.append(tirx.Select(at < self._stage.cols, value, cast("float32", 0)) if zero_tail else value)
-            cta.ptx(f"cvt.rn.{PTX_TYPES[self._stage.dtype]}x2.f32", words[word], *pair)
+            pack_pair(self._cta, words[word], pair[0], pair[1], self._store.to.dtype)
 
     def store(
-        self,
-        out: Matrix,
-        sums: Accumulator,
-        row: Expr,
-        col: Expr,
-        groups: Expr,
-        staging: Staging | None = None,
-        use: Expr = 0,
+        self, sums: Accumulator, row: Expr, col: Expr, groups: Expr, staging: Staging | None = None, use: Expr = 0
     ) -> None:
         """Stores the first `groups` groups of the tile at (row, col), which is the n-th `use` of any staging."""
-        cta, array = self._cta, self._host.arrays[out.buffer]
-        if self._stage.dtype in HALVES and out.row_major:
+        cta, out = self._cta, self._store.to
+        if out.dtype in HALVES and out.row_major and self._store.first_col % 8 == 0:
             words = cta.registers("words", 2 * sums.groups, "uint32")
             self.pack(words, sums, row, col)
             first = staging.store(words, (row, col), use) if staging else 0
             for run in (4, 2, 1):
                 with cta.loop("run", (sums.groups - first) // run, unroll=True) as i:
-                    self._store_run(out, words, first + i * run, run, (row, col), groups)
+                    self._store_run(words, first + i * run, run, (row, col), groups)
                 first += (sums.groups - first) // run * run
             return
         with cta.loop("i", 4 * sums.groups, unroll=True) as i:
             value, at_row, at_col = self._value(sums, row, col, i // 4, i % 4)
-            with cta.when(all_of(i // 4 < groups, at_row < out.live_rows, at_col < out.cols)):
-                cta.store(array, out.start + at_row * out.row_stride + at_col, value)
+            with self._inside(i // 4 < groups, at_row, at_col) as index:
+                cta.store(self._host.array_of(out.buffer), index, value)
+
+    @contextmanager
+    def _inside(self, is_due: Expr | bool, row: Expr, col: Expr) -> Iterator[Expr]:
+        """Where the stage's element goes, if the result has it."""
+        out, first = self._store.to, self._store.first_col
+        with self._cta.when(all_of(is_due, row < out.live_rows, not first or col >= first, col < first + out.cols)):
+            yield out.index(batch_of(self._cta), row, col - first)
 
     def _value(self, sums: Accumulator, row: Expr, col: Expr, group: Expr, i: Expr) -> tuple[Expr, Expr, Expr]:
-        stage = self._stage
+        stage, first = self._stage, self._store.first_col
         row, col = row + self._consumers.row + i // 2 * 8, col + group * 8 + self._consumers.col + i % 2
         values = [(var, sums.registers[(b * sums.groups + group) * 4 + i]) for b, var in enumerate(stage.sums)]
         # Clamped, so that a bias or a residual is never read out of bounds.
-        inside = tirx.min(row, stage.live_rows - 1) + (stage.window.first if stage.window else 0)
-        values += [(stage.row, inside), (stage.col, tirx.min(col, stage.cols - 1))]
-        return substitute(self._expr, values), row, col
+        inside = tirx.min(tirx.max(col - first, 0) if first else col, self._store.to.cols - 1)
+        values += [(stage.at.row, tirx.min(row, stage.live_rows - 1)), (stage.at.col, inside)]
+        return substitute(self._expr, [*values, (stage.at.batch, batch_of(self._cta))]), row, col
 
-    def _store_run(
-        self, out: Matrix, words: Buffer, first: Expr, run: int, origin: tuple[Expr, Expr], groups: Expr
-    ) -> None:
+    def _store_run(self, words: Buffer, first: Expr, run: int, origin: tuple[Expr, Expr], groups: Expr) -> None:
         """The four threads of a row trade words, so that each stores `run` neighbouring ones at once."""
         cta = self._cta
         for half in range(2):
@@ -100,8 +101,8 @@ class Epilogue:
             group = first + cta.lane % run
             row = origin[0] + self._consumers.row + half * 8
             col = origin[1] + group * 8 + cta.lane % 4 // run * run * 2
-            with cta.when(all_of(group < groups, row < out.live_rows, col < out.cols)):
-                address = T.address_of(self._host.arrays[out.buffer][out.start + row * out.row_stride + col])
+            with self._inside(group < groups, row, col) as index:
+                address = T.address_of(self._host.array_of(self._store.to.buffer)[index])
                 cta.ptx(f"st.global{f'.v{run}' if run > 1 else ''}.b32", address, *(mine[i] for i in range(run)))
 
     def _trade(self, words: Buffer, low: int, high: int, bit: int) -> None:

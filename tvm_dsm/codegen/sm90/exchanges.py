@@ -2,12 +2,13 @@
 
 from tvm import tirx
 
-from ...ir.arithmetic import ceil_div
+from ...ir.arithmetic import ceil_div, round_up
 from ...ir.expressions import cast
 from ...ir.loops import Buffer, Expr
-from ..cta import Group
+from ..cta import TILE_ALIGNMENT, Cta, Group
 from ..emit import all_of, equal, u32
 from .mainloop import Accumulator
+from .resources import Needs
 from .roles import Consumers
 from .tile import Tile
 
@@ -19,10 +20,10 @@ _LARGE_EXCHANGE = 32 << 10  # bytes
 class Mailbox:
     """The signals for shared memory that peers write: one says that all has come, one that it is vacant."""
 
-    def __init__(self, consumers: Consumers, group: Group) -> None:
-        self._cta, self._group = consumers.cta, group
-        self._arrived = self._cta.barriers(1)
-        self._empty = self._cta.barriers(1, group.size * consumers.holders // 32)
+    def __init__(self, cta: Cta, group: Group, warps: int) -> None:
+        self._cta, self._group = cta, group
+        self._arrived = cta.barriers(1)
+        self._empty = cta.barriers(1, group.size * warps)
 
     def signal_at(self, member: Expr) -> Expr:
         return self._cta.at_peer(self._arrived.address(), self._group.rank(member))
@@ -40,34 +41,36 @@ class Mailbox:
         self._empty.wait(0, use)
 
 
-class _Inbox:
-    """Quads of float32 from each member of a group. A thread reads what the same thread of each peer sent."""
+class Inbox:
+    """Quads of float32 from each member of a group: in each slot, one for each of its `holders`."""
 
-    def __init__(self, consumers: Consumers, group: Group, slots: int, memory: Expr | None = None) -> None:
-        self.cta, self.group, self.mailbox = consumers.cta, group, Mailbox(consumers, group)
-        self.slot_bytes = 16 * consumers.holders
+    def __init__(self, cta: Cta, group: Group, holders: int, slots: int, memory: Expr | None = None) -> None:
+        self.cta, self.group, self.mailbox = cta, group, Mailbox(cta, group, ceil_div(holders, 32))
+        self.slot_bytes = 16 * holders
         self._slots = slots
-        self._memory = self.cta.allocate(group.size * slots * self.slot_bytes) if memory is None else memory
+        self._memory = cta.allocate(group.size * slots * self.slot_bytes) if memory is None else memory
 
-    def _address(self, sender: Expr, slot: Expr) -> Expr:
-        return self._memory + (sender * self._slots + slot) * self.slot_bytes + 16 * self.cta.thread
+    def address(self, sender: Expr, slot: Expr, holder: Expr | None = None) -> Expr:
+        first = self._memory + (sender * self._slots + slot) * self.slot_bytes
+        return first + 16 * (self.cta.thread if holder is None else holder)
 
-    def send(self, member: Expr, quads: list[tuple[Expr, list[Expr]]]) -> None:
-        cta, mine = self.cta, self._address(self.group.index, 0)
+    def send(self, member: Expr, quads: list[tuple[Expr, list[Expr]]], holder: Expr | None = None) -> None:
+        cta, mine = self.cta, self.address(self.group.index, 0, holder)
         with cta.when(self.group.includes_me_as(member)):
             for slot, quad in quads:
                 cta.ptx("st.shared.v4.f32", u32(mine + slot * self.slot_bytes), *quad)
-        with cta.otherwise():
-            remote, signal = cta.at_peer(mine, self.group.rank(member)), self.mailbox.signal_at(member)
-            for slot, quad in quads:
-                cta.ptx(SEND, remote + u32(slot * self.slot_bytes), *quad, signal)
+        if self.group.size > 1:
+            with cta.otherwise():
+                remote, signal = cta.at_peer(mine, self.group.rank(member)), self.mailbox.signal_at(member)
+                for slot, quad in quads:
+                    cta.ptx(SEND, remote + u32(slot * self.slot_bytes), *quad, signal)
 
     def add_up(self, into: Buffer, first: Expr, senders: range, slot: Expr) -> None:
-        """Always in the senders' order, so that every run gives the same bits."""
+        """What the same thread of each sent. Always in the senders' order, so that every run gives the same bits."""
         cta = self.cta
         parts = cta.registers("parts", 4 * len(senders))
         for n, sender in enumerate(senders):
-            cta.ptx("ld.shared.v4.f32", *(parts[4 * n + i] for i in range(4)), u32(self._address(sender, slot)))
+            cta.ptx("ld.shared.v4.f32", *(parts[4 * n + i] for i in range(4)), u32(self.address(sender, slot)))
         for i in range(4):
             cta.store(into, first + i, sum((parts[4 * n + i] for n in range(1, len(senders))), parts[i]))
 
@@ -80,13 +83,27 @@ class _Inbox:
 class ReduceScatter:
     """Each CTA of a group ends with the total of one run of column groups."""
 
+    @staticmethod
+    def share_bytes(rows: int, cols: int, branches: int, members: int) -> int:
+        """The float32 columns that one CTA ends with: whole groups of 8."""
+        return 4 * rows * 8 * ceil_div(cols // 8, members) * branches
+
+    @staticmethod
+    def needs(rows: int, cols: int, branches: int, members: int, uses: int, sums: int) -> Needs:
+        """For `uses` tiles of each CTA, and `sums` totals in the whole launch."""
+        if members == 1:
+            return Needs()
+        inbox = round_up(members * ReduceScatter.share_bytes(rows, cols, branches, members), TILE_ALIGNMENT)
+        sent, dsm = uses * 4 * rows * cols * branches * (members - 1) // members, 4 * sums * (members - 1)
+        return Needs(shared=inbox, exchanges=uses, sent=sent, dsm=dsm, landed=dsm)
+
     def __init__(
         self, consumers: Consumers, group: Group, groups: int, branches: int, uses: int, ring: Expr | None
     ) -> None:
         """With `ring`, the inbox takes over that ring's memory once every member has drained its own."""
         self.share = ceil_div(groups, group.size)
         self.first_group = group.index * self.share
-        self._inbox = _Inbox(consumers, group, branches * self.share, ring)
+        self._inbox = Inbox(consumers.cta, group, consumers.holders, branches * self.share, ring)
         self._uses, self._handovers = uses, int(ring is not None)
 
     def __call__(self, sums: Accumulator, use: Expr) -> Accumulator:
@@ -120,8 +137,16 @@ class AllExchange:
     With two `halves`, the first half of the group brings the gate's sums and the second the up's.
     """
 
+    @staticmethod
+    def needs(tile: int, members: int, uses: int, sums: int) -> Needs:
+        """Each CTA brings `uses` tiles of so many sums, and the whole launch `sums`."""
+        if members == 1:
+            return Needs()
+        sent, dsm = uses * 4 * tile * (members - 1), 4 * sums * (members - 1)
+        return Needs(shared=4 * tile * members, exchanges=uses, sent=sent, dsm=dsm, landed=dsm)
+
     def __init__(self, consumers: Consumers, group: Group, slots: int, halves: int, uses: int) -> None:
-        self._inbox = _Inbox(consumers, group, slots)
+        self._inbox = Inbox(consumers.cta, group, consumers.holders, slots)
         self._halves, self._uses = halves, uses
 
     def __call__(self, sums: Accumulator, use: Expr) -> Accumulator:
@@ -147,10 +172,17 @@ class AllExchange:
 class HeldTiles:
     """Tiles of the hidden layer in shared memory: `strip` from each CTA of a group, which shuffles them."""
 
+    @staticmethod
+    def needs(tile: Tile, members: int, strip: int, uses: int, elements: int) -> Needs:
+        """Each CTA makes `uses` strips, and the whole launch so many `elements`."""
+        sent, dsm = uses * strip * tile.loaded_bytes * (members - 1), 2 * elements * (members - 1)
+        exchanges = uses * (members > 1)
+        return Needs(members * strip * tile.bytes, exchanges=exchanges, sent=sent, dsm=dsm, landed=dsm + 2 * elements)
+
     def __init__(self, consumers: Consumers, group: Group, tile: Tile, strip: int) -> None:
         self._consumers, self._cta, self._group, self.tile, self._strip = consumers, consumers.cta, group, tile, strip
         self._memory = self._cta.allocate(group.size * strip * tile.bytes)
-        self._mailbox = Mailbox(consumers, group) if group.size > 1 else None
+        self._mailbox = Mailbox(self._cta, group, consumers.holders // 32) if group.size > 1 else None
 
     def address(self, index: Expr) -> Expr:
         return self._memory + index * self.tile.bytes

@@ -1,4 +1,4 @@
-"""Reads a convolution's patches from its image, so that they need not exist as a matrix."""
+"""Implicit GEMM: reads a convolution's patches from its image, so that they need not exist as a matrix."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,12 @@ from tvm.script import tirx as T
 from ...ir.arithmetic import ceil_div
 from ...ir.expressions import cast, substitute
 from ...ir.loops import Buffer, Expr
-from ...ir.operands import Matrix
-from ...ir.patches import VECTOR, Patches
+from ...ir.patches import Patches
+from ...ir.transforms import VECTOR
 from ..cta import Cta
 from ..emit import all_of, u32
-from ..host import Host
-from .resources import GATHERING_WARPS
+from .pipeline import Pipeline
+from .resources import LOADER_WARPS, Needs
 from .tile import Tile
 
 
@@ -21,34 +21,35 @@ from .tile import Tile
 class Gathered:
     patches: Patches
     image: Buffer
-    before: Matrix | None
-    """The result of the stage before, if that is the image."""
-    window = None
 
     @staticmethod
-    def of(host: Host, patches: Patches, before: Matrix | None) -> "Gathered":
-        return Gathered(patches, host.arrays[before.buffer] if before else host.array_of(patches.source), before)
+    def needs() -> Needs:
+        return Needs(warps=LOADER_WARPS)
 
     @property
-    def rows(self) -> int:
+    def live_rows(self) -> int:
         return self.patches.rows
-
-    live_rows = rows
 
     def element(self, row: Expr, col: Expr) -> tuple[Expr, Expr]:
         """Its index in the image, and whether it is there at all."""
-        patches, before = self.patches, self.before
-        index, inside = (
-            substitute(e, [(patches.row, row), (patches.col, col)]) for e in (patches.index, patches.inside)
-        )
-        if before and before.row_stride != before.cols:
-            index = index // before.cols * before.row_stride + index % before.cols
-        return cast("int32", index), inside
+        at = [(self.patches.row, row), (self.patches.col, col)]
+        return cast("int32", substitute(self.patches.index, at)), substitute(self.patches.inside, at)
 
-    def copy_tile(self, cta: Cta, thread: Expr, tile: Tile, address: Expr, origin: tuple[Expr, Expr]) -> None:
+    def attach(self, cta: Cta, tile: Tile) -> None:
+        """It has no memory of its own."""
+
+    def fill(self, ring: Pipeline, thread: Expr) -> None:
+        cta, operand = ring.cta, ring.operands[0]
+        with cta.loop("step", ring.size.steps) as step:
+            ring.acquire(step)
+            self._copy_tile(cta, thread, operand.tile, ring.tile_address(0, step), operand.origin(step))
+            cta.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", ring.full.address(step % ring.size.stages))
+        cta.ptx("cp.async.wait_all")
+
+    def _copy_tile(self, cta: Cta, thread: Expr, tile: Tile, address: Expr, origin: tuple[Expr, Expr]) -> None:
         """Starts this thread's copies. It keeps its rows from step to step, so their pixels are worked out once."""
         across, patches = tile.depth // VECTOR, self.patches
-        down = 32 * GATHERING_WARPS // across
+        down = 32 * LOADER_WARPS // across
         term = cta.let("term", thread % across * VECTOR)
         col = cta.let("col", origin[1] + term)
         with cta.loop("i", ceil_div(tile.rows, down), unroll=True) as i:
@@ -60,6 +61,3 @@ class Gathered:
                 nbytes = tirx.Select(inside, u32(2 * VECTOR), u32(0))  # the rest is filled with zeros
                 target = u32(address + tile.swizzled(row, term))
                 cta.ptx("cp.async.cg.shared.global", target, source, 2 * VECTOR, nbytes)
-
-
-Input = Matrix | Gathered

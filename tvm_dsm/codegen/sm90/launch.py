@@ -5,24 +5,33 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ...ir.loops import Expr
-from ...ir.operands import Weights, first_rows
+from ...ir.operands import Matrix, Stack, Weights, first_rows
 from ..cta import Cta
 from ..emit import all_of
 from ..host import Host
-from .gathers import Gathered
-from .pipeline import Source
+from .pipeline import Loader, Source
 from .resources import Footprint
 from .tile import Tile
 
+Input = Matrix | Loader
 
-def sources(host: Host, branches: Sequence[Weights | Gathered], tile: Tile) -> list[Source]:
+
+def sources(host: Host, branches: Sequence[Weights | Loader], tile: Tile) -> list[Source]:
     """Call it before the launch."""
     return [
-        Source(host.tensor_map(matrix, tile.box, tile.transposed), i, first_row=first)
+        Source(host.tensor_map(matrix, tile.box, tile.transposed), i, first_row=first, batch=matrix.batch)
         for i, weights in enumerate(branches)
-        if not isinstance(weights, Gathered)
+        if isinstance(weights, Matrix | Stack)
         for matrix, first in zip(weights.parts, first_rows(weights), strict=True)
     ]
+
+
+def loader_of(x: Input) -> Loader | None:
+    return None if isinstance(x, Matrix) else x
+
+
+def batch_of(cta: Cta) -> Expr:
+    return cta.in_grid.get("batch", 0)
 
 
 def holding_row(stacked: list[Source], row: Expr) -> list[Source]:
@@ -35,10 +44,10 @@ def holding_row(stacked: list[Source], row: Expr) -> list[Source]:
 
 
 @contextmanager
-def launch(host: Host, grid: dict[str, Expr], size: Footprint, cluster: dict[str, int]) -> Iterator[Cta]:
-    with host.launch(grid, cluster, 32 * size.warps, min(size.per_sm, 2)) as cta:
+def launch(host: Host, name: str, grid: dict[str, Expr], size: Footprint, cluster: dict[str, int]) -> Iterator[Cta]:
+    with host.launch(name, grid, cluster, 32 * size.warps, min(size.per_sm, 2)) as cta:
         yield cta
-        assert cta.shared_bytes <= size.shared_bytes, "the parts took more than the analyzer counted"
+        assert cta.shared_bytes <= size.shared_bytes, "the parts took more than they declared"
 
 
 def tile_index(cta: Cta, axis: str) -> Expr:

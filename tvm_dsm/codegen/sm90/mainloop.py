@@ -9,6 +9,7 @@ from ...ir.loops import Buffer, Expr
 from ..cta import Cta
 from ..emit import u32
 from .pipeline import Pipeline
+from .resources import MMA_ROWS
 from .roles import Consumers
 from .tile import Tile
 
@@ -42,6 +43,11 @@ class Accumulator:
 
 Left = Callable[[Expr], Callable[[int], list[Expr]]]
 """The left operand at a step, as the wgmma operands for the 16 terms from a given one."""
+
+
+def overread_bytes(rows: int) -> int:
+    """Room after the last tile, into which wgmma reads the rows that a short left operand lacks."""
+    return -rows % MMA_ROWS * 128
 
 
 def left_in_shared(consumers: Consumers, tile: Tile, address: Callable[[Expr], Expr]) -> Left:

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tvm import tirx
 from tvm.script import tirx as T
 
+from ...ir.expressions import unflatten
+from ...ir.layouts import Layout
 from ...ir.loops import Expr
 from ..cta import Cta, Group
 from ..emit import all_of, equal, u32
-from .gathers import Gathered
-from .resources import GATHERING_WARPS, PipelineSize
+from .resources import LOADER_WARPS, Needs, PipelineSize
 from .tile import Tile
 
-_LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_PREFETCH = "cp.async.bulk.prefetch.tensor.2d.L2.global"
+_LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,20 @@ class Source:
     condition: Expr | bool = True
     first_row: int = 0
     """Where it starts in the operand."""
+    batch: Layout = ()
+
+
+class Loader(Protocol):
+    """Fills an operand's tiles by the threads of LOADER_WARPS warps, where TMA cannot."""
+
+    @property
+    def live_rows(self) -> Expr: ...
+
+    def attach(self, cta: Cta, tile: Tile) -> None:
+        """Takes its shared memory."""
+
+    def fill(self, ring: "Pipeline", thread: Expr) -> None:
+        """At each step of the ring, each thread acquires the stage, and arrives at its barrier."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +60,15 @@ class Operand:
     """Holds the producer back until a step's tile may be loaded."""
     evicts: bool = False
     """Whether L2 should drop it before anything else."""
-    patches: Gathered | None = None
-    """With these it has no sources, and the gathering warps fill its tile."""
+    loader: Loader | None = None
+    """With one it has no sources."""
+    batch: Expr = 0
 
-    def boxes(self, source: Source, step: Expr) -> list[tuple[int, tuple[Expr, Expr]]]:
+    def boxes(self, source: Source, step: Expr) -> list[tuple[int, tuple[Expr, ...]]]:
         row, term = self.origin(step)
-        return self.tile.boxes(source.part, row - source.first_row, term)
+        digits = zip(unflatten(self.batch, [extent for extent, _ in source.batch]), source.batch, strict=True)
+        outer = [digit for digit, (_, stride) in digits if stride][::-1]
+        return [(offset, (*at, *outer)) for offset, at in self.tile.boxes(source.part, row - source.first_row, term)]
 
 
 class Pipeline:
@@ -59,11 +78,16 @@ class Pipeline:
     which stops a fast peer from arriving twice in one phase.
     """
 
+    @staticmethod
+    def needs(*loads: tuple[int, int]) -> Needs:
+        """A producer warp. Each load is the bytes that reach all CTAs, and the CTAs that one multicast serves."""
+        return Needs(warps=1, l2=sum(each // sharers for each, sharers in loads), landed=sum(each for each, _ in loads))
+
     def __init__(
         self, cta: Cta, operands: Sequence[Operand], size: PipelineSize, consumer_warps: int, prefetch: int
     ) -> None:
         """The steps may be known only at run time, if they are no fewer than the stages."""
-        self._cta, self.operands, self.size, self._prefetch = cta, operands, size, prefetch
+        self.cta, self.operands, self.size, self._prefetch = cta, operands, size, prefetch
         self.memory = cta.allocate(size.bytes)
         self._shared = [operand.sharers for operand in operands if operand.sharers.size > 1]
 
@@ -71,16 +95,18 @@ class Pipeline:
             peers = (tirx.Select(self._loads(group, stage), group.size - 1, 0) for group in self._shared)
             return consumer_warps * sum(peers, 1)
 
-        self._full = cta.barriers(size.stages, 1 + 32 * GATHERING_WARPS * self.gathers)
-        self._empty = cta.barriers(size.stages, readers) if self.refills else self._full
+        if self.loader:
+            self.loader.attach(cta, operands[0].tile)
+        self.full = cta.barriers(size.stages, 1 + 32 * LOADER_WARPS * bool(self.loader))
+        self._empty = cta.barriers(size.stages, readers) if self.refills else self.full
 
     @property
     def refills(self) -> bool:
         return not isinstance(self.size.steps, int) or self.size.steps > self.size.stages
 
     @property
-    def gathers(self) -> bool:
-        return self.operands[0].patches is not None
+    def loader(self) -> Loader | None:
+        return self.operands[0].loader
 
     def tile_address(self, operand: int, step: Expr) -> Expr:
         before = sum(other.tile.bytes for other in self.operands[:operand])
@@ -88,7 +114,7 @@ class Pipeline:
 
     def prime(self) -> None:
         """The producer's work before the previous launch has finished."""
-        cta, stages = self._cta, self.size.stages
+        cta, stages = self.cta, self.size.stages
         for operand in self.operands:
             for source in operand.sources:
                 cta.ptx("prefetch.tensormap", T.address_of(source.tensor_map))
@@ -100,17 +126,17 @@ class Pipeline:
             self.fetch_into_l2(operand, first, first + self._prefetch)
 
     def fetch_into_l2(self, operand: Operand, first: int, last: int) -> None:
-        cta = self._cta
+        cta = self.cta
         if operand.prefetches is False:  # only then may the steps be a run-time number
             return
         with cta.when(operand.prefetches), cta.loop("step", min(last, self.size.steps), start=first) as step:
             for source in operand.sources:
                 with cta.when(source.condition):
                     for _, at in operand.boxes(source, step):
-                        cta.ptx(_PREFETCH, T.address_of(source.tensor_map), *at)
+                        cta.ptx(_PREFETCH.format(len(at)), T.address_of(source.tensor_map), *at)
 
     def produce(self) -> None:
-        cta, stages = self._cta, self.size.stages
+        cta, stages = self.cta, self.size.stages
         with cta.loop("stage", stages) as stage:
             self._load(stage, settled=False)
         with cta.loop("step", self.size.steps, start=stages) as step:
@@ -118,28 +144,22 @@ class Pipeline:
             self._expect(step)
             self._load(step)
 
-    def gather(self, thread: Expr) -> None:
-        """The work of the gathering warps, in which this is the n-th thread."""
-        cta, stages, operand = self._cta, self.size.stages, self.operands[0]
-        assert operand.patches
-        with cta.loop("step", self.size.steps) as step:
-            with cta.when(self.refills and step >= stages):
-                self._empty.wait(step % stages, step // stages - 1)
-            operand.patches.copy_tile(cta, thread, operand.tile, self.tile_address(0, step), operand.origin(step))
-            cta.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self._full.address(step % stages))
-        cta.ptx("cp.async.wait_all")
+    def acquire(self, step: Expr) -> None:
+        """Waits until the consumers have released this step's stage."""
+        with self.cta.when(self.refills and step >= self.size.stages):
+            self._empty.wait(step % self.size.stages, step // self.size.stages - 1)
 
     def wait(self, step: Expr) -> None:
-        self._full.wait(step % self.size.stages, step // self.size.stages)
-        if self.gathers:
-            self._cta.ptx("fence.proxy.async.shared::cta")
+        self.full.wait(step % self.size.stages, step // self.size.stages)
+        if self.loader:
+            self.cta.ptx("fence.proxy.async.shared::cta")
 
     def release(self, step: Expr) -> None:
         """A consumer warp has read this step. Only a stage that will be refilled is signalled, so a
         signal never goes to a CTA that may have exited."""
         if not self.refills:
             return
-        cta, stage = self._cta, step % self.size.stages
+        cta, stage = self.cta, step % self.size.stages
         with cta.when(all_of(step + self.size.stages < self.size.steps, equal(cta.lane, 0))):
             self._empty.arrive(stage)
             for group in self._shared:
@@ -151,8 +171,8 @@ class Pipeline:
         return group.includes_me_as(stage % group.size)
 
     def _expect(self, step: Expr) -> None:
-        nbytes = sum(operand.tile.loaded_bytes for operand in self.operands if not operand.patches)
-        self._full.expect(step % self.size.stages, nbytes)
+        nbytes = sum(operand.tile.loaded_bytes for operand in self.operands if not operand.loader)
+        self.full.expect(step % self.size.stages, nbytes)
 
     def _load(self, step: Expr, settled: bool | None = None) -> None:
         stage = step % self.size.stages
@@ -164,11 +184,11 @@ class Pipeline:
             group, tile = operand.sharers, self.tile_address(index, step)
             suffix, extra = (".multicast::cluster", [group.mask]) if group.size > 1 else ("", [])
             if operand.evicts:
-                policy = self._cta.registers("policy", 1, "uint64")
-                self._cta.ptx("createpolicy.fractional.L2::evict_first.b64", policy[0])
+                policy = self.cta.registers("policy", 1, "uint64")
+                self.cta.ptx("createpolicy.fractional.L2::evict_first.b64", policy[0])
                 suffix, extra = suffix + ".L2::cache_hint", [*extra, policy[0]]
             for source in operand.sources:
-                with self._cta.when(all_of(self._loads(group, stage), source.condition)):
+                with self.cta.when(all_of(self._loads(group, stage), source.condition)):
                     for offset, at in operand.boxes(source, step):
                         where = (u32(tile + offset), T.address_of(source.tensor_map), *at)
-                        self._cta.ptx(_LOAD + suffix, *where, self._full.address(stage), *extra)
+                        self.cta.ptx(_LOAD.format(len(at)) + suffix, *where, self.full.address(stage), *extra)

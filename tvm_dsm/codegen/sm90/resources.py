@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from ...ir.arithmetic import round_up
 from ...runtime.device import current_gpu
@@ -10,7 +11,29 @@ from ..cta import TILE_ALIGNMENT
 
 MMA_ROWS = 64  # a warpgroup always multiplies this many; with a shorter tile it ignores the rest
 PANEL_COLS = 64  # of a TMA store
-GATHERING_WARPS = 4
+LOADER_WARPS = 4
+
+
+class Needs(NamedTuple):
+    """What one part of a kernel declares. The footprint, the traffic and the cost come from their sum."""
+
+    shared: int = 0
+    """Bytes of a CTA, beside its pipelines' stages."""
+    registers: int = 0
+    warps: int = 0
+    exchanges: int = 0
+    """How often a CTA waits for its peers."""
+    sent: int = 0
+    """The bytes that a CTA sends them."""
+    l2: int = 0
+    """From here on, the bytes of the whole launch. These pass between L2 and the SMs, where a multicast counts once."""
+    dsm: int = 0
+    landed: int = 0
+    """In shared memory."""
+
+    @staticmethod
+    def total(*parts: "Needs") -> "Needs":
+        return Needs(*map(sum, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -35,6 +58,7 @@ class Footprint:
     """Whether the reduce-scatter's inbox reuses the first ring, once that has drained."""
     shared_bytes: int
     registers: int
+    needs: Needs
 
     @functools.cached_property
     def per_sm(self) -> int:

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from ...ir.arithmetic import ceil_div
 from ...ir.loops import Expr
 from ..cta import Cta
-from ..emit import u32
 from .pipeline import Pipeline
-from .resources import MMA_ROWS, Release
+from .resources import MMA_ROWS, Needs, Release
 
 _CONSUMER_BARRIER = 1
+_ADDRESS_REGISTERS = 30  # what a consumer needs beside its accumulators, read from ptxas
 
 
 class Consumers:
@@ -19,6 +19,11 @@ class Consumers:
     A warp has 16 rows. Of each group of 8 columns, a thread has two neighbours in `row`, and the same
     two in `row + 8`.
     """
+
+    @staticmethod
+    def needs(rows: int, held: int) -> Needs:
+        """With `held` registers of accumulators and fragments."""
+        return Needs(registers=held + _ADDRESS_REGISTERS, warps=4 * ceil_div(rows, MMA_ROWS))
 
     def __init__(self, cta: Cta, rows: int) -> None:
         self.cta = cta
@@ -37,7 +42,7 @@ class Consumers:
             yield
 
     def sync(self) -> None:
-        self.cta.ptx("bar.sync", u32(_CONSUMER_BARRIER), u32(self.holders))
+        self.cta.sync(_CONSUMER_BARRIER, self.holders)
 
 
 @contextmanager
@@ -46,6 +51,7 @@ def specialise(consumers: Consumers, release: Release, others: Callable[[], None
     cta = consumers.cta
     if release == Release.AT_START:
         cta.release_next_launch()
+        cta.releases_early = True
     cta.start()
     with cta.when(cta.warp >= consumers.warps):
         others()
@@ -55,17 +61,17 @@ def specialise(consumers: Consumers, release: Release, others: Callable[[], None
 
 
 def feed(consumers: Consumers, rings: Sequence[Pipeline], release: Release) -> None:
-    """A producer for each ring, and after those the warps that gather the first ring's patches."""
+    """A producer for each ring, and after those the first ring's loader warps."""
     cta = consumers.cta
     for index, ring in enumerate(rings):
         with cta.one_thread_of(consumers.warps + index):
             ring.prime()
             with producing(cta, release, is_last=ring is rings[-1]):
                 ring.produce()
-    if rings[0].gathers:
+    if loader := rings[0].loader:
         with cta.when(cta.warp >= (first := consumers.warps + len(rings))):
             cta.wait_for_previous_launch()
-            rings[0].gather(cta.thread - 32 * first)
+            loader.fill(rings[0], cta.thread - 32 * first)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ class TileSignals:
 
     def __init__(self, host: Host, ctas: int, flags: int) -> None:
         self._ctas, self._flags = ctas, flags
-        self._cells = host.arrays[host.scratch("tile signals", 1 + ctas + flags, "uint32")]
+        self._cells = host.scratch("tile signals", 1 + ctas + flags, "uint32")
 
     def open(self, cta: Cta, number: Expr) -> None:
         """Returns once CTA 0 has cleared the flags.

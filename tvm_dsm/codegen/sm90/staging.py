@@ -4,7 +4,7 @@ from tvm.script import tirx as T
 
 from ...ir.loops import Buffer, Expr
 from ..emit import equal, u32
-from .resources import PANEL_COLS
+from .resources import PANEL_COLS, Needs
 from .roles import Consumers
 from .tile import Tile
 
@@ -14,6 +14,10 @@ _STORE = "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group"
 
 
 class Staging:
+    @staticmethod
+    def needs(rows: int, slots: int) -> Needs:
+        return Needs(shared=rows // PANEL.rows * slots * PANEL.bytes)
+
     def __init__(self, consumers: Consumers, tensor_map: Expr, slots: int) -> None:
         self._cta, self._map, self._slots = consumers.cta, tensor_map, slots
         self._memory = self._cta.allocate(consumers.holders // 32 * slots * PANEL.bytes)

@@ -1,11 +1,12 @@
 """A product of few rows, turned round: the weights fill wgmma's 64 rows, and the input is its narrow side."""
 
-from ...ir.arithmetic import ceil_div
+from ...ir.arithmetic import ceil_div, round_up
 from ...ir.loops import Expr
+from ..cta import TILE_ALIGNMENT
 from ..emit import u32
 from .mainloop import Accumulator, descriptor, one_group, streaming, wgmma
 from .pipeline import Pipeline
-from .resources import MMA_ROWS
+from .resources import MMA_ROWS, Needs
 from .roles import Consumers
 
 _WARPGROUP_BARRIER = 2
@@ -13,6 +14,10 @@ _WARPGROUP_BARRIER = 2
 
 class Swapped:
     """The sums come back through shared memory to the usual layout, so that nothing after them differs."""
+
+    @staticmethod
+    def needs(rows: int, width: int) -> Needs:
+        return Needs(shared=round_up(4 * rows * width, TILE_ALIGNMENT))
 
     def __init__(self, consumers: Consumers, ring: Pipeline) -> None:
         self._consumers, self._cta, self._ring = consumers, consumers.cta, ring
@@ -53,4 +58,4 @@ class Swapped:
         return u32(self._memory + (group * self._consumers.holders + holder) * 16)
 
     def _sync(self) -> None:
-        self._cta.ptx("bar.sync", u32(_WARPGROUP_BARRIER), u32(32 * self._consumers.warps))
+        self._cta.sync(_WARPGROUP_BARRIER, 32 * self._consumers.warps)

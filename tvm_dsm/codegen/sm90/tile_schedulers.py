@@ -7,14 +7,13 @@ from ...ir.loops import Expr
 from ...ir.operands import Window
 from ..cta import Cta
 from ..emit import tiles_of
-from .gathers import Input
-from .launch import tile_index
+from .launch import Input, tile_index
 from .resources import Footprint
 from .roles import Consumers
 
 
 class Tiling(Protocol):
-    """What a tile scheduler needs of a plan."""
+    """What the parts need of a plan."""
 
     @property
     def rows(self) -> int: ...
@@ -24,6 +23,10 @@ class Tiling(Protocol):
     def cluster_rows(self) -> int: ...
     @property
     def splits(self) -> int: ...
+    @property
+    def reducers(self) -> int: ...
+    @property
+    def atomic(self) -> bool: ...
     @property
     def turns(self) -> int: ...
 
@@ -53,11 +56,15 @@ class TileScheduler:
     waits = False
     """Whether `before_loads` does anything."""
 
-    def __init__(self, x: Input, plan: Tiling, size: Footprint) -> None:
+    def __init__(self, x: Input, plan: Tiling, size: Footprint, batch: int = 1) -> None:
         self.plan, self.turns = plan, plan.turns
         # Rows go fastest, so that the CTAs which read the same weights run at the same time.
         rows = tiles_of(x.live_rows, plan.rows * plan.cluster_rows)
-        self.grid = {"col": size.col_clusters, "split": plan.splits, "row": rows}
+        self.grid = ({"batch": batch} if batch > 1 else {}) | {
+            "col": size.col_clusters,
+            "split": plan.splits,
+            "row": rows,
+        }
 
     def work_tile(self, cta: Cta, turn: Expr) -> WorkTile:
         across = tile_index(cta, "col") * self.turns + turn

@@ -1,86 +1,83 @@
 """The launches of a chain's plan, and the memory between them."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
-import tvm
-from tvm import tirx
-
-from ...codegen.emit import all_of, tiles_of
-from ...codegen.host import Host, Program
+from ...codegen.host import Host
 from ...codegen.sm90.copies import padded_matrix, readable, repack
-from ...codegen.sm90.gathers import Input
+from ...codegen.sm90.launch import Input
 from ...codegen.sm90.tile_schedulers import TileScheduler
-from ...ir.expressions import cast
-from ...ir.graph import MAX_ELEMENTS
-from ...ir.operands import Matrix, Window
+from ...codegen.sm90.transforms import Transformed
+from ...ir.definitions import size_of
+from ...ir.operands import Matrix
 from ...ir.patches import Patches
-from ...runtime.signature import Shape
-from ..chain import Chain
+from ...ir.stages import Contraction, RowStage, StageGraph
+from ..chains import can_fuse, chain_size, transform_of
 from ..footprint import footprints
+from ..names import kernel_name
 from ..plan import FusedPlan, Plan
-from ..varying import within
+from ..row_plans import usual_plan
+from ..sizes import row_size
 from .fused import fused_kernel
 from .gemm import Gemm, gemm_kernel
 from .output import Output
 from .persistent import persistent_kernel
-
-_TOO_LARGE = "An array has 2**31 elements or more. Split the rows over several calls."
-
-
-def lower_chain(chain: Chain, plan: Plan) -> Program:
-    host = Host(chain.graph)
-    _launch_all(host, chain, plan)
-    return host.program()
+from .rows import row_kernel
 
 
-def lower_ranges(shapes: Sequence[Shape], ranges: Sequence[tuple[Chain, Plan]]) -> Program:
-    """For any number of rows. They go in pieces as large as the last range, each to the first range that holds it."""
-    host, most = Host(ranges[0][0].graph, shapes), ranges[-1][0].stages[0].rows
-    code, limits = host.code, [0, *(chain.stages[0].rows for chain, _ in ranges)]
-    fits = all_of(*(host.elements(shape) <= MAX_ELEMENTS for shape in shapes))
-    code.add(tirx.AssertStmt(fits, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(_TOO_LARGE)]))
-    rows = code.let("rows", cast("int32", host.elements(shapes[ranges[0][0].output][:-1])))
-    with code.loop_of(tirx.ForKind.SERIAL, "piece", tiles_of(rows, most)) as piece:
-        first = code.let("first_row", piece * most)
-        window = Window(first, code.let("live_rows", tirx.min(rows - first, most)))
-        for (chain, plan), low, high in zip(ranges, limits, limits[1:], strict=False):
-            with code.when(all_of(window.count > low, window.count <= high)):
-                host.originals = chain.graph.params
-                _launch_all(host, within(chain, window), plan)
-    return host.program()
-
-
-def _launch_all(host: Host, chain: Chain, plan: Plan) -> None:
-    first, last = chain.stages[0], chain.stages[-1]
-    assert first.x is not None
-    if isinstance(first.x, Patches):
-        x = readable(host, first.x, None)
+def launch_chain(host: Host, graph: StageGraph, plan: Plan) -> None:
+    stages, sizes = graph.contractions, footprints(chain_size(graph), plan)
+    transform = transform_of(graph)
+    inside = [transform] if transform and plan.kernels[0].transforms else []
+    if transform and not inside:
+        x: Input = _own_kernel(host, transform, stages[0])
     else:
-        x = first.x if first.x.row_major else repack(host, first.x)
+        x = Transformed(host, transform, stages[0].batch) if transform else _readable(host, stages[0])
     weights = [
         tuple(repack(host, w.parts[0]) for w in stage.weights) if stage.weights_need_repacking else stage.weights
-        for stage in chain.stages
+        for stage in stages
     ]
-    y = Matrix(chain.output, last.rows, last.cols, last.cols, window=last.window)
-    sizes = footprints(chain.size, plan)
     if isinstance(plan, FusedPlan):
-        output = Output(host, last, y, plan)
-        fused_kernel(host, chain, x, weights, output, plan, sizes[0])
+        output = Output(host, stages[1], plan)
+        fused_kernel(host, stages, x, weights, output, plan, sizes[0], kernel_name([*inside, *stages]))
         output.finish()
         return
-    hidden = [padded_matrix(host, "hidden layer", x, first.cols, first.dtype)] if first is not last else []
+    if stages[1:]:
+        stages = _through_scratch(host, stages[0], stages[1], can_fuse(graph))
     # All outputs first: one may add a launch, and the two kernels should follow each other closely.
-    outputs = [Output(host, *each) for each in zip(chain.stages, [*hidden, y], plan.kernels, strict=True)]
+    outputs = [Output(host, *each) for each in zip(stages, plan.kernels, strict=True)]
 
     def product(i: int, left: Input) -> Gemm:
-        each = plan.kernels[i], sizes[i]
-        return Gemm(host, chain.stages[i], (left, weights[i]), outputs[i], *each, TileScheduler(left, *each))
+        each, name = (plan.kernels[i], sizes[i]), kernel_name([*inside[i:], stages[i]])
+        return Gemm(
+            host, stages[i], (left, weights[i]), outputs[i], *each, TileScheduler(left, *each, stages[i].batch), name
+        )
 
     if plan.persistent:
-        persistent_kernel(host, product(0, x), product(1, hidden[0]))
+        up, host.has_waited = product(0, x), True  # by the time that the second product loads anything
+        persistent_kernel(host, up, product(1, _readable(host, stages[1])), kernel_name(stages))
         return
-    gemm_kernel(host, product(0, x))
-    outputs[0].finish()
-    for left in hidden:
-        gemm_kernel(host, product(1, readable(host, last.x, left) if isinstance(last.x, Patches) else left))
-        outputs[1].finish()
+    for i, stage in enumerate(stages):
+        gemm_kernel(host, product(i, _readable(host, stage) if i else x))
+        outputs[i].finish()
+
+
+def _readable(host: Host, stage: Contraction) -> Input:
+    if isinstance(stage.x, Patches):
+        return readable(host, stage.x)
+    return stage.x if stage.x.row_major else repack(host, stage.x)
+
+
+def _own_kernel(host: Host, transform: RowStage, reader: Contraction) -> Matrix:
+    assert isinstance(reader.x, Matrix)
+    x, (store,) = padded_matrix(host, "input", reader.x), transform.stores
+    stage = replace(transform, stores=(replace(store, to=replace(x, rows=transform.rows, batch=())),))
+    row_kernel(host, stage, usual_plan(row_size(transform)))
+    return x
+
+
+def _through_scratch(host: Host, up: Contraction, down: Contraction, is_same_view: bool) -> list[Contraction]:
+    if not (is_same_view and isinstance(down.x, Matrix)):
+        host.bind([down.x.buffer], [host.scratch("hidden layer", size_of(down.x.buffer), down.x.dtype)])
+        return [up, down]
+    hidden = padded_matrix(host, "hidden layer", down.x)
+    return [replace(up, stores=(replace(up.stores[0], to=hidden),)), replace(down, x=hidden)]

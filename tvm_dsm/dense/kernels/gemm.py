@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 
 from ...codegen.emit import equal
 from ...codegen.host import Host
-from ...codegen.sm90.gathers import Gathered, Input
-from ...codegen.sm90.launch import holding_row, launch, sources
-from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared
+from ...codegen.sm90.launch import Input, batch_of, holding_row, launch, loader_of, sources
+from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared, overread_bytes
 from ...codegen.sm90.pipeline import Operand, Pipeline
 from ...codegen.sm90.resources import Footprint
 from ...codegen.sm90.roles import Consumers, feed, specialise
@@ -15,10 +14,9 @@ from ...codegen.sm90.tile import Tile
 from ...codegen.sm90.tile_schedulers import TileScheduler, WorkTile
 from ...ir.loops import Expr
 from ...ir.operands import Weights
-from ...ir.stages import Stage
-from ..chain import size_of
-from ..footprint import overread_bytes
+from ...ir.stages import Contraction
 from ..plan import GemmPlan
+from ..sizes import is_transposed
 from .output import Output
 
 
@@ -28,17 +26,20 @@ class Gemm:
     def __init__(
         self,
         host: Host,
-        stage: Stage,
+        stage: Contraction,
         operands: tuple[Input, Sequence[Weights]],
         output: Output,
         plan: GemmPlan,
         size: Footprint,
         scheduler: TileScheduler,
+        name: str,
     ) -> None:
         self._stage, self._output, self.plan, self.size, self.scheduler = stage, output, plan, size, scheduler
         (self._x, weights), self.steps = operands, size.rings[0].steps // scheduler.turns
-        self._tiles = Tile(plan.rows, plan.depth), Tile(plan.cols, plan.depth, len(weights), size_of(stage).transposed)
+        self._tiles = Tile(plan.rows, plan.depth), Tile(plan.cols, plan.depth, len(weights), is_transposed(stage))
         self._sources = sources(host, (self._x,), self._tiles[0]), sources(host, weights, self._tiles[1])
+        self._is_settled = all(host.is_settled(part.buffer) for each in weights for part in each.parts)
+        self.name = name
         self.cluster = {"sum": plan.reducers, "col": plan.cluster_cols, "row": plan.cluster_rows}
 
     def attach(self, consumers: Consumers) -> None:
@@ -48,28 +49,21 @@ class Gemm:
         self.ring = Pipeline(cta, self._operands(), self.size.rings[0], consumers.warps, plan.pipeline.prefetch)
         self._swapped = Swapped(consumers, self.ring) if plan.swapped else None
         self._output.attach(consumers, self.size, self.ring, self.scheduler.turns)
-        cta.allocate(overread_bytes(plan, self._tiles[1].parts), 16)
+        cta.allocate(overread_bytes(self._tiles[1].parts * plan.cols if plan.swapped else plan.rows), 16)
 
     def consume(self, after_sums: Callable[[Expr], None] = lambda turn: None) -> None:
-        consumers, cta, scheduler, ring, steps = (
-            self.consumers,
-            self.consumers.cta,
-            self.scheduler,
-            self.ring,
-            self.steps,
-        )
+        consumers, cta, scheduler = self.consumers, self.consumers.cta, self.scheduler
+        ring, steps = self.ring, self.steps
         with cta.loop("turn", scheduler.turns) as turn:
-            sums, here = (
-                Accumulator.new(cta, "sums", self.plan.cols // 8, self._tiles[1].parts),
-                scheduler.work_tile(cta, turn),
-            )
+            sums = Accumulator.new(cta, "sums", self.plan.cols // 8, self._tiles[1].parts)
+            here = scheduler.work_tile(cta, turn)
             sums.clear(cta)
             self._output.warm(sums, here.row, here.col)
             if self._swapped:
-                self._swapped.compute(sums, turn, steps, self._stage.operand_dtype)
+                self._swapped.compute(sums, turn, steps, self._stage.x.dtype)
             else:
                 left = left_in_shared(consumers, self._tiles[0], lambda k: ring.tile_address(0, turn * steps + k))
-                accumulate(cta, sums, left, ring, turn * steps, steps, self._stage.operand_dtype)
+                accumulate(cta, sums, left, ring, turn * steps, steps, self._stage.x.dtype)
             after_sums(turn)
             # The compiler would work out a later tile's addresses early, in registers that the sums need.
             late = cta.zero_after_wait() if scheduler.turns > 1 else 0
@@ -79,7 +73,7 @@ class Gemm:
 
     def _operands(self) -> list[Operand]:
         cta, plan, scheduler, steps = self.consumers.cta, self.plan, self.scheduler, self.steps
-        first, patches = scheduler.work_tile(cta, 0), self._x if isinstance(self._x, Gathered) else None
+        first = scheduler.work_tile(cta, 0)
 
         def work_tile(step: Expr) -> WorkTile:
             return scheduler.work_tile(cta, step // steps) if scheduler.turns > 1 else first
@@ -98,7 +92,8 @@ class Gemm:
                 lambda step: (work_tile(step).input_row, term(step)),
                 cta.group(*["col"] * plan.multicast_input),
                 gate=gate if scheduler.waits else None,
-                patches=patches,
+                loader=loader_of(self._x),
+                batch=batch_of(cta),
             ),
             Operand(
                 self._tiles[1],
@@ -107,14 +102,14 @@ class Gemm:
                 cta.group(*["row"] * plan.multicast_weights),
                 evicts=plan.evict,
                 prefetches=equal(first.row, 0),
-                # The kernel before ours has waited for all earlier launches, and writes only our input.
-                settled=self._stage.x is None or bool(patches and patches.before),
+                settled=self._is_settled,
+                batch=batch_of(cta),
             ),
         ]
 
 
 def gemm_kernel(host: Host, gemm: Gemm) -> None:
-    with launch(host, gemm.scheduler.grid, gemm.size, gemm.cluster) as cta:
+    with launch(host, gemm.name, gemm.scheduler.grid, gemm.size, gemm.cluster) as cta:
         gemm.attach(Consumers(cta, gemm.plan.rows))
         consumers, release = gemm.consumers, gemm.plan.pipeline.release
         with specialise(consumers, release, lambda: feed(consumers, [gemm.ring], release)):

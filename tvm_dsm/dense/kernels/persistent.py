@@ -13,12 +13,12 @@ from ...ir.loops import Expr
 from .gemm import Gemm
 
 
-def persistent_kernel(host: Host, up: Gemm, down: Gemm) -> None:
+def persistent_kernel(host: Host, up: Gemm, down: Gemm, name: str) -> None:
     """A cluster that a product has no tiles for sits that phase out."""
     host.cooperates = True
     ctas, cluster = max(up.size.ctas, down.size.ctas), up.plan.cluster
     signals = TileSignals(host, ctas, up.size.ctas)
-    with launch(host, {"cluster": ctas // cluster}, up.size, {"rank": cluster}) as cta:
+    with launch(host, name, {"cluster": ctas // cluster}, up.size, {"rank": cluster}) as cta:
         for gemm in (up, down):
             gemm.attach(Consumers(cta.regrouped(gemm.scheduler.grid, gemm.cluster), gemm.plan.rows))
         cta.shared_bytes = max(gemm.consumers.cta.shared_bytes for gemm in (up, down))

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from ...errors import PatternError
 from ...ir.loops import private_copy
-from ...meta_schedule_rules.rules import rule_for
+from ...meta_schedule_rules.rules import rules_for
 from ...runtime.driver import gpu_that_runs
 from ...runtime.target import gpu_architecture, parse_target, usable_cores
 from ...search.family import Options
@@ -33,10 +33,10 @@ def measuring(
 ) -> Iterator[tuple[ms.Builder, ms.Runner]]:
     """The builder and the runner that `tune` uses, for MetaSchedule's own `tune_tir`."""
     mod, parsed = as_module(mod), parse_target(target)
-    try:
-        problem = rule_for(mod).family(mod, parsed, Options()).problem
-    except PatternError:
-        problem = AnyFunction(private_copy(mod))
+    problem: Problem = AnyFunction(private_copy(mod))
+    for rule in rules_for(mod):
+        with suppress(PatternError):
+            problem = rule.family(mod, parsed, Options()).problem
     with workers_for(problem, parsed, BATCH) as parts:
         yield parts
 

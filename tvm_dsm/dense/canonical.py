@@ -1,0 +1,128 @@
+"""A run of stages as a function of its own, which is the same however the user spelled it, and easy to schedule.
+
+A product has the axes (batch, row, column, term), with no batch if it has only one. A reduction has (row, column).
+"""
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import tirx
+
+from ..ir.definitions import Definition, function_of, shape_of
+from ..ir.expressions import cast, dtype_of, flatten, substitute, unflatten
+from ..ir.layouts import Ranges, analyzer_for
+from ..ir.loops import Buffer, Expr, contains
+from ..ir.operands import Matrix, Weights, first_rows
+from ..ir.stages import Contraction, Reduced, RowStage, Store
+
+CANONICAL = "tvm_dsm.canonical"
+
+
+def canonical_function(stages: Sequence[Contraction | RowStage]) -> tuple[tirx.PrimFunc, list[Buffer]]:
+    """Each stage but the first takes the one before as its input. It also gives the array of each parameter."""
+    writer, inner = _Writer(stages[0]), [stage.writes[0] for stage in stages[:-1]]
+    results: list[Buffer] = []
+    for stage in stages:
+        is_last = stage is stages[-1]
+        results = writer.rows(stage) if isinstance(stage, RowStage) else writer.product(stage, results, is_last)
+    inputs = list(dict.fromkeys(each for stage in stages for each in stage.reads if not contains(inner, each)))
+    func = function_of([*inputs, *results], writer.blocks)
+    return func.with_attr(CANONICAL, True), [*inputs, *stages[-1].writes]
+
+
+class _Writer:
+    def __init__(self, stage: Contraction | RowStage) -> None:
+        self._at, self.blocks = stage.at, list[Definition]()
+
+    def rows(self, stage: RowStage) -> list[Buffer]:
+        at, known = self._at, list[tuple[Expr, Expr]]()
+        for each in stage.passes:
+            if not isinstance(each, Reduced):
+                known.append((each.var, substitute(each.value, known)))
+                continue
+            reduction = each.reduction
+            total = self._array(each.block.name, [stage.rows], dtype_of(reduction.total))[at.row]
+            update = substitute(reduction.update, [*known, (reduction.total, total)])
+            self._add(total.source, [(at.row, stage.rows)], update, [(at.col, stage.cols)], reduction.init)
+            known.append((each.var, total))
+        return [
+            self._result(store, [(at.row, stage.rows), (at.col, store.to.cols)], substitute(store.value, known))
+            for store in stage.stores
+        ]
+
+    def product(self, stage: Contraction, before: list[Buffer], is_last: bool) -> list[Buffer]:
+        at, batch = self._at, [(self._at.batch, stage.batch)] * (stage.batch > 1)
+        axes = [*batch, (at.row, stage.rows), (at.col, stage.cols)]
+        if before:
+            rows = flatten([at.batch, at.row], [stage.batch, stage.rows]) if batch else at.row
+            x = before[0][(at.batch, at.row, at.term) if len(before[0].shape) == 3 else (rows, at.term)]
+        else:
+            x = self._input(stage)
+        sums = []
+        for i, weights in enumerate(stage.weights):
+            name = stage.products[min(i, len(stage.products) - 1)].name
+            total = self._array(name, [n for _, n in axes], "float32")[tuple(var for var, _ in axes)]
+            term = cast("float32", x) * cast("float32", self._weights(stage, weights))
+            self._add(total.source, axes, total + term, [(at.term, stage.depth)], tirx.const(0, "float32"))
+            sums.append(total)
+
+        def value(store: Store) -> Expr:
+            shifted = (substitute(each, [(at.col, at.col + store.first_col)]) for each in sums)
+            own = substitute(store.value, list(zip(stage.sums, shifted, strict=True)))
+            return own if batch else substitute(own, [(at.batch, 0)])
+
+        if stage.stores[1:]:
+            return [self._permuted(store, value(store)) for store in stage.stores]
+        (store,) = stage.stores
+        result = self._result(store, axes, value(store))
+        strides = [stride for layout in store.to.layouts for _, stride in layout]
+        if not is_last or strides == sorted(strides, reverse=True):
+            return [result]
+        return [self._permuted(store, result[tuple(var for var, _ in axes)])]
+
+    def _input(self, stage: Contraction) -> Expr:
+        at, x = self._at, stage.x
+        if isinstance(x, Matrix):
+            return self._element(stage, x, at.row)
+        index, inside = (substitute(each, [(x.row, at.row), (x.col, at.term)]) for each in (x.index, x.inside))
+        load = x.buffer[tuple(unflatten(index, shape_of(x.buffer)))]
+        return load if isinstance(inside, tirx.IntImm) else tirx.if_then_else(inside, load, tirx.const(0, x.dtype))
+
+    def _weights(self, stage: Contraction, weights: Weights) -> Expr:
+        col = self._at.col
+        chosen = self._element(stage, weights.parts[0], col)
+        for first, part in list(zip(first_rows(weights), weights.parts, strict=True))[1:]:
+            chosen = tirx.if_then_else(col < first, chosen, self._element(stage, part, col, first))
+        return chosen
+
+    def _element(self, stage: Contraction, matrix: Matrix, row: Expr, first: int = 0) -> Expr:
+        at = self._at
+        analyzer = analyzer_for([(at.batch, stage.batch), (row, matrix.rows), (at.term, matrix.cols)])
+        indices = unflatten(matrix.index(at.batch, row, at.term), shape_of(matrix.buffer))
+        return matrix.buffer[tuple(substitute(analyzer.simplify(each), [(row, row - first)]) for each in indices)]
+
+    def _permuted(self, store: Store, value: Expr) -> Buffer:
+        """The result's array has an axis for each digit of its layout."""
+        digits, coordinates = [], []
+        for var, layout in zip(self._at[:3], store.to.layouts, strict=True):
+            own = [(stride, tvm.ir.Var("i", dtype_of(var)), extent) for extent, stride in layout]
+            coordinates.append((var, flatten([digit for _, digit, _ in own], [extent for _, _, extent in own])))
+            digits += own
+        axes = [(digit, extent) for _, digit, extent in sorted(digits, key=lambda each: -each[0])]
+        return self._result(store, axes, substitute(value, coordinates))
+
+    def _result(self, store: Store, axes: Ranges, value: Expr) -> Buffer:
+        buffer = self._array(str(store.to.buffer.name), [extent for _, extent in axes], store.to.dtype)
+        self._add(buffer, axes, cast(store.to.dtype, value))
+        return buffer
+
+    def _array(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
+        """A schedule finds a block by its name, so no two share one."""
+        taken = {"root", *(block.name for block in self.blocks)}
+        name = next(new for n in range(len(taken) + 1) if (new := name + f"_{n}" * bool(n)) not in taken)
+        return tirx.decl_buffer(
+            [tirx.const(extent, dtype_of(self._at.row)) for extent in shape], dtype, name, layout=None
+        )
+
+    def _add(self, buffer: Buffer, axes: Ranges, value: Expr, summed: Ranges = (), init: Expr = None) -> None:
+        self.blocks.append(Definition(str(buffer.name), buffer, axes, [var for var, _ in axes], value, summed, init))

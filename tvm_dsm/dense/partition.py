@@ -1,0 +1,105 @@
+"""Groups a function's stages into parts, each of which has one plan of ours or one of TVM's stock schedules."""
+
+import functools
+import graphlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tvm import tirx
+
+from ..ir.definitions import function_of
+from ..ir.expressions import substitute
+from ..ir.loops import Buffer
+from ..ir.operands import Matrix, Stack
+from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph
+from .canonical import canonical_function
+from .chains import ELEMENTWISE_ALONE, can_follow
+from .names import in_words
+from .recognition.cutting import in_order
+
+Cost = Callable[[tirx.PrimFunc], float]
+"""The microseconds that a part's best plan is expected to take."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    stages: tuple[Stage, ...]
+    func: tirx.PrimFunc
+    arrays: Sequence[Buffer]
+    """For each parameter of `func`, the whole function's array. It may have another shape."""
+    reason: str | None = None
+    """Why none of our kernels takes it."""
+
+    @staticmethod
+    def of(stages: Sequence[Stage]) -> "Part":
+        last = stages[-1]
+        if isinstance(last, Contraction) or (isinstance(last, RowStage) and last.reductions):
+            return Part(
+                tuple(stages), *canonical_function([each for each in stages if not isinstance(each, OtherStage)])
+            )
+        arrays, reason = [*last.reads, *last.writes], last.reason if isinstance(last, OtherStage) else ELEMENTWISE_ALONE
+        return Part((last,), function_of(arrays, last.blocks), arrays, reason)
+
+    def __str__(self) -> str:
+        return in_words(self.stages)
+
+
+def partition(graph: StageGraph, cost: Cost) -> list[Part]:
+    """In an order in which they can run. Where a run of products can be cut in several ways, `cost` decides."""
+    graph = _with_stacks(graph)
+    sources = {stage: graph.row_source_of(stage) for stage in graph.contractions}
+    before = {stage: source for stage, source in sources.items() if source and can_follow(graph, source, stage)}
+    parts = []
+    for last in (stage for stage in graph.stages if stage not in before.values()):
+        path: list[Stage] = [last]
+        while path[0] in before:
+            path.insert(0, before[path[0]])
+        parts += _cheapest(path, cost)
+    return sorted(parts, key=lambda part: graph.stages.index(part.stages[-1]))
+
+
+def _cheapest(path: list[Stage], cost: Cost) -> list[Part]:
+    """Work along rows stays with its product, whose plans include a kernel of its own for it."""
+    links = [path[:2], *([each] for each in path[2:])] if isinstance(path[0], RowStage) else [[each] for each in path]
+    part = functools.cache(lambda start, end: Part.of([stage for link in links[start:end] for stage in link]))
+    if len(links) <= 2:
+        return [part(0, len(links))]
+    best: list[tuple[float, list[Part]]] = [(0, [])]
+    for end in range(1, len(links) + 1):
+        options = ((best[start], part(start, end)) for start in range(max(0, end - 2), end))
+        best.append(min(((us + cost(last.func), [*parts, last]) for (us, parts), last in options), key=lambda e: e[0]))
+    return best[-1][1]
+
+
+def _with_stacks(graph: StageGraph) -> StageGraph:
+    """Products of one input, such as the queries, the keys and the values, become one."""
+    stages = list(graph.stages)
+    for stage in graph.contractions:
+        earlier = (each for each in stages[: stages.index(stage)] if isinstance(each, Contraction))
+        for first in (each for each in earlier if each.x == stage.x and _is_stackable(each, stage)):
+            try:
+                stages = in_order(
+                    [_stacked(first, stage) if each is first else each for each in stages if each is not stage]
+                )
+                break
+            except graphlib.CycleError:  # one of them needs the other's result
+                continue
+    return replace(graph, stages=stages)
+
+
+def _is_stackable(first: Contraction, second: Contraction) -> bool:
+    is_plain = (
+        isinstance(first.x, Matrix) and len(first.weights) + len(second.weights) == 2 and first.batch == second.batch
+    )
+    return is_plain and Stack((*first.weights[0].parts, *second.weights[0].parts)).is_readable
+
+
+def _stacked(first: Contraction, second: Contraction) -> Contraction:
+    weights = Stack((*first.weights[0].parts, *second.weights[0].parts))
+    sums = list(zip(second.sums, first.sums, strict=True))
+    moved = (
+        replace(each, value=substitute(each.value, sums), first_col=first.cols + each.first_col)
+        for each in second.stores
+    )
+    blocks, products = (*first.blocks, *second.blocks), (*first.products, *second.products)
+    return replace(first, blocks=blocks, stores=(*first.stores, *moved), weights=(weights,), products=products)

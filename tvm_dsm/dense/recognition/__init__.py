@@ -1,0 +1,5 @@
+"""Reads any function, scheduled or not, as a graph of stages."""
+
+from .cutting import read_stages
+
+__all__ = ["read_stages"]

@@ -1,0 +1,218 @@
+"""Finds the matrix products among a function's reductions, and gives each of their operands an array."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...errors import PatternError
+from ...ir.arithmetic import round_up
+from ...ir.definitions import Definition, shape_of, size_of
+from ...ir.expressions import (
+    HALVES,
+    cast,
+    dtype_of,
+    evaluate,
+    flat_index,
+    flatten,
+    function_name,
+    substitute,
+    unflatten,
+    unwidened,
+)
+from ...ir.graph import MAX_ELEMENTS, Graph
+from ...ir.layouts import Ranges, analyzer_for, count_of, in_digits, merged
+from ...ir.loops import Buffer, Expr, contains, find, uses
+from ...ir.operands import TMA_ALIGNMENT, Matrix, Stack, Weights
+from ...ir.patches import Patches, read_patches
+from ...ir.stages import Coordinates
+
+
+@dataclass(frozen=True, eq=False)
+class Factored:
+    block: Definition
+    axes: tuple[Ranges, Ranges, Ranges]
+    """Those of the block that make up the batch, the rows and the columns."""
+    x: Matrix | Patches
+    weights: Weights
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(count_of, self.axes))
+
+    def coordinates(self, indices: list[Expr]) -> list[Expr]:
+        """The batch, the row and the column of an element of its result."""
+        return [substitute(_flat(axes), self.block.axes_at(indices)) for axes in self.axes]
+
+
+class Factoring:
+    def __init__(self, graph: Graph, stored: set[Buffer], at: Coordinates) -> None:
+        """It adds to `stored` the arrays that products read, and to the graph a block for one that has none."""
+        self._graph, self._stored, self._at = graph, stored, at
+        self._made: list[Definition] = []
+
+    def of(self, block: Definition) -> Factored | None:
+        """None for another kind of reduction. Raises PatternError for a product that the tensor cores cannot take."""
+        if not (written := _factors(block)):
+            return None
+        a, b = (unwidened(self._graph.expand(factor, self._is_operand)) for factor in written)
+        analyzer = analyzer_for([*block.axes, *block.summed])
+        by_a, by_b = ({var for var, _ in block.axes if uses(each, var)} for each in map(analyzer.simplify, (a, b)))
+        if by_a == by_b and (by_a or len(block.indices) < 2 or tvm_ffi.structural_equal(a, b)):
+            return None  # a sum along rows, such as that of a norm's squares
+        if dtype_of(a) != dtype_of(b) or dtype_of(a) not in HALVES:
+            raise PatternError(
+                f"block {block.name} multiplies {dtype_of(a)} by {dtype_of(b)}, and the tensor-core plans need "
+                "both to be float16, or both bfloat16"
+            )
+        if dtype_of(block.buffer) not in (*HALVES, "float32"):
+            raise PatternError(f"block {block.name} accumulates in {dtype_of(block.buffer)}")
+        in_order = [axis for _, axis in sorted(zip(block.strides, block.axes, strict=True), key=lambda e: -e[0])]
+        in_order = [axis for axis in in_order if axis[1] > 1]
+        last = {var for var, _ in in_order[-1:] if shape_of(block.buffer)[-1] > 1}
+        if last & (by_a - by_b) or (by_a < by_b and not last & (by_b - by_a)):
+            a, b, by_a, by_b = b, a, by_b, by_a
+        batch = [axis for axis in in_order if axis[0] in by_a & by_b]
+        cols = [axis for axis in in_order if axis[0] in by_b - by_a]
+        return self._with_operands(block, (batch, [axis for axis in in_order if axis[0] not in by_b], cols), a, b)
+
+    def _with_operands(self, block: Definition, axes: tuple[Ranges, Ranges, Ranges], a: Expr, b: Expr) -> Factored:
+        at, before = self._at, len(self._made)
+        batch, rows, cols, depth = map(count_of, (*axes, block.summed))
+        if max(batch * rows, batch * cols) * round_up(depth, 64) > MAX_ELEMENTS and not all(
+            map(self._is_input, (a, b))
+        ):
+            raise PatternError(f"an operand of block {block.name} has 2**31 elements or more")
+
+        def seen(factor: Expr, own: Ranges) -> Expr:
+            """With `at.row` along its own axes."""
+            groups = ((at.batch, axes[0]), (at.row, own), (at.term, block.summed))
+            values = [pair for var, group in groups for pair in _digits(var, group)]
+            return substitute(factor, [*values, *((var, 0) for var, _ in block.axes)])
+
+        def element(operand: Matrix | Patches | Stack, factor: Expr, own: Ranges) -> Expr:
+            if isinstance(operand, Matrix) and any(operand.buffer.same_as(each.buffer) for each in self._made):
+                indices = [_flat(axes[0]) if operand.distinct > 1 else 0, _flat(own), _flat(block.summed)]
+                return cast("float32", tirx.BufferLoad(operand.buffer, [cast(dtype_of(at.row), i) for i in indices]))
+            return cast("float32", factor)
+
+        if (
+            batch == 1
+            and self._is_image(seen(b, axes[2]), cols, depth)
+            and self._matrix(seen(a, axes[1]), (1, rows, depth))
+        ):
+            return self._with_operands(block, (axes[0], axes[2], axes[1]), b, a)  # as in an NCHW convolution
+        x = self._input(seen(a, axes[1]), (batch, rows, depth), block.name)
+        weights = self._weights(seen(b, axes[2]), (batch, cols, depth), block.name)
+        term = cast(dtype_of(block.buffer), element(x, a, axes[1]) * element(weights, b, axes[2]))
+        self._graph.replace(block, *self._made[before:], block := replace(block, value=block.element + term))
+        self._stored.update(block.reads)
+        return Factored(block, axes, x, weights)
+
+    def _input(self, element: Expr, shape: tuple[int, int, int], name: str) -> Matrix | Patches:
+        if matrix := self._matrix(element, shape):
+            return matrix
+        batch, rows, depth = shape
+        patches = read_patches(element, self._at.row, self._at.term, rows, depth) if batch == 1 else None
+        if patches and len(patches.buffer.shape):
+            # What is only permuted is better written in the right order in the first place.
+            is_permuted = isinstance(element, tvm.ir.TensorLoad) and size_of(patches.buffer) == rows * depth
+            if patches.run == 1 and rows * round_up(depth, 64) > MAX_ELEMENTS:
+                raise PatternError("the patches of its convolution have 2**31 elements or more")
+            if not is_permuted or patches.buffer in self._stored:
+                return patches
+        return self._array_for(element, shape, f"{name}_input")
+
+    def _weights(self, element: Expr, shape: tuple[int, int, int], name: str) -> Weights:
+        found = self._concatenated(element, range(shape[1]), shape)
+        parts = tuple(part for part in found if part)
+        if len(parts) == len(found) and (len(parts) == 1 or Stack(parts).is_readable):
+            return Stack(parts) if parts[1:] else parts[0]
+        return self._array_for(element, shape, f"{name}_weights")
+
+    def _concatenated(self, element: Expr, rows: range, shape: tuple[int, int, int]) -> list[Matrix | None]:
+        """The matrices that give these rows of the weights, in order."""
+        row = self._at.row
+        if not (isinstance(element, tvm.ir.Call) and function_name(element) == "if_then_else"):
+            return [self._matrix(substitute(element, [(row, row + rows.start)]), (shape[0], len(rows), shape[2]))]
+        condition, *branches = element.args
+        if not all(var.same_as(row) for var in find(condition, tvm.ir.Var)):
+            return [None]
+        holds = np.broadcast_to(evaluate(condition, {row: np.arange(rows.start, rows.stop)}), len(rows))
+        cuts = [0, *(np.flatnonzero(holds[1:] != holds[:-1]) + 1).tolist(), len(rows)]
+        if len(cuts) > 3:
+            return [None]
+        runs = itertools.pairwise(cuts)
+        return [part for a, b in runs for part in self._concatenated(branches[not holds[a]], rows[a:b], shape)]
+
+    def _matrix(self, load: Expr, shape: tuple[int, int, int]) -> Matrix | None:
+        if not isinstance(load, tvm.ir.TensorLoad):
+            return None
+        at, (batch, rows, depth) = self._at, shape
+        found = in_digits(
+            [flat_index(load.source, load.indices)], [(at.batch, batch), (at.row, rows), (at.term, depth)]
+        )
+        if not found:
+            return None
+        digits, ((*strides, offset),) = found
+        pairs = list(zip(digits, strides, strict=True))
+        layout, along_rows, along_terms = (
+            merged((digit.extent, stride) for digit, stride in pairs if digit.axis.same_as(var))
+            for var in (at.batch, at.row, at.term)
+        )
+        last = offset + sum((digit.extent - 1) * stride for digit, stride in pairs)
+        if along_rows[1:] or along_terms[1:] or min([offset, *strides]) < 0 or last >= size_of(load.source):
+            return None
+        row_stride = along_rows[0][1] if along_rows else round_up(depth, TMA_ALIGNMENT)
+        return Matrix(
+            load.source, rows, depth, row_stride, along_terms[0][1] if along_terms else 1, offset, batch=layout
+        )
+
+    def _array_for(self, element: Expr, shape: tuple[int, int, int], name: str) -> Matrix:
+        """Equal operands, as of gate and up, share one."""
+        at, (batch, rows, depth) = self._at, shape
+        extents = (batch if uses(element, at.batch) else 1, rows, depth)
+        alike = (e for e in self._made if shape_of(e.buffer) == extents and tvm_ffi.structural_equal(e.value, element))
+        if not (made := next(alike, None)):
+            axes = list(zip((at.batch, at.row, at.term), extents, strict=True))
+            buffer = tirx.decl_buffer(
+                [tirx.const(n, dtype_of(at.row)) for n in extents], dtype_of(element), name, layout=None
+            )
+            self._made.append(made := Definition(name, buffer, axes, [var for var, _ in axes], element))
+        matrix = self._matrix(made.element if extents[0] == batch else substitute(made.element, [(at.batch, 0)]), shape)
+        assert matrix is not None
+        return matrix
+
+    def _is_operand(self, block: Definition) -> bool:
+        return not block.only_moves and (block.buffer in self._stored or dtype_of(block.buffer) in HALVES)
+
+    def _is_image(self, element: Expr, rows: int, depth: int) -> bool:
+        patches = read_patches(element, self._at.row, self._at.term, rows, depth)
+        return patches is not None and self._matrix(element, (1, rows, depth)) is None
+
+    def _is_input(self, element: Expr) -> bool:
+        return isinstance(element, tvm.ir.TensorLoad) and element.source not in self._graph.writers
+
+
+def _factors(block: Definition) -> tuple[Expr, Expr] | None:
+    if isinstance(block.init, tirx.FloatImm) and block.init.value == 0 and isinstance(block.value, tirx.Add):
+        for total, term in ((block.value.a, block.value.b), (block.value.b, block.value.a)):
+            term = unwidened(term)
+            reads_itself = contains([load.source for load in find(term, tvm.ir.TensorLoad)], block.buffer)
+            if tvm_ffi.structural_equal(total, block.element) and isinstance(term, tirx.Mul) and not reads_itself:
+                return term.a, term.b
+    return None
+
+
+def _flat(axes: Ranges) -> Expr:
+    return flatten([var for var, _ in axes], [extent for _, extent in axes]) if axes else tirx.const(0)
+
+
+def _digits(index: Expr, axes: Ranges) -> list[tuple[Expr, Expr]]:
+    """The value of each axis at a flat index."""
+    moving = [(var, extent) for var, extent in axes if extent > 1]
+    values = zip((var for var, _ in moving), unflatten(index, [extent for _, extent in moving]), strict=True)
+    return [*values, *((var, 0) for var, extent in axes if extent == 1)]
