@@ -1,6 +1,7 @@
 """The ScheduleRules."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import tvm
 from tvm.ir.utils import derived_object
@@ -51,7 +52,8 @@ class _FamilyRule(ms.schedule_rule.PyScheduleRule):
             announce(self._context, self._task)
         firsts = {choice.sketch: choice for choice in reversed(space.starts())}
         with ThreadPoolExecutor(usable_cores()) as threads:  # TVM schedules without Python's lock
-            return list(threads.map(lambda each: apply(space, each, Schedule(private_copy(sch.mod))), firsts.values()))
+            copies = ((space, each, Schedule(private_copy(sch.mod))) for each in firsts.values())
+            return [each.result() for each in [threads.submit(copy_context().run, apply, *args) for args in copies]]
 
     def clone(self) -> ms.ScheduleRule:
         return self.within(self.space)

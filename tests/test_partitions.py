@@ -225,7 +225,7 @@ def varying_block(rows):
 
 
 def test_a_norm_keeps_its_plans_where_the_rows_vary():
-    result = tvm_dsm.tune(varying_block(7).mod, HOPPER, max_trials=0)
+    result = tvm_dsm.tune(varying_block(7).mod, HOPPER, max_trials=0, space={"placement": "global", "cluster": 1})
     assert [task.fallback_reason for task in result.tasks] == [None] * 5
 
 
@@ -235,6 +235,7 @@ def check_on_gpu(f, kernel):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=[0])
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_it_is_right_on_the_gpu(name, seed):
@@ -251,6 +252,7 @@ def test_a_random_graph_is_right_on_the_gpu(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.digest(seed=range(6))
 @pytest.mark.parametrize("seed", range(24))
 def test_a_norm_in_the_kernel_is_right_with_any_plan(seed):
     f = Function(seed)

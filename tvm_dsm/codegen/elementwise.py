@@ -39,6 +39,9 @@ def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
             return divide(rewrite(node.a), rewrite(node.b))
         if isinstance(node, tirx.Max | tirx.Min) and is_float(dtype_of(node)):
             return _extreme(type(node), rewrite(node.a), rewrite(node.b))
+        if isinstance(node, tirx.Sub) and is_float(dtype_of(node)):  # which TVM would cancel, as in x - x
+            a, b = rewrite(node.a), rewrite(node.b)
+            return tirx.Add(a, tirx.Mul(b, tirx.const(-1, dtype_of(b))))
         if type(node) in BINARY:
             return type(node)(rewrite(node.a), rewrite(node.b))
         if isinstance(node, tirx.Not):

@@ -9,7 +9,7 @@ from ..codegen.sm90.row_teams import IN_FLIGHT
 from ..codegen.sm90.transforms import lanes_for
 from ..ir.arithmetic import ceil_div, round_up
 from ..ir.transforms import VECTOR
-from ..runtime.device import cached_per_gpu, current_gpu
+from ..runtime.device import H100, cached_per_gpu, current_gpu
 from .footprint import footprints, fused_footprint, gemm_footprint
 from .plan import FusedPlan, GemmPlan, Plan
 from .row_plans import row_estimate, usual_plan
@@ -152,12 +152,13 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
     sharers = (plan.cluster_cols if plan.multicast_input else 1) * plan.cluster_rows
     refill = rates.refill + rates.refill_from_dram * cold + rates.refill_in_lockstep * math.log2(sharers)
     narrow = 1 + rates.narrow * (plan.depth < 64)
-    dram = rates.dram
+    gpu = current_gpu()  # the rates were fitted on an H100
+    dram, l2 = rates.dram * gpu.dram_bytes_per_us / H100.dram_bytes_per_us, rates.l2 * gpu.sms / H100.sms
     if isinstance(plan, GemmPlan) and plan.evict:
         dram *= rates.evict_once if footprint.row_clusters == 1 else rates.evict_reread
     limits = (
         cold * work.weight_bytes / dram,
-        early * narrow * footprint.needs.l2 / rates.l2,
+        early * narrow * footprint.needs.l2 / l2,
         early * narrow * load * work.intake_bytes / rates.sm_intake,
         load * work.mma_cycles * rates.cycle + waves * steps * rates.step,
         early * waves * work.boxes * rates.tma_box
@@ -185,7 +186,7 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
         start += rates.late_release
     else:  # the next kernel's CTAs take room, and their prefetches take bandwidth
         start += rates.early_release * (stream / 10 + (plan.pipeline.release == Release.AT_START))
-    finish = rates.finish * (1 + plan.atomic) + work.partial_bytes / rates.l2 if plan.splits > 1 else 0
+    finish = rates.finish * (1 + plan.atomic) + work.partial_bytes / l2 if plan.splits > 1 else 0
     # Where two CTAs fit on an SM, some land together while other SMs stay idle.
     crowding = 1 + rates.crowding * (footprint.per_sm > load) * busy
     total = start + crowding * (stream + tail) + finish

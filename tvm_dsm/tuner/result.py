@@ -13,7 +13,10 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..report.page import write_report
+from ..runtime.device import planning_for
+from ..runtime.target import gpu_of
 from .building import build
+from .records.store import merged
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +58,8 @@ class Result:
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page that shows the reasons for each task's plan."""
-        write_report(self._named_tasks, Path(path))
+        with planning_for(gpu_of(self.target)):
+            write_report(self._named_tasks, Path(path))
 
     @property
     def _named_tasks(self) -> Mapping[str, "Result"]:
@@ -111,13 +115,7 @@ class Combined(Result):
             return sum(count * (each or 0) for count, each in zip(calls, times, strict=True))
 
         def database() -> ms.Database:
-            merged = ms.database.MemoryDatabase()
-            for task in {each._store.folder: each for each in tasks.values()}.values():
-                for record in task.database.get_all_tuning_records():
-                    workload = merged.commit_workload(record.workload.mod)
-                    fields = (record.trace, workload, record.run_secs, record.target, record.args_info)
-                    merged.commit_tuning_record(ms.database.TuningRecord(*fields))
-            return merged
+            return merged(task.database for task in {each._store.folder: each for each in tasks.values()}.values())
 
         results = list(tasks.values())
         times = total([each.time_us for each in results]), total([each.floor_us for each in results])

@@ -41,7 +41,8 @@ def lower_stock(func: tirx.PrimFunc, target: Target) -> Program:
     lowered = with_scratch(func, target, is_sized).with_attr("global_symbol", "main")
     scratch = tuple(_param(buffer, "input") for buffer in list(lowered.params)[len(params) :])
     pipeline = "s_tir" if func.attrs.get("s_tir") else "tirx"
-    return Program(lowered, pipeline, Signature(params, scratch, architecture, _ALIGNMENT))
+    name = " ".join(["stock", *(param.name for param in params if param.role != "input")])
+    return Program(lowered, pipeline, Signature(params, scratch, architecture, _ALIGNMENT), name)
 
 
 def with_scratch(func: tirx.PrimFunc, target: Target, is_sized: Callable[[Buffer], bool]) -> tirx.PrimFunc:
