@@ -56,7 +56,7 @@ def test_a_range_is_the_same_program_at_its_size(number):
     ("epilogue", "reason"),
     [
         (lambda total, i, j, p: total / M.astype("float32"), "computes with such a number"),
-        (lambda total, i, j, p: total + p[M - 1 - i, j], "more than its number of rows"),
+        (lambda total, i, j, p: total + p[M - 1 - i, j], "row by row"),
         (lambda total, i, j, p: total + p[i % 2, j], "row by row|more than"),
         (lambda total, i, j, p: total + i.astype("float32"), "a row's number"),
     ],
