@@ -72,7 +72,7 @@ def register_transforms(operator: Any, derivatives: Derivatives) -> None:
             primals = [forward_ad.unpack_dual(each).primal if isinstance(each, torch.Tensor) else each for each in args]
             return derivatives.forward(primals, tangents)
 
-    methods = {each.__name__: staticmethod(each) for each in (forward, backward, jvp)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     function: Any = type(operator._opname, (torch.autograd.function._SingleLevelFunction,), methods)
 
     def record(keys: Any, *args: Any) -> Any:

@@ -46,7 +46,9 @@ def is_guarded(*tensors: Any) -> bool:
 
 @functools.cache
 def _barrier() -> Any:
-    class KernelCall(sys.modules["torch"].autograd.Function):  # type: ignore[name-defined]
+    function: Any = sys.modules["torch"].autograd.Function
+
+    class KernelCall(function):
         @staticmethod
         def forward(ctx: Any, written: Any, *read: Any) -> Any:
             ctx.mark_dirty(written)
