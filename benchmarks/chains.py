@@ -12,10 +12,10 @@ import time
 
 import chain_cases
 import torch
-from gpu_timing import replayed_us
 from torch.nn.functional import conv2d, linear, relu, silu
 
 import tvm_dsm
+from tvm_dsm.runtime.timing import replayed_us
 
 COLD_BYTES = 200 << 20  # four times L2
 

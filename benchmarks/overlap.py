@@ -16,14 +16,14 @@ import statistics
 
 import torch
 import torch.distributed as dist
-from gpu_timing import replayed_us
 from phantom_ranks import COUNT, PhantomWorkspace
 
 from tvm_dsm import overlap
-from tvm_dsm.overlap.calls import Call
 from tvm_dsm.overlap.checking import example, expected, verify
-from tvm_dsm.overlap.plan import Operation, Order
+from tvm_dsm.overlap.executor import Executor
+from tvm_dsm.overlap.plan import Operation, TileOrder
 from tvm_dsm.overlap.tuning import Tuner
+from tvm_dsm.runtime.timing import replayed_us
 from tvm_dsm.tuner.settings import Settings
 
 PCIE, NO_LINK = 5e4, 1e8  # bytes for each microsecond
@@ -31,17 +31,17 @@ DTYPE = "bfloat16"
 
 
 class PhantomTuner(Tuner):
-    def _trial(self, choice):
+    def _trial(self, plan):
         workspace = self._workspace
-        workspace.order = Order(self._operation, self._space.plan(choice))
+        workspace.order = TileOrder(self._operation, plan)
         if not workspace.in_place:
-            return super()._trial(choice)
-        return replayed_us([product_alone(workspace, workspace.order.plan)[0]] * 4, 5)
+            return super()._trial(plan)
+        return replayed_us([product_alone(workspace, plan)[0]] * 4, 5)
 
 
 def prepared(workspace, plan):
-    workspace.order = Order(workspace.operation, plan)
-    call, inputs = Call(workspace, workspace.order), example(workspace.operation, 0, workspace.ranks.device)
+    workspace.order = TileOrder(workspace.operation, plan)
+    call, inputs = Executor(workspace, workspace.order), example(workspace.operation, 0, workspace.ranks.device)
     rows = workspace.operation.tokens if workspace.operation.gathers else workspace.operation.shard
     out = inputs[0].new_empty(rows, workspace.operation.out_width)
     workspace.rehearse(lambda: call(*inputs, out))

@@ -15,10 +15,10 @@ import time
 import numpy as np
 import sparse_vendors
 import torch
-from gpu_timing import replayed_us
 from sparse_cases import PRODUCTS, dense_shapes
 
 import tvm_dsm
+from tvm_dsm.runtime.timing import replayed_us
 
 
 def operand(shape, options):

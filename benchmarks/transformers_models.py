@@ -11,11 +11,11 @@ import time
 
 import torch
 import transformers
-from gpu_timing import replayed_us
 from tvm import relax
 from tvm.relax.frontend.torch import from_exported_program
 
 import tvm_dsm.torch
+from tvm_dsm.runtime.timing import replayed_us
 
 
 def decoder(kind, width, hidden, heads, shared_heads):

@@ -19,7 +19,7 @@ from tvm_dsm import overlap
 from tvm_dsm.errors import ArgumentError, OptionError, RankError, ScheduleError
 from tvm_dsm.overlap.checking import example, expected, verify
 from tvm_dsm.overlap.operators import Operator
-from tvm_dsm.overlap.plan import Operation, Order
+from tvm_dsm.overlap.plan import Operation, TileOrder
 from tvm_dsm.overlap.space import OverlapSpace
 from tvm_dsm.runtime.device import H100
 from tvm_dsm.space.choice import Choice
@@ -76,7 +76,7 @@ def random_choice(seed, ranks=None, on_gpu=True):
 
 def random_order(seed, ranks=None):
     operation, _, plan = random_choice(seed, ranks)
-    return Order(operation, plan)
+    return TileOrder(operation, plan)
 
 
 def sampled_plans(ranks):

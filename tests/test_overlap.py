@@ -18,7 +18,7 @@ pytest.importorskip("torch")
 from on_ranks import SAMPLED, random_order
 
 from tvm_dsm.overlap import Ranks
-from tvm_dsm.overlap.calls import steps_of
+from tvm_dsm.overlap.executor import kernels_of
 
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -61,10 +61,10 @@ def test_the_tutorial():
 
 
 @pytest.mark.gpu
-@pytest.mark.digest(builds=sum(len(steps_of(random_order(seed, 2))) for seed in SAMPLED))
+@pytest.mark.digest(builds=sum(len(kernels_of(random_order(seed, 2))) for seed in SAMPLED))
 def test_sampled_plans_are_right_on_the_gpu():
     for seed in SAMPLED:  # for the digest, as the ranks build theirs in other processes
-        for step in steps_of(random_order(seed, 2)).values():
+        for step in kernels_of(random_order(seed, 2)).values():
             generate(step.lower(), parse_target(HOPPER))
     assert "sampled_plans passed" in torchrun(2, SCRIPT, "cuda", "sampled_plans")
 
@@ -88,7 +88,7 @@ def test_the_runs_cover_each_remote_tile_once_and_stay_within_a_shard(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_gpu_kernels_compile_with_system_scope_and_asynchronous_wgmma(seed):
-    steps = steps_of(random_order(seed))
+    steps = kernels_of(random_order(seed))
     sources = {name: generate(step.lower(), parse_target(HOPPER)).source for name, step in steps.items()}
     assert "wgmma.mma_async" in sources["product"]
     assert "serialized" not in compile_with_log(sources["product"], "sm_90a")[1]

@@ -8,10 +8,11 @@ from tvm import tirx
 from ..codegen.emit import new_buffer
 from ..codegen.host import Program
 from ..ir.loops import Expr
-from .layout import Layout
+from .kernels import KernelBuilder, flat
+from .layout import WorkspaceLayout
 from .link import Team
 from .mappings import AffineMapping, TableMapping
-from .plan import Order
+from .plan import TileOrder
 from .primitives import (
     consumer_tile_wait,
     copy_rows,
@@ -20,7 +21,6 @@ from .primitives import (
     producer_tile_notify,
     tile_push_data,
 )
-from .steps import Launch, flat
 from .transfers import MOVER_THREADS
 
 EXPERT, TABLE_COLUMNS = 5, 6
@@ -38,17 +38,17 @@ class _Blocks(AffineMapping):
         return tile * self.tile_rows, tirx.const(self.tile_rows)
 
 
-def sorted_blocks(order: Order, me: Expr = 0) -> AffineMapping:
+def sorted_blocks(order: TileOrder, me: Expr = 0) -> AffineMapping:
     """The blocks of the matrix "sorted", whose channels come after the gather's."""
     return _Blocks(order.plan.block, order.plan.block, 1, order.count, me)
 
 
 @dataclass(frozen=True)
 class ShareRouting:
-    layout: Layout
+    layout: WorkspaceLayout
 
     def lower(self) -> Program:
-        launch = Launch(self.layout, threads=256)
+        launch = KernelBuilder(self.layout, threads=256)
         link, ranks = launch.link, self.layout.ranks
         with launch.code.loop_of(tirx.ForKind.SERIAL, "hop", ranks - 1, 1) as hop:
             tile_push_data(link, AffineMapping(1, 1), link.rank, "routing", "routing", (link.rank + hop) % ranks)
@@ -62,14 +62,14 @@ class ShareRouting:
 class Dispatch:
     """A CTA fills a block once the tiles with its tokens have come. It takes the table, and each row's token."""
 
-    order: Order
+    order: TileOrder
 
     def lower(self) -> Program:
         operation, plan = self.order.operation, self.order.plan
         count = operation.blocks(plan.block)
         table = new_buffer("blocks", [count, TABLE_COLUMNS], "int32", data_alignment=16)
         tokens = flat("tokens", count * plan.block, "int32")
-        launch = Launch(operation.layout, [table, tokens], plan.movers, MOVER_THREADS)
+        launch = KernelBuilder(operation.layout, [table, tokens], plan.movers, MOVER_THREADS)
         link, mapping, lanes = launch.link, TableMapping(table, plan.arrivals), min(32, launch.threads)
         with launch.each("block", count, Team(launch.cta, launch.ctas)) as block:
             consumer_tile_wait(link, mapping, block)
@@ -83,9 +83,9 @@ class Dispatch:
 
 @dataclass(frozen=True)
 class AwaitBlock:
-    order: Order
+    order: TileOrder
 
     def lower(self) -> Program:
-        launch = Launch(self.order.operation.layout, [block := tvm.ir.Var("block", "int32")])
+        launch = KernelBuilder(self.order.operation.layout, [block := tvm.ir.Var("block", "int32")])
         consumer_tile_wait(launch.link, sorted_blocks(self.order, launch.link.rank), block)
         return launch.program()

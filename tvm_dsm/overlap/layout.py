@@ -51,7 +51,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkspaceLayout:
     """The number of the call; the signals from ranks, from peers' tiles, and of channels; and then the regions."""
 
     ranks: int

@@ -14,7 +14,7 @@ from ..errors import OptionError
 from ..ir.expressions import cast
 from ..ir.loops import Buffer, Expr
 from .instructions import Instructions
-from .layout import CELL, Awaited, Field, Layout
+from .layout import CELL, Awaited, Field, WorkspaceLayout
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Team:
 
 @dataclass(frozen=True)
 class Link:
-    layout: Layout
+    layout: WorkspaceLayout
     table: Buffer
     team: Team
     code: Code | None = None

@@ -9,10 +9,10 @@ from ..runtime.arguments import bind
 from ..runtime.signature import Signature
 from ..runtime.target import gpu_architecture
 from ..tuner.settings import Settings
-from .calls import Call
 from .checking import params_of
+from .executor import Executor
 from .layout import VECTOR
-from .plan import Operation, Order
+from .plan import Operation, TileOrder
 from .ranks import Ranks
 from .tuning import Tuner
 from .workspace import Workspace
@@ -29,7 +29,7 @@ class Operator:
         with ranks.current():
             self.plan, self.time_us, self.trials = Tuner(self._workspace, operation, settings).best()
             with ranks.together():
-                self._call = Call(self._workspace, Order(operation, self.plan))
+                self._call = Executor(self._workspace, TileOrder(operation, self.plan))
                 zeros = [torch.zeros(p.shape, dtype=getattr(torch, p.dtype), device=ranks.device) for p in self.params]
             self._workspace.rehearse(lambda: self._call(*zeros))
 

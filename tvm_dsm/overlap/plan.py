@@ -12,7 +12,7 @@ from ..dense.sizes import GemmSize
 from ..ir.arithmetic import ceil_div, round_up
 from ..ir.expressions import cast
 from ..ir.loops import Expr
-from .layout import Layout, Region
+from .layout import Region, WorkspaceLayout
 from .mappings import AffineMapping
 
 SMALLEST_TILE = 16
@@ -63,7 +63,7 @@ class Operation:
         )
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> WorkspaceLayout:
         """It has room for any plan."""
         names = ["gathered"] if self.gathers else ["partial", "inbox"]
         regions = [Region(name, self.tokens, self.moved_width, self.dtype) for name in names]
@@ -72,11 +72,11 @@ class Operation:
             regions.append(Region("routing", self.ranks, round_up(self.shard * self.top_k, 4), "int32"))
             regions.append(Region("sorted", self.rows, self.width, self.dtype))
             channels += self.blocks(SMALLEST_TILE) + self.experts
-        return Layout(self.ranks, self.on_gpu, tuple(regions), channels, int(bool(self.experts)))
+        return WorkspaceLayout(self.ranks, self.on_gpu, tuple(regions), channels, int(bool(self.experts)))
 
 
 @dataclass(frozen=True)
-class Plan:
+class OverlapPlan:
     tile: int
     """The rows that one signal covers."""
     interleaved: bool
@@ -109,14 +109,14 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Order:
+class TileOrder:
     """A rank's tiles by their place in its sequence: first the `remote` ones, which are moved, and then its own.
 
     The sender of a tile and its receiver give it the same place. Places and ranks are numbers or expressions.
     """
 
     operation: Operation
-    plan: Plan
+    plan: OverlapPlan
 
     @property
     def shards(self) -> AffineMapping:
@@ -189,7 +189,7 @@ class Order:
 class Signals:
     """A mapping with a channel for each place of the sequence."""
 
-    order: Order
+    order: TileOrder
     me: Expr
     from_sender: bool
     arrivals: int

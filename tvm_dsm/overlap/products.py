@@ -23,16 +23,16 @@ from ..ir.operands import Matrix, Window
 from .dispatch import EXPERT, TABLE_COLUMNS, sorted_blocks
 from .layout import Field
 from .link import Link, Team
-from .plan import Order
+from .plan import TileOrder
 from .primitives import consumer_tile_wait
 from .transfers import announce_computed
 
 
 @dataclass(frozen=True)
-class Product:
+class OverlappedGemm:
     """It takes X, the weights and Y, then the ranks' table, and for a mixture the table of blocks."""
 
-    order: Order
+    order: TileOrder
 
     @property
     def gemm(self) -> GemmPlan:
@@ -85,7 +85,7 @@ class Product:
 
 
 class _InBands(TileScheduler):
-    def __init__(self, product: Product, tables: list[Buffer]) -> None:
+    def __init__(self, product: OverlappedGemm, tables: list[Buffer]) -> None:
         self.product, self.order, self.tables, self.plan = product, product.order, tables, product.gemm
         self.grid, self.turns = {"split": 1, "cluster": product.clusters}, product.turns
 

@@ -11,7 +11,7 @@ import torch.distributed
 from tvm.target import Target
 
 from ..errors import DeviceError, OptionError, RankError
-from ..runtime.device import current_gpu
+from ..runtime.device import H100
 from ..runtime.driver import can_run
 from ..runtime.target import HOPPER, parse_target
 from .layout import Awaited
@@ -48,7 +48,7 @@ class Ranks:
         self._words: Any = self.report.numpy()
         self.agree("the kind of device", self.device.type)
         together = max(map((places := self.gathered((os.getpid(), self.device.index))).count, places))
-        sms = torch.cuda.get_device_properties(self.device).multi_processor_count if self.on_gpu else current_gpu().sms
+        sms = torch.cuda.get_device_properties(self.device).multi_processor_count if self.on_gpu else H100.sms
         self.sms = min(self.gathered(sms if together == 1 else (sms - _SPARE_SMS) // together))
 
     def gathered(self, value: Any) -> list[Any]:

@@ -7,25 +7,25 @@ from tvm import tirx
 from ..codegen.host import Program
 from ..ir.expressions import cast, numpy_dtype
 from .instructions import array_at
+from .kernels import KernelBuilder, flat
 from .layout import VECTOR
-from .plan import Order
+from .plan import TileOrder
 from .primitives import consumer_tile_wait
-from .steps import Launch, flat
 
 _THREADS = 1024
 
 
 @dataclass(frozen=True)
-class Reduce:
+class ReduceParts:
     """In float32 and in a fixed order, so that every run gives the same bits."""
 
-    order: Order
+    order: TileOrder
 
     def lower(self) -> Program:
         order, operation = self.order, self.order.operation
         dtype, width = operation.dtype, VECTOR // numpy_dtype(operation.dtype).itemsize
         out = flat("out", operation.shard * operation.out_width, dtype)
-        launch = Launch(operation.layout, [out], order.plan.gemm_ctas, _THREADS)
+        launch = KernelBuilder(operation.layout, [out], order.plan.gemm_ctas, _THREADS)
         code, link, me = launch.code, launch.link, launch.link.rank
         senders = [order.sender(me, order.place(hop, 0)) for hop in range(operation.ranks - 1)]
         places = [("partial", me), *(("inbox", sender) for sender in senders)]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from .plan import Order
+from .plan import TileOrder
 
 
 class Tables(NamedTuple):
@@ -17,7 +17,7 @@ class Tables(NamedTuple):
 
 
 class Router:
-    def __init__(self, order: Order, rank: int, device: torch.device) -> None:
+    def __init__(self, order: TileOrder, rank: int, device: torch.device) -> None:
         operation, self._order, self._rank = order.operation, order, rank
         token = torch.arange(operation.tokens).repeat_interleave(operation.top_k)
         hop = (rank - 1 - token // operation.shard) % operation.ranks

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 from tvm.s_tir import Schedule
 
 from ..dense.plan import GemmPlan, Pipelining
@@ -16,14 +17,15 @@ from ..ir.loops import Expr
 from ..runtime.device import current_gpu
 from ..space.choice import Choice, Estimate, Knobs, Surroundings
 from ..space.pins import narrowed, upto
-from .plan import SMALLEST_TILE, Operation, Order, Plan
-from .products import Product
+from .plan import SMALLEST_TILE, Operation, OverlapPlan, TileOrder
+from .products import OverlappedGemm
 
 _TILES = tuple(SMALLEST_TILE << n for n in range(10))
 _TAPERS = (0, 1, 2, 4, 8)
 _MOST_COPIES = 256
 _SIGNALLING_SMS = 4  # left free for the small kernels around the copy engine's copies
 _STARTS = 400
+_PREFIX = "overlap."
 
 # Estimates, which the trials correct.
 _BYTES_PER_US_OF_A_MOVER = 2.5e4
@@ -54,15 +56,17 @@ class OverlapSpace:
         sketches = {"sm": movers | knobs, "copy": (movers if operation.experts else {"move.taper": _TAPERS}) | knobs}
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "engine")
 
-    def plan(self, choice: Choice) -> Plan:
+    def plan(self, choice: Choice) -> OverlapPlan:
         operation, v = self._operation, {name.rpartition(".")[2]: value for name, value in choice.values}
         copies, movers, gemm = choice.sketch == "copy", v.get("movers", 1), None
         ctas = self._sms - (_SIGNALLING_SMS if copies else movers) - (movers if operation.experts else 0)
         if operation.on_gpu:
             tiles, sharers = (v["rows"], v["cols"], v["depth"]), v["cluster_rows"]
             gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipelining(prefetch=0))
-        plan = Plan(v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas, v.get("taper", 0))
-        order = Order(operation, plan)
+        plan = OverlapPlan(
+            v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas, v.get("taper", 0)
+        )
+        order = TileOrder(operation, plan)
         if plan.interleaved and (operation.ranks < 3 or order.per_shard == 1) and self._has_another_order(choice):
             raise ScheduleError("It is the same as shard by shard.")
         if plan.taper and plan.interleaved:
@@ -73,19 +77,19 @@ class OverlapSpace:
         if ctas < 2 or (plan.tile % plan.block and not operation.experts) or is_too_fine:
             raise ScheduleError("The product has no SMs, its tiles span two signals, or there are too many copies.")
         if gemm:
-            Product(order).footprint()
+            OverlappedGemm(order).footprint()
         return plan
 
     def estimate(self, choice: Choice) -> Estimate:
         operation, plan = self._operation, self.plan(choice)
-        order, size = Order(operation, plan), operation.size
+        order, size = TileOrder(operation, plan), operation.size
         nbytes = (operation.tokens - operation.shard) * operation.moved_width * numpy_dtype(operation.dtype).itemsize
         by_sms = min(_SHARE_OF_LINK_FOR_SMS * self._rate, plan.movers * _BYTES_PER_US_OF_A_MOVER)
         rate = self._rate if plan.by_copy_engine else by_sms
         moving = nbytes / rate + len(order.runs) * (_TILE_US[choice.sketch] if plan.gemm else _CPU_TILE_US)
         turn = computing = size.rows * size.weight_bytes / _CPU_FLOPS_PER_US
         if gemm := plan.gemm:
-            product, cols = Product(order), gemm.cols * size.branches
+            product, cols = OverlappedGemm(order), gemm.cols * size.branches
             flops = 2 * max(64, gemm.rows) * cols * size.depth * current_gpu().sms / current_gpu().flops_per_us
             loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
             stalls = 0.1 * (gemm.depth < 64) + 0.5 / product.footprint().rings[0].stages ** 3
@@ -110,7 +114,15 @@ class OverlapSpace:
         return {part: np.array(values) for part, values in parts.items()}
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
-        """No loop of one rank's function states how ranks exchange tiles, so the trace holds only the decisions."""
+        """No loop of one rank's function states how ranks exchange tiles, so the decisions are only annotations."""
+        root = sch.get_sblock("root")
+        for name, value in {"engine": sketch, **knobs}.items():
+            sch.annotate(root, _PREFIX + name, value)
+
+    def plan_of(self, func: tirx.PrimFunc) -> OverlapPlan:
+        notes = {str(name): getattr(note, "value", note) for name, note in func.body.block.annotations.items()}
+        sketch = str(notes[_PREFIX + "engine"])
+        return self.plan(Choice.of(sketch, {name: int(notes[_PREFIX + name]) for name in self.sketches[sketch]}))
 
     def starts(self) -> Sequence[Choice]:
         return self._starts
@@ -144,7 +156,7 @@ class OverlapSpace:
         return len(self.sketches[choice.sketch]["move.interleaved"]) > 1
 
 
-def _exposed_us(order: Order, moving: float, computing: float, turn: float) -> float:
+def _exposed_us(order: TileOrder, moving: float, computing: float, turn: float) -> float:
     """The most by which the product of a run, and of those between it and the exposed end, outlasts their copies."""
     exposed, done = 0.0, 0
     for _, length in order.runs[:: -1 if order.operation.gathers else 1]:

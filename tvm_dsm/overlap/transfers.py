@@ -8,11 +8,11 @@ from tvm import tirx
 
 from ..codegen.host import Program
 from ..ir.loops import Expr
-from .layout import Layout
+from .kernels import KernelBuilder
+from .layout import WorkspaceLayout
 from .link import Link, Team
-from .plan import Order
+from .plan import TileOrder
 from .primitives import consumer_tile_wait, producer_tile_notify, rank_notify, rank_wait, tile_pull_data, tile_push_data
-from .steps import Launch
 
 MOVER_THREADS = 1024
 
@@ -21,7 +21,7 @@ MOVER_THREADS = 1024
 class Transfer:
     """The tile at one place of the sequence, as the rank that moves it sees it."""
 
-    order: Order
+    order: TileOrder
     me: Any
     place: Any
 
@@ -67,10 +67,10 @@ class Transfer:
 class Mover:
     """All its CTAs share each tile, so that the tiles arrive one after another."""
 
-    order: Order
+    order: TileOrder
 
     def lower(self) -> Program:
-        launch = Launch(self.order.operation.layout, (), self.order.plan.movers, MOVER_THREADS)
+        launch = KernelBuilder(self.order.operation.layout, (), self.order.plan.movers, MOVER_THREADS)
         with launch.code.loop_of(tirx.ForKind.SERIAL, "place", self.order.remote) as place:
             transfer = Transfer(self.order, launch.link.rank, place)
             transfer.wait_until_ready(launch.link)
@@ -83,12 +83,12 @@ class Mover:
 class Signal:
     """One signal for each tile of a run that the host gives."""
 
-    order: Order
+    order: TileOrder
     which: Literal["ready", "moved", "arrived", "computed"]
 
     def lower(self) -> Program:
         first, length = (tvm.ir.Var(name, "int32") for name in ("first", "length"))
-        launch = Launch(self.order.operation.layout, [first, length])
+        launch = KernelBuilder(self.order.operation.layout, [first, length])
         with launch.each("tile", length) as tile:
             self._signal(launch.link.by(Team()), first + tile)
         return launch.program()
@@ -105,7 +105,7 @@ class Signal:
             announce_computed(link, self.order, place)
 
 
-def announce_computed(link: Link, order: Order, place: Expr) -> None:
+def announce_computed(link: Link, order: TileOrder, place: Expr) -> None:
     mover = order.receiver(link.rank, place) if order.plan.pull else None
     producer_tile_notify(link if order.plan.pull else link.within_gpu(), order.computed(link.rank), place, mover)
 
@@ -114,10 +114,10 @@ def announce_computed(link: Link, order: Order, place: Expr) -> None:
 class Publish:
     """Tells every rank that our shard may be pulled."""
 
-    layout: Layout
+    layout: WorkspaceLayout
 
     def lower(self) -> Program:
-        launch = Launch(self.layout)
+        launch = KernelBuilder(self.layout)
         with launch.each("rank", self.layout.ranks) as rank:
             rank_notify(launch.link.by(Team()), rank)
         return launch.program()

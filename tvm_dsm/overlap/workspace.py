@@ -12,11 +12,11 @@ from ..errors import ArgumentError, OptionError
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import Buffer
 from ..runtime.driver import api, checked, first_launch
-from .layout import Layout, Region
+from .kernels import Begin, built
+from .layout import Region, WorkspaceLayout
 from .link import Link, Team
 from .memory import Shared
 from .ranks import Ranks
-from .steps import Begin, built
 
 _MAX_SIGNALS = 1 << 24
 
@@ -164,7 +164,7 @@ def rank_copy_data(workspace: Workspace, source: tuple[str, int, int], target: t
         ctypes.memmove(addresses[0], addresses[1], rows * widths.pop())
 
 
-def _layout(ranks: Ranks, matrices: Mapping[str, Any], channels: Any, peer_tiles: Any) -> Layout:
+def _layout(ranks: Ranks, matrices: Mapping[str, Any], channels: Any, peer_tiles: Any) -> WorkspaceLayout:
     if not all(isinstance(count, int) and 0 <= count <= _MAX_SIGNALS for count in (channels, peer_tiles)):
         raise OptionError(f"channels and peer_tiles must be from 0 to {_MAX_SIGNALS}.")
     try:
@@ -174,4 +174,4 @@ def _layout(ranks: Ranks, matrices: Mapping[str, Any], channels: Any, peer_tiles
         )
     except (TypeError, ValueError):
         raise OptionError('Give each matrix as (rows, columns, type), as in {"x": (64, 128, "float16")}.') from None
-    return Layout(ranks.count, ranks.on_gpu, regions, channels, peer_tiles)
+    return WorkspaceLayout(ranks.count, ranks.on_gpu, regions, channels, peer_tiles)

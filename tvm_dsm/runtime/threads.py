@@ -8,9 +8,7 @@ pointer that is set when it is loaded, so pool.ll takes its place.
 import functools
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -23,10 +21,6 @@ _MOST_THREADS = 1024  # the length of @signals
 def use_pool() -> None:
     """Call it before CPU code is loaded. The workers start with the first parallel loop."""
     _pool()["resize"](max(1, min(_MOST_THREADS, int(os.environ.get("TVM_NUM_THREADS") or usable_cores()))))
-
-
-def run(function: Callable[..., Any], *args: Any) -> None:
-    function(*args)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +28,7 @@ from ..search.strategy import DQNAnnealing
 from ..space.choice import Choice, allowed_choice, apply, recorded
 from ..space.task import Task
 from ..sparse.logical import is_sparse_function
+from .measure.delegating import Measure, delegating_to
 from .measure.measuring import workers_for
 from .measure.reference import AnyFunction
 from .records.store import Record, Records
@@ -64,6 +65,8 @@ class Job:
     family: Family | None
     reason: str
     pins: Mapping[str, Any] | None = None
+    measure: Measure | None = None
+    """In place of workers or servers."""
 
     @staticmethod
     def of(mod: tvm.IRModule, target: Target, settings: Settings) -> "Job":
@@ -128,6 +131,8 @@ class Job:
         return self.best(records, borrowed, store, settings)
 
     def workers(self, settings: Settings, count: int) -> AbstractContextManager[tuple[ms.Builder, ms.Runner]]:
+        if self.measure:
+            return nullcontext(delegating_to(self.measure))
         problem = self.family.problem if self.family else AnyFunction(self.mod)
         if settings.rpc is None:
             return workers_for(problem, self.target, count)

@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,6 +16,7 @@ from ...ir.arithmetic import ceil_div
 from ...runtime.arrays import upload
 from ...runtime.binary import Binary
 from ...runtime.driver import api, attribute, checked, gpu_that_runs, uuid
+from ...runtime.timing import cpu_time_us, gpu_time_us
 from ...search.problem import Case, Problem, random_array
 from .difference import DTYPES, GpuDifference
 from .reference import Expected
@@ -25,7 +24,7 @@ from .reference import Expected
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
 _LONGEST_WAIT = 8  # seconds
-_CPU_SECONDS, _GPU_US = 0.02, 3000
+_GPU_US = 3000
 _SMALL_OUTPUT = 1 << 20  # bytes
 
 
@@ -62,18 +61,6 @@ class Bench:
         return cpu_time_us(functools.partial(function, *self._arrays))
 
 
-def cpu_time_us(call: Callable[[], Any]) -> float:
-    """The lower quartile: on a shared machine, noise only adds time."""
-    times: list[float] = []
-    spent = 0.0
-    while len(times) < 3 or (spent < _CPU_SECONDS * (3 if len(times) < _REPLAYS else 1) and len(times) < _MOST_CALLS):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-        spent += times[-1]
-    return 1e6 * statistics.quantiles(times, method="inclusive")[0]
-
-
 class GpuBench(Bench):
     """Times calls back to back in a CUDA graph, over enough copies of the cold arrays to flush L2."""
 
@@ -93,7 +80,6 @@ class GpuBench(Bench):
             if case.arrays[i].nbytes > _SMALL_OUTPUT and case.arrays[i].dtype.name in DTYPES
         }
         self._stream = checked(api().cuStreamCreate(0))
-        self._events = [checked(api().cuEventCreate(0)) for _ in range(2)]
 
     def _squares(self, output: int) -> float:
         return self._differences[output].squares() if output in self._differences else super()._squares(output)
@@ -108,13 +94,13 @@ class GpuBench(Bench):
         for array in scratch:  # it may be the memory in which the last candidate left right values
             checked(cuda.cuMemsetD8(array.data_ptr(), 0xFF, array.numel() * array.dtype.itemsize))
         self._poison(binary)
-        with tvm_ffi.use_raw_stream(self._device, int(self._stream)):
+        with tvm_ffi.use_raw_stream(self._device, stream := int(self._stream)):
             function(*self._arrays, *scratch)
             checked(cuda.cuStreamSynchronize(self._stream))
             self._verify(binary)
             calls = self._calls
             if not self.case.cold:  # a slow candidate needs fewer calls
-                once_us = self._elapsed_us(lambda: function(*self._arrays, *scratch))
+                once_us = gpu_time_us(lambda: function(*self._arrays, *scratch), stream, 1)
                 calls = calls[: max(2, int(_GPU_US / 4 / once_us))]
             checked(cuda.cuStreamBeginCapture(self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
@@ -125,27 +111,15 @@ class GpuBench(Bench):
         replay = checked(cuda.cuGraphInstantiate(graph, 0))
         try:
             self._poison(binary)
-            times: list[float] = []
-            while len(times) < 2 or (len(times) <= _REPLAYS and sum(times) < _GPU_US / (1 if self.case.cold else 3)):
-                times.append(self._replay_us(replay))
+            timed = functools.partial(gpu_time_us, lambda: checked(cuda.cuGraphLaunch(replay, self._stream)), stream)
+            affordable = int(_GPU_US / (1 if self.case.cold else 3) / timed(1))  # which also warms the graph
+            replay_us = timed(min(max(affordable, 1), _REPLAYS))
         finally:
             cuda.cuGraphExecDestroy(replay)
             cuda.cuGraphDestroy(graph)
         if all(param.role != "inout" for param in binary.signature.params):
             self._verify(binary)  # launches overlap only here, so a race between them shows only here
-        return statistics.median(times[1:]) / len(calls)
-
-    def _replay_us(self, replay: Any) -> float:
-        checked(api().cuGraphLaunch(replay, self._stream))  # keeps the GPU busy while the timed one is submitted
-        return self._elapsed_us(lambda: checked(api().cuGraphLaunch(replay, self._stream)))
-
-    def _elapsed_us(self, launch: Callable[[], Any]) -> float:
-        cuda, (start, end) = api(), self._events
-        checked(cuda.cuEventRecord(start, self._stream))
-        launch()
-        checked(cuda.cuEventRecord(end, self._stream))
-        checked(cuda.cuEventSynchronize(end))
-        return 1e3 * checked(cuda.cuEventElapsedTime(start, end))
+        return replay_us / len(calls)
 
 
 def new_bench(problem: Problem, gpu: int | None) -> Bench:

@@ -13,7 +13,6 @@ from typing import Any
 
 import cloudpickle
 import tvm
-from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
@@ -23,8 +22,8 @@ from ...runtime.device import Device
 from ...runtime.target import gpu_architecture, gpu_of, parse_target
 from ...search.problem import Problem
 from ..measure.artifacts import generator_digest
+from ..measure.delegating import delegating_to
 from ..measure.measuring import BATCH, leaving_no_process
-from ..measure.runner import Pending
 from ..measure.workers import Failure, Workers
 from . import session
 from .address import Address
@@ -42,8 +41,7 @@ def servers_for(address: Address, problem: Problem, target: Target) -> Iterator[
     check_tracker(address)
     with leaving_no_process(), contextlib.closing(_Pool(address, problem, target)) as pool:
         pool.start()
-        modules: dict[str, str] = {}
-        yield _Packer(modules), _Dealer(modules, pool)
+        yield delegating_to(pool.submit)
 
 
 def servers_gpu(address: Address, target: Target, waits: bool) -> Device | None:
@@ -90,8 +88,9 @@ class _Pool:
         for link in self._links:
             threading.Thread(target=self._attend, args=(link,), daemon=True).start()
 
-    def submit(self, modules: Sequence[str]) -> list[Future]:
-        candidates = list(map(_Candidate, modules))
+    def submit(self, modules: Sequence[tvm.IRModule]) -> list[Future]:
+        """The servers build, so this host needs no compiler for their device."""
+        candidates = [_Candidate(tvm.ir.save_json(mod)) for mod in modules]
         self._offer(candidates)
         return [candidate.outcome for candidate in candidates]
 
@@ -206,28 +205,3 @@ def _ask(link: Workers, job: Any, *args: Any, size: int = 0) -> Any:
 
 def _read(outcome: float | str) -> float | Failure:
     return Failure(outcome) if isinstance(outcome, str) else 1e6 * outcome
-
-
-@derived_object
-class _Packer(ms.builder.PyBuilder):
-    """The servers build, so this host needs no compiler for their device."""
-
-    def __init__(self, modules: dict[str, str]) -> None:
-        super().__init__()
-        self._modules = modules
-
-    def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
-        self._modules.clear()
-        self._modules.update({str(i): tvm.ir.save_json(each.mod) for i, each in enumerate(build_inputs)})
-        return [ms.builder.BuilderResult(name, None) for name in self._modules]
-
-
-@derived_object
-class _Dealer(ms.runner.PyRunner):
-    def __init__(self, modules: dict[str, str], pool: _Pool) -> None:
-        super().__init__()
-        self._modules, self._pool = modules, pool
-
-    def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
-        futures = self._pool.submit([self._modules[str(each.artifact_path)] for each in runner_inputs])
-        return list(map(Pending, futures))

@@ -1,4 +1,4 @@
-"""One call of an operator under one plan: its steps, in order and side by side."""
+"""One call of an operator under one plan: its kernels, in order and side by side."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,32 +9,32 @@ import torch
 from ..runtime.kernel import Kernel
 from ..tuning import tune
 from .dispatch import EXPERT, AwaitBlock, Dispatch, ShareRouting
-from .plan import Operation, Order
-from .products import Product
-from .reduction import Reduce
+from .kernels import Finish, KernelSpec, built
+from .plan import Operation, TileOrder
+from .products import OverlappedGemm
+from .reduction import ReduceParts
 from .routing import Router
-from .steps import Finish, Step, built
 from .transfers import Mover, Publish, Signal, Transfer
 from .workspace import Workspace, rank_copy_data
 
 
-def steps_of(order: Order) -> dict[str, Step]:
+def kernels_of(order: TileOrder) -> dict[str, KernelSpec]:
     operation, plan, layout = order.operation, order.plan, order.operation.layout
     gathers, mixes, on_gpu = operation.gathers, bool(operation.experts), operation.on_gpu
-    wanted: dict[str, tuple[bool, Step]] = {
+    wanted: dict[str, tuple[bool, KernelSpec]] = {
         "publish": (gathers and plan.pull, Publish(layout)),
         "move": (not plan.by_copy_engine, Mover(order)),
         "ready": (plan.by_copy_engine and (plan.pull or not gathers), Signal(order, "ready")),
         "moved": (plan.by_copy_engine, Signal(order, "moved")),
-        "product": (on_gpu, Product(order)),
+        "product": (on_gpu, OverlappedGemm(order)),
         "arrived": (not on_gpu and gathers, AwaitBlock(order) if mixes else Signal(order, "arrived")),
         "computed": (not on_gpu and not gathers, Signal(order, "computed")),
-        "reduce": (not gathers, Reduce(order)),
+        "reduce": (not gathers, ReduceParts(order)),
         "share": (mixes, ShareRouting(layout)),
         "dispatch": (mixes, Dispatch(order)),
         "finish": (True, Finish(layout, operation.dtype)),
     }
-    return {name: step for name, (is_needed, step) in wanted.items() if is_needed}
+    return {name: kernel for name, (is_needed, kernel) in wanted.items() if is_needed}
 
 
 @functools.cache
@@ -42,11 +42,11 @@ def _on_cpu(operation: Operation) -> Kernel:
     return tune(operation.product("rows"), "llvm").build()
 
 
-class Call:
-    def __init__(self, workspace: Workspace, order: Order) -> None:
+class Executor:
+    def __init__(self, workspace: Workspace, order: TileOrder) -> None:
         self._workspace, self._order, self._operation = workspace, order, order.operation
         ranks, self._table = workspace.ranks, workspace.table
-        self._steps = {name: built(step, ranks.target) for name, step in steps_of(order).items()}
+        self._kernels = {name: built(kernel, ranks.target) for name, kernel in kernels_of(order).items()}
         self._matrices = {region.name: workspace[region.name] for region in workspace.layout.regions}
         self._rank, self._mine = ranks.rank, slice(ranks.rank * order.operation.shard, None)
         self._product: Any = None if ranks.on_gpu else _on_cpu(order.operation)
@@ -73,14 +73,14 @@ class Call:
         if not self._order.plan.by_copy_engine:
             self._run("move")
             return
-        stages = [functools.partial(self._run, "ready")] * ("ready" in self._steps)
+        stages = [functools.partial(self._run, "ready")] * ("ready" in self._kernels)
         self._workspace.staged([*stages, self._copy, functools.partial(self._run, "moved")], self._order.runs)
 
     def multiply(self, x: torch.Tensor, weights: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         order, gathers = self._order, self._operation.gathers
         x, y = (self._matrices["gathered"], out) if gathers else (x, self._matrices["partial"])
         if self._product is None:
-            self._steps["product"](x, *weights, y, self._table)
+            self._kernels["product"](x, *weights, y, self._table)
             return
         for turn in range(order.count):
             place = (turn + order.remote) % order.count if gathers else turn
@@ -99,7 +99,7 @@ class Call:
         tables, x = self._router(choices.reshape(-1)), self._matrices["sorted"]
         with self._workspace.beside([self.move, lambda: self._run("dispatch", tables.blocks, tables.tokens)]):
             if self._product is None:
-                self._steps["product"](x, *weights, self._results[:-1], self._table, tables.blocks.view(-1))
+                self._kernels["product"](x, *weights, self._results[:-1], self._table, tables.blocks.view(-1))
             for block, entry in enumerate(tables.blocks.tolist() if self._product else ()):
                 rows, first = slice(entry[0], entry[0] + entry[1]), entry[EXPERT] * width
                 self._run("arrived", block)
@@ -115,7 +115,7 @@ class Call:
         )
 
     def _run(self, name: str, *args: Any) -> None:
-        """A step that the plan lacks is skipped."""
-        step: Callable[..., Any] | None = self._steps.get(name)
-        if step:
-            step(self._table, *args)
+        """A kernel that the plan lacks is skipped."""
+        kernel: Callable[..., Any] | None = self._kernels.get(name)
+        if kernel:
+            kernel(self._table, *args)

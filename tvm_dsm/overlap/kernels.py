@@ -24,7 +24,7 @@ from ..runtime.signature import Signature
 from ..runtime.target import HOPPER, gpu_architecture, gpu_of, usable_cores
 from ..tuner.measure.artifacts import artifact_name, build_artifact, cached_artifact
 from ..tuner.measure.workers import Workers
-from .layout import Field, Layout
+from .layout import Field, WorkspaceLayout
 from .link import Link, Team
 from .primitives import rank_notify, rank_wait
 
@@ -33,42 +33,42 @@ _building = threading.Lock()
 _loaded: dict[str, Any] = {}
 
 
-class Step(Protocol):
+class KernelSpec(Protocol):
     def lower(self) -> Program: ...
 
 
-def built(step: Step, target: Target) -> Any:
+def built(kernel: KernelSpec, target: Target) -> Any:
     with _building:
-        if (name := artifact_name(repr(step), target)) not in _loaded:
+        if (name := artifact_name(repr(kernel), target)) not in _loaded:
             with tempfile.TemporaryDirectory(prefix="tvm_dsm") as spare:
-                path = cached_artifact(name) or build_artifact(step.lower, target, name, Path(spare))
+                path = cached_artifact(name) or build_artifact(kernel.lower, target, name, Path(spare))
                 _loaded[name] = unstash(path).module["main"]
         return _loaded[name]
 
 
-def build_ahead(steps: Sequence[Step], target: Target) -> None:
+def build_ahead(kernels: Sequence[KernelSpec], target: Target) -> None:
     """Side by side, into the cache. What fails there is built again by `built`, which raises the reason."""
-    named = {artifact_name(repr(step), target): step for step in steps}
-    missing = [step for name, step in named.items() if name not in _loaded and not cached_artifact(name)]
+    named = {artifact_name(repr(kernel), target): kernel for kernel in kernels}
+    missing = [kernel for name, kernel in named.items() if name not in _loaded and not cached_artifact(name)]
     if len(missing) < 3 or usable_cores() < 4:
         return
     workers = Workers(min(usable_cores(), len(missing)), int, compiles=bool(gpu_architecture(target)))
     with closing(workers):
         for job in [
-            workers.submit(_build, step, str(target), gpu_of(target), timeout=_BUILD_TIMEOUT) for step in missing
+            workers.submit(_build, kernel, str(target), gpu_of(target), timeout=_BUILD_TIMEOUT) for kernel in missing
         ]:
             job.result()
 
 
-def _build(step: Step, target: str, gpu: Device) -> None:
+def _build(kernel: KernelSpec, target: str, gpu: Device) -> None:
     with planning_for(gpu), tempfile.TemporaryDirectory(prefix="tvm_dsm") as spare:
-        build_artifact(step.lower, parsed := Target(target), artifact_name(repr(step), parsed), Path(spare))
+        build_artifact(kernel.lower, parsed := Target(target), artifact_name(repr(kernel), parsed), Path(spare))
 
 
-class Launch:
+class KernelBuilder:
     """One kernel that takes the table and then `params`. On a CPU it is one CTA of one thread."""
 
-    def __init__(self, layout: Layout, params: Sequence[Any] = (), ctas: int = 1, threads: int = 32) -> None:
+    def __init__(self, layout: WorkspaceLayout, params: Sequence[Any] = (), ctas: int = 1, threads: int = 32) -> None:
         self._params = [new_buffer("table", [int(Field.PEERS) + layout.ranks], "int64", data_alignment=8), *params]
         self.ctas, self.threads = (ctas, threads) if layout.on_gpu else (1, 1)
         self.code: Code = Code()
@@ -110,10 +110,10 @@ def flat(name: str, elements: Any, dtype: str) -> Buffer:
 class Begin:
     """Counts the call, and waits until every rank has begun it. Each has then done with the call before."""
 
-    layout: Layout
+    layout: WorkspaceLayout
 
     def lower(self) -> Program:
-        launch = Launch(self.layout)
+        launch = KernelBuilder(self.layout)
         link, alone = launch.link, launch.link.by(Team())
         with link.writing() as (code, do):
             with launch.each("first", 1):
@@ -129,12 +129,12 @@ class Begin:
 class Finish:
     """After a timeout, fills the output with NaN."""
 
-    layout: Layout
+    layout: WorkspaceLayout
     dtype: str
 
     def lower(self) -> Program:
         size = tvm.ir.Var("size", "int32")
-        launch = Launch(self.layout, [out := flat("out", size, self.dtype)], 2, 256)
+        launch = KernelBuilder(self.layout, [out := flat("out", size, self.dtype)], 2, 256)
         with launch.link.within_gpu().writing() as (code, do), code.when(tirx.NE(launch.link.failures(do), u32(0))):
             with launch.each("element", size) as i:
                 code.store(out, i, cast(self.dtype, tirx.reinterpret("float32", u32(0x7FC00000))))
