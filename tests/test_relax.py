@@ -96,6 +96,55 @@ def test_projections_of_one_input_run_as_one_product():
     assert_close(tvm_dsm.tune(mod, "llvm").build()(x), module(x), 3e-3)
 
 
+def test_a_matrix_that_is_copied_for_each_batch_is_a_linear_layer():
+    def body(_, x, w):
+        return R.matmul(x, R.reshape(R.broadcast_to(R.permute_dims(w), (2, 16, 24)), (2, 16, 24)))
+
+    mod = function_of(body, x=((2, 5, 16), "float32"), w=((24, 16), "float32"))
+    x, w = torch.randn(2, 5, 16), torch.randn(24, 16)
+    assert layers(mod) == ["linear layer, 10 rows of 16 -> 24, float32"]
+    assert_close(tvm_dsm.tune(mod, "llvm").build()(x, w), x @ w.T)
+
+
+def test_a_bfloat16_llama_mlp_is_one_gated_chain():
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    config = llama.LlamaConfig(hidden_size=WIDTH, intermediate_size=160, num_attention_heads=2)
+    mod = tvm_dsm.relax.from_torch(llama.LlamaMLP(config).bfloat16(), (tokens(2, 5).bfloat16(),))
+    assert layers(mod) == ["gated chain, 10 rows of 48 -> 160 -> 48, bfloat16"]
+
+
+def test_each_linear_layer_of_distilbert_is_found_at_batch_2():
+    hf = pytest.importorskip("transformers")
+    config = hf.DistilBertConfig(vocab_size=9, n_layers=1, dim=WIDTH, hidden_dim=160, n_heads=2)
+    mod = tvm_dsm.relax.from_torch(hf.DistilBertModel(config).half().eval(), (torch.ones(2, 5, dtype=torch.int64),))
+    assert [name.split(",")[0] for name in layers(mod)] == ["3 linear layers", "chain", "linear layer"]
+
+
+def test_the_result_lists_each_product_that_is_left_to_a_stock_kernel():
+    def body(builder, x, w, counts):
+        y = builder.emit(R.matmul(x, w))
+        return relax.Tuple([R.matmul(counts, counts), R.nn.softmax(y), R.cumsum(y, 0)])
+
+    mod = function_of(body, x=((900, 512), "float32"), w=((512, 512), "float32"), counts=((4, 4), "int32"))
+    result = tvm_dsm.tune(mod, HOPPER, max_trials=0)
+    large, small = (part for part in result.stock if part.has_product)
+    assert (large.name, large.reason) == ("linear layer, 900 rows of 512 -> 512, float32", result.fallback_reason)
+    assert large is result.stock[0]
+    assert small.name == "matmul, giving int32 [4, 4]"
+    assert sum(part.share for part in result.stock) == pytest.approx(1)
+    assert all(str(part) in str(result) for part in (large, small))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_maximum_in_a_layer_keeps_a_nan(target):
+    body = lambda _, x, w: R.maximum(R.matmul(x, w), R.const(1, "float16"))  # noqa: E731
+    model = tvm_dsm.tune(
+        function_of(body, x=((2, 16), "float16"), w=((16, 16), "float16")), target, max_trials=0
+    ).build()
+    x = torch.tensor([[torch.nan] * 16, [0] * 16]).half()
+    assert model(on(target, x), on(target, torch.ones(16, 16).half())).nan_to_num(7).tolist() == [[7] * 16, [1] * 16]
+
+
 def stack():
     return torch.nn.Sequential(Block(), Attention(), Block(activation="silu", gate="packed"), Block(), Block())
 

@@ -149,12 +149,19 @@ def test_nan_and_infinity_pass_through_a_maximum(dtype, way):
 def test_elementwise_work_has_numpys_numbers(way):
     def make(x):
         rounded = topi.nn.relu(x.astype("bfloat16")).astype("float32")
-        tests = [topi.logical_not(topi.less(x, 1.0)), topi.not_equal(x, 1.0), x.astype("bool")]
-        return topi.stack([topi.tanh(x), topi.sin(x), rounded, *(each.astype("float32") for each in tests)], 0)
+        tests = [
+            topi.logical_not(topi.less(x, 1.0)),
+            topi.not_equal(x, 1.0),
+            x.astype("bool"),
+            topi.equal(x, topi.identity(x)),
+        ]
+        return topi.stack(
+            [topi.tanh(x), topi.sin(x), rounded, (x + 1e3) - 1e3, *(each.astype("float32") for each in tests)], 0
+        )
 
     x = np.array([3e-9, 1 + 2**-9, 1 + 3 * 2**-8, 1, 0, 1e5, np.nan], np.float32)
     rounded = np.maximum(x.astype(numpy_dtype("bfloat16")).astype(np.float32), 0)
-    wanted = [np.tanh(x), np.sin(x), rounded, ~(x < 1), x != 1, x.astype(bool)]
+    wanted = [np.tanh(x), np.sin(x), rounded, (x + 1e3) - 1e3, ~(x < 1), x != 1, x.astype(bool), x == x]
     np.testing.assert_allclose(runner(function(make, x.shape), way)(x), wanted, rtol=1e-6)
 
 
@@ -171,4 +178,5 @@ def test_each_reduction_has_one_launch_of_many_threads(rows):
     loops = [loop for loop in find(sch.mod["main"].body, tirx.For) if thread_tag(loop)]
     assert {int(loop.extent) for loop in loops if thread_tag(loop) == "threadIdx.x"} == {256}
     source = tvm_dsm.build(sch, HOPPER).source
+    assert source.count("__syncthreads") == 8  # two in each of its four reductions
     assert source.count("X0_ptr[") == source.count("X2_ptr[") == 1

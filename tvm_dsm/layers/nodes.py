@@ -27,7 +27,7 @@ def _power(x: Expr, exponent: Expr) -> Expr:
 
 def _extreme(wins: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
     """A NaN survives, as it does in the frameworks."""
-    return lambda a, b: tirx.Select(tirx.any(wins(a, b), tirx.NE(a, a)), a, b)
+    return lambda a, b: tirx.Select(tirx.any(wins(a, b), tirx.isnan(a)), a, b)
 
 
 ELEMENTWISE: dict[str, Callable[..., Expr]] = {

@@ -16,6 +16,7 @@ from ..dense.chains import check_chain
 from ..dense.recognition import read_stages
 from ..dense.varying import is_varying, read_varying
 from ..errors import PatternError
+from ..ir.loops import nests
 from ..runtime.binary import Binary
 from ..sparse.kernel import SparseKernel
 from ..sparse.logical import module_of
@@ -102,6 +103,8 @@ def _function(mod: tvm.IRModule, var: tvm.ir.GlobalVar) -> Named | None:
 
 
 def _is_chain(func: tirx.PrimFunc) -> bool:
+    if not all(map(tirx.is_buffer_var, func.params)) or not any(nest.reduced for nest in nests(func)):
+        return False
     try:
         graph = check_chain(read_stages(read_varying(func).functions[0] if is_varying(func) else func))
     except PatternError:

@@ -16,6 +16,7 @@ from ..ir.expressions import dtype_of, substitute
 from ..ir.loops import Buffer, contains, find
 from ..runtime.binary import compiling_for
 from ..runtime.target import gpu_architecture
+from .fusing import OPAQUE
 from .meanings import with_exact_operators
 from .outputs import with_own_outputs
 from .reading import op_name
@@ -29,7 +30,13 @@ def legalized(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Constants are not folded: that would hold a second copy of a weight, and compute with TVM's own numerics."""
     with _reported(), target:
         mod = with_exact_operators(mod, bool(gpu_architecture(target)))
-        fusion = [_passes.LegalizeOps(), _passes.AnnotateTIROpPattern(), _passes.FuseOps(), _passes.FuseTIR()]
+        fusion = [
+            _passes.LegalizeOps(),
+            _passes.AnnotateTIROpPattern(),
+            _keep_apart,
+            _passes.FuseOps(),
+            _passes.FuseTIR(),
+        ]
         cleaning = [_passes.RewriteDataflowReshape(), _passes.DeadCodeElimination()]
         dispatch = cuda.pipeline.library_dispatch_passes(target)
         return with_own_outputs(tvm.transform.Sequential([*dispatch, *fusion, *cleaning])(mod))
@@ -49,6 +56,12 @@ def compiled(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
                 mod[var] = with_scratch(_scheduled(func, target), target, lambda _: False)
         with compiling_for(architecture):
             return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(lowering))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _keep_apart(func: tirx.PrimFunc, mod: tvm.IRModule, context: tvm.transform.PassContext) -> tirx.PrimFunc:
+    """FuseTIR fails on some functions that take a number."""
+    return func if all(map(tirx.is_buffer_var, func.params)) else func.with_attr("op_pattern", OPAQUE)
 
 
 @contextmanager

@@ -134,6 +134,8 @@ def _with_safe_indices(builder: relax.BlockBuilder, call: relax.Call, on_gpu: bo
         indices = safe(indices, shape[min(1, len(shape) - 1)], ignored=int(attrs.ignore_index))
     else:
         indices = safe(indices, shape[int(attrs.axis or 0)])
+    if name == "take":  # in its default mode TVM prints a warning
+        return relax.op.take(x, indices, attrs.axis, "clip")
     return relax.Call(call.op, [x, indices, *rest], attrs)
 
 

@@ -56,7 +56,7 @@ def _as_sparse(linear: Node) -> tvm.IRModule | None:
     if not is_constant(weights.origin) or x.rows is None:
         return None
     dense = weights.origin.value.numpy().view(numpy_dtype(x.dtype))
-    if np.count_nonzero(dense) > _DENSEST * dense.size:
+    if np.count_nonzero(dense.view(f"u{dense.itemsize}") << 1) > _DENSEST * dense.size:  # as bits, with no sign
         return None
     matrix = scipy.sparse.csr_array((dense.T if linear.detail else dense).astype(np.float64))
     if x.rows == 1:

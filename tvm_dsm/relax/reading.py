@@ -84,7 +84,7 @@ class _Reader:
             if split is not None and (starts := self._last_axis_parts(split)):
                 return "slice", [self.node(split.args[0])], starts[value.index]
         if name == "matmul":
-            return self._linear(*value.args)
+            return self._linear(*value.args, _described(value.ty)[0])
         if name == "strided_slice" and (start := _slice_start(value)) is not None:
             return "slice", [self.node(value.args[0])], start
         if name not in _OPS:
@@ -113,22 +113,28 @@ class _Reader:
             return self.nodes.add("other", vectors, shape, dtype, var)
         if not x.image:
             return None
-        gamma, beta, mean, variance = (relax.op.astype(each, "float32") for each in norm.args[1:])
-        factor = relax.op.divide(
-            gamma, relax.op.sqrt(relax.op.add(variance, relax.const(norm.attrs.epsilon, "float32")))
-        )
-        scale, shift = (
-            self.nodes.per_channel(vectors, x.cols, "float32", each)
-            for each in (factor, relax.op.subtract(beta, relax.op.multiply(mean, factor)))
-        )
+        scale, shift = (self.nodes.per_channel(vectors, x.cols, "float32", each) for each in _scale_and_shift(norm))
         return self.nodes.add("+", [self.nodes.add("*", [x, scale], shape, dtype, None), shift], shape, dtype, var)
 
-    def _linear(self, x: relax.Expr, weights: relax.Expr) -> tuple[str, list[Node], bool]:
+    def _linear(self, x: relax.Expr, weights: relax.Expr, shape: tuple) -> tuple[str, list[Node], bool]:
+        if self.node(x).shape[:-1] == shape[:-1]:
+            weights = self._matrix_in(weights)
         made: Any = self._values.get(weights)
         if op_name(made) == "permute_dims" and len(self.node(weights).shape) == 2:
             swaps = made.attrs.axes is None or int(made.attrs.axes[0]) % 2 == 1
             return "linear", [self.node(x), self.node(made.args[0])], not swaps
         return "linear", [self.node(x), self.node(weights)], True
+
+    def _matrix_in(self, weights: relax.Expr) -> relax.Expr:
+        """PyTorch spells some linear layers as a batch of products with copies of one matrix."""
+        inner, sides = weights, self.node(weights).shape[-2:]
+        while op_name(made := self._values.get(inner)) in ("broadcast_to", "reshape", "expand_dims"):
+            inner = made.args[0]
+            if self.node(inner).shape[-2:] != sides:
+                break
+            if len(self.node(inner).shape) == 2:
+                return inner
+        return weights
 
     def _last_axis_parts(self, value: relax.Expr) -> list[int] | None:
         """Where each part of a split starts."""
@@ -145,6 +151,17 @@ def _is_frozen_norm(value: relax.Expr) -> bool:
     if op_name(value) != "nn.batch_norm":
         return False
     return int(value.attrs.axis) == 1 and not value.attrs.training and value.attrs.center and value.attrs.scale
+
+
+def _scale_and_shift(norm: relax.Call) -> list[relax.Expr]:
+    vectors, epsilon = list(norm.args)[1:], norm.attrs.epsilon
+    if all(map(is_constant, vectors)):
+        gamma, beta, mean, variance = (each.value.numpy().astype(np.float64) for each in vectors)
+        scale = gamma / np.sqrt(variance + epsilon)
+        return [relax.const(each.astype(np.float32)) for each in (scale, beta - mean * scale)]
+    gamma, beta, mean, variance = (relax.op.astype(each, "float32") for each in vectors)
+    scale = relax.op.divide(gamma, relax.op.sqrt(relax.op.add(variance, relax.const(epsilon, "float32"))))
+    return [scale, relax.op.subtract(beta, relax.op.multiply(mean, scale))]
 
 
 def _described(ty: tvm.ir.Type) -> tuple[tuple[Hashable, ...], str]:

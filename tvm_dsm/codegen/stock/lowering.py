@@ -74,6 +74,10 @@ def _with_numerics(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
         passes = [s_tir.transform.CanonicalizeLoop(), s_tir.transform.LowerCrossThreadReduction()]
         func = entry(tvm.transform.Sequential(passes)(tvm.IRModule({"main": func})))
     body = with_exact_operations(in_float32(func.body))
+    # TOPI's scatters have a pragma that LLVM's generator warns about.
+    body = tvm_ffi.structural_map(
+        body, (tirx.AttrStmt, lambda attr: attr.body if attr.attr_key == "pragma_scope" else attr)
+    )
     if not on_gpu:
         own = [each.buffer for each in find(body, tirx.AllocBuffer)] + [
             b for each in blocks for b in each.alloc_buffers

@@ -60,7 +60,7 @@ def in_float32(node: Any) -> Any:
 
 
 def with_exact_operations(body: tirx.Stmt) -> tirx.Stmt:
-    """For float32 and float64: a NaN survives max and min, is unequal to all, and fails each comparison."""
+    """For float32 and float64: a NaN survives max and min, is unequal to all, and nothing cancels."""
 
     def extreme(op: Expr) -> Expr:
         if dtype_of(op) not in _WIDE:
@@ -68,8 +68,13 @@ def with_exact_operations(body: tirx.Stmt) -> tirx.Stmt:
         wins = tirx.GT if isinstance(op, tirx.Max) else tirx.LT
         return _let(op.a, lambda a: _let(op.b, lambda b: tirx.Select(tirx.Or(wins(a, b), tirx.isnan(a)), a, b)))
 
-    def unequal(op: Expr) -> Expr:
-        return _negated(tirx.EQ(op.a, op.b)) if dtype_of(op.a) in _WIDE else op
+    def uncancelled(op: Expr) -> Expr:
+        """TVM would simplify `(x + y) - y` and `x == x` as if they were of integers."""
+        if dtype_of(op.a) not in _WIDE:
+            return op
+        if isinstance(op, tirx.NE):
+            return _negated(uncancelled(tirx.EQ(op.a, op.b)))
+        return _let(op.a, lambda a: _let(op.b, lambda b: type(op)(a, b)))
 
     def negation(op: Expr) -> Expr:
         compares_floats = any(dtype_of(each.a) in _WIDE for each in find(op.a, _COMPARISONS))
@@ -91,7 +96,12 @@ def with_exact_operations(body: tirx.Stmt) -> tirx.Stmt:
             return _let(op.args[0], lambda x: x * x if exponent.value == 2 else x * x * x)
         return tirx.call_pure_extern(dtype, name + suffix, *op.args)
 
-    rules = [((tirx.Max, tirx.Min), extreme), (tirx.NE, unequal), (tirx.Not, negation), (tirx.Cast, convert)]
+    rules = [
+        ((tirx.Max, tirx.Min), extreme),
+        ((tirx.Sub, tirx.EQ, tirx.NE), uncancelled),
+        (tirx.Not, negation),
+        (tirx.Cast, convert),
+    ]
     return tvm_ffi.structural_map(body, [*rules, (tvm.ir.Call, call)])
 
 
