@@ -59,6 +59,10 @@ class SparseSpace:
         if can_be_dense(product, self._architecture) and statistics.entries:
             sketches["dense"] = _dense(product)
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
+        # These have never won. They stay sketches so that their records count, and are searched only if asked for.
+        pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture else {})
+        searched = [name for name in self.sketches if name not in pins or pins[name] in (options.pins or {})]
+        self._searched = searched or list(self.sketches)
 
     def plan(self, choice: Choice) -> SparsePlan:
         plan = self._checked(choice)
@@ -92,8 +96,8 @@ class SparseSpace:
     def _starts(self) -> list[Choice]:
         """The best of each sketch's random draws."""
         rng, found = random.Random(0), []
-        for sketch, knobs in self.sketches.items():
-            times: dict[Choice, float] = {}
+        for sketch in self._searched:
+            knobs, times = self.sketches[sketch], dict[Choice, float]()
             choice = Choice.of(sketch, {name: options[0] for name, options in knobs.items()})
             for _ in range(min(_DRAWS, 8 * math.prod(map(len, knobs.values())))):
                 with contextlib.suppress(ScheduleError):

@@ -10,7 +10,6 @@ import scipy.sparse
 from .formats.pattern import Rows
 from .notation.operations import IDENTITIES, IN_NUMPY
 from .notation.parser import Access, Apply, Node, Number
-from .notation.product import SparseProduct
 from .workload import Workload
 
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -53,7 +52,9 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
 
     reduction, owner = product.reduction, rows.owners()
     totals = np.full((rows.count if reduction else len(owner), *outer), IDENTITIES[reduction.op] if reduction else 0.0)
-    plain = _gathered_operand(workload.product)
+    plain = product.factor
+    if plain and (len(outer) > 1 or plain.indices != product.col_indices + product.dense_indices):
+        plain = None
     with np.errstate(all="ignore"):
         if plain:  # many times faster
             parts = values[rows.positions].astype(np.float64), rows.cols[0], rows.starts
@@ -77,20 +78,6 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     totals = totals.reshape([*(len(owner) if index is None else extents[index] for index in leading), *outer])
     order = [*leading, *product.dense_indices]
     return totals.transpose([order.index(index) for index in product.output_axes()])
-
-
-def _gathered_operand(product: SparseProduct) -> Access | None:
-    """The dense operand, if the sum is a plain product of the matrix with a vector or a matrix."""
-    body = product.reduction.body if product.reduction and product.reduction.op == "sum" else None
-    if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.sparse not in body.args:
-        return None
-    other = body.args[body.args[0] == product.sparse]
-    fits = len(product.col_indices) == 1 and len(product.dense_indices) <= 1 and other != product.sparse
-    return (
-        other
-        if fits and isinstance(other, Access) and other.indices == product.col_indices + product.dense_indices
-        else None
-    )
 
 
 def _by_row(op: str, terms: np.ndarray, firsts: np.ndarray) -> np.ndarray:

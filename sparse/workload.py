@@ -9,7 +9,8 @@ from tvm_dsm.errors import ArgumentError
 from tvm_dsm.ir.expressions import numpy_dtype
 
 from .formats.pattern import Pattern
-from .notation.product import SparseProduct, is_linear
+from .notation.product import SparseProduct
+from .notation.sums import is_linear
 
 
 @dataclass(frozen=True, eq=False)

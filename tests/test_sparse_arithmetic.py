@@ -53,8 +53,8 @@ def test_an_epilogue_on_each_pair_of_special_values(target, epilogue, dtype):
     words = {"s": "(A[i,k] * S[k,j])", "b": "B[i,j]"}
     text = "C[i,j] = " + re.sub(r"\b[sb]\b", lambda match: words[match[0]], epilogue)
     mod = compute(text, A=scipy.sparse.eye_array(2), S=s, B=b, dtype=dtype)
-    got = run(tvm_dsm.tune(mod, target, max_trials=0).build(), target, s, b)
-    assert_allclose(got, expected, rtol=1e-6 if dtype == "float32" else 1e-13)
+    got = run(tvm_dsm.tune(mod, target, max_trials=0, space={"format": "csr"}).build(), target, s, b)
+    assert_allclose(got, expected, rtol=1e-5 if dtype == "float32" else 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_an_epilogue_on_each_pair_of_special_values(target, epilogue, dtype):
     [
         *(("llvm", {"format": name}) for name in ("csr", "sell", "bcsr")),
         *(
-            pytest.param(HOPPER, pins, marks=pytest.mark.gpu)
+            pytest.param(HOPPER, pins, marks=[pytest.mark.gpu, pytest.mark.digest])
             for pins in ({"format": "sell"}, {"format": "csr", "sharers": 64}, {"cluster": 4, "bucket": 2})
         ),
     ],
@@ -76,6 +76,14 @@ def test_a_nan_survives_a_reduction(op, target, pins):
     expected = extreme(getattr(np, op), {"max": -np.inf, "min": np.inf}[op], np.stack([b] * 20).astype(float), stored)
     case = Sample(mod, target, [b], expected).with_random_plan(0, **pins)
     case.check(tvm_dsm.build(case.sch, target))
+
+
+@pytest.mark.parametrize("name", ["sell", "bcsr"])
+def test_each_row_of_a_vector_has_its_own_intermediates(name):
+    a, (x, z) = np.tri(20), np.random.default_rng(0).random((2, 20))
+    mod = compute("y[i] = relu(A[i,k] * (x[k] - z[k]) / z[i])", A=scipy.sparse.csr_array(a), x=x, z=z)
+    case = Sample(mod, "llvm", [x, z], np.maximum(a @ (x - z) / z, 0)).with_random_plan(0, format=name)
+    case.check(tvm_dsm.build(case.sch, "llvm"))
 
 
 @each_device

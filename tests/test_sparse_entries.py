@@ -225,7 +225,7 @@ def test_operators_that_differ_only_in_the_order_are_not_shared():
         ("llvm", {"format": "coo"}),
         ("llvm", {"panel": 32, "sort": 2}),
         *(
-            pytest.param(HOPPER, pins, marks=pytest.mark.gpu)
+            pytest.param(HOPPER, pins, marks=[pytest.mark.gpu, pytest.mark.digest])
             for pins in ({"format": "coo"}, {"panel": 32}, {"format": "bcsr"}, {"format": "csr", "tensor_cores": 1})
         ),
     ],

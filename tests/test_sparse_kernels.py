@@ -12,11 +12,15 @@ from programs import HOPPER
 
 import tvm_dsm
 from tvm_dsm.errors import ArgumentError, CacheMissError, OptionError, ResourceError
+from tvm_dsm.meta_schedule_rules import SparseFormats
+from tvm_dsm.runtime.target import parse_target
+from tvm_dsm.search.family import Options
 from tvm_dsm.sparse import compute
 from tvm_dsm.sparse.formats.packing import pack
 from tvm_dsm.sparse.formats.pattern import Rows
 from tvm_dsm.sparse.formats.plan import SparsePlan
 from tvm_dsm.sparse.logical import workload_of
+from tvm_dsm.tuner.records.store import Record, Records
 
 SPMV, SPMM, SDDMM = "y[i] = A[i,k] * x[k]", "C[i,j] = A[i,k] * B[k,j]", "D[i,j] = A[i,j] * B[i,k] * C[j,k]"
 
@@ -169,3 +173,23 @@ def test_tuning_measures_and_its_records_belong_to_the_pattern(target, tmp_path)
     for other in ({"A": random_matrix(200, 100, 1)}, {"A": a, "dtype": "float64"}):
         with pytest.raises(CacheMissError):
             tvm_dsm.tune(compute(SPMM, B=(100, 32), **other), target, work_dir=tmp_path, cache="only")
+
+
+def searched(target, pins=None):
+    mod = compute(SPMV, A=random_matrix(30, 20), x=(20,))
+    space = SparseFormats().family(mod, parse_target(target), Options(pins)).space
+    return {choice.sketch for choice in space.starts()}
+
+
+def test_csc_and_a_gpus_diagonals_are_searched_only_if_asked_for():
+    rare = {"csc", "bcsr+diagonals"}
+    assert (searched("llvm") & rare, searched(HOPPER) & rare) == ({"bcsr+diagonals"}, set())
+    assert searched(HOPPER, {"format": ["csc", "bcsr"]}) == {"csc", "bcsr"}
+    assert searched(HOPPER, {"skew": 1}) == {"bcsr+diagonals"}
+
+
+def test_a_record_of_csc_still_counts(tmp_path):
+    mod = compute(SPMV, A=random_matrix(30, 20), x=(20,))
+    pinned = tvm_dsm.tune(mod, "llvm", max_trials=0, space={"format": "csc"})
+    Records(tmp_path, tvm.IRModule({"main": mod["main"]}), pinned.target).add([Record(pinned.schedule.trace, 1)], [])
+    assert tvm_dsm.tune(mod, "llvm", work_dir=tmp_path, cache="only").plan == pinned.plan

@@ -137,17 +137,11 @@ def parts(plan: SparsePlan, on_gpu: bool) -> list[Part]:
 
 def mma_operand(product: SparseProduct) -> Access | None:
     """The dense operand, if the product is one that tensor cores can do."""
-    body = product.reduction.body if product.reduction and product.reduction.op == "sum" else None
-    if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.dtype == "float64":
+    factor = product.factor
+    if not factor or product.dtype == "float64" or product.width % mma_vector(product) or product.has_inner_loops:
         return None
-    other = body.args[0] if body.args[1] == product.sparse else body.args[1]
-    if product.sparse not in body.args or not isinstance(other, Access) or len(product.col_indices) != 1:
-        return None
-    whole_vectors = product.width % mma_vector(product) == 0 and not product.has_inner_loops
     return (
-        other
-        if whole_vectors and product.along_lanes(other.indices) and not set(other.indices) & set(product.row_indices)
-        else None
+        factor if product.along_lanes(factor.indices) and not set(factor.indices) & set(product.row_indices) else None
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tvm_dsm.errors import ExpressionError
 
@@ -51,6 +51,12 @@ Node = Number | Access | Apply | IndexReduction
 
 def children(node: Node) -> tuple[Node, ...]:
     return node.args if isinstance(node, Apply) else (node.body,) if isinstance(node, IndexReduction) else ()
+
+
+def rebuilt(node: Node, parts: list[Node]) -> Node:
+    if isinstance(node, Apply):
+        return replace(node, args=tuple(parts))
+    return replace(node, body=parts[0]) if isinstance(node, IndexReduction) else node
 
 
 def walk(node: Node) -> Iterator[Node]:
