@@ -4,8 +4,12 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
+from tvm_dsm.runtime.driver import compute_version
 from tvm_dsm.runtime.nvrtc import include_folders
 
+needs_no_driver = pytest.mark.skipif(compute_version(0) is not None, reason="has a real driver")
 H100 = "NVIDIA H100 80GB HBM3,9,132,50,2619000,5120,16;"
 H200 = "NVIDIA H200,9,132,60,3201000,6016,16;"
 H20 = "NVIDIA H20,9,78,60,2619000,6144,10;"

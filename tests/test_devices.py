@@ -15,7 +15,7 @@ from tvm_dsm.dense.chain import read_chain
 import tvm_dsm
 from tvm_dsm.dense.footprint import footprints
 from tvm_dsm.ir.loops import entry
-from tvm_dsm.runtime import device, driver
+from tvm_dsm.runtime import device
 from tvm_dsm.runtime.device import H100, planning_for
 from tvm_dsm.runtime.target import parse_target, with_model
 from tvm_dsm.tuner.records.store import Record, Records
@@ -23,7 +23,6 @@ from tvm_dsm.workloads import ffn
 
 H200 = dataclasses.replace(H100, model="NVIDIA H200, 132 SMs", l2_bytes=60 << 20, dram_bytes_per_us=4.3e6)
 SLICE = dataclasses.replace(H100, model="A slice", sms=16, l2_bytes=6 << 20, clusters_at_once=(16, 8, 4, 4))
-made_up = pytest.mark.skipif(driver.compute_version(0) is not None, reason="has a real driver")
 
 
 def printed(code, env):
@@ -37,7 +36,7 @@ def plug_in(monkeypatch):
     return lambda gpu: monkeypatch.setattr("tvm_dsm.tuner.settings.local_gpu", lambda architecture: gpu)
 
 
-@made_up
+@fake_gpus.needs_no_driver
 def test_each_gpu_of_a_host_has_its_own_numbers(tmp_path):
     gpus = fake_gpus.A100 + fake_gpus.H100 + fake_gpus.H200 + fake_gpus.H20 + fake_gpus.MIG_SLICE
     code = """
@@ -59,7 +58,7 @@ print(json.dumps(list(map(dataclasses.asdict, found))))
     assert [index for _, index in fake_gpus.contexts(tmp_path)] == [2, 3, 4]
 
 
-@made_up
+@fake_gpus.needs_no_driver
 def test_a_tuning_starts_one_context_on_the_gpu_that_can_run_it(tmp_path):
     code = """
 import scipy.sparse, tvm_dsm
@@ -75,7 +74,7 @@ print(json.dumps([os.getpid(), result.trials, *models]))
     assert process != caller
 
 
-@made_up
+@fake_gpus.needs_no_driver
 @pytest.mark.parametrize("imports", ["tvm, tvm_dsm", "tvm_dsm, tvm"])
 def test_the_cuda_extra_and_a_driver_are_enough(imports, tmp_path):
     code = f"import {imports}; print(json.dumps(bool(tvm.get_global_func('device_api.cuda', allow_missing=True))))"

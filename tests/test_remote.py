@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 
+import fake_gpus
 import numpy as np
 import programs
 import psutil
@@ -19,7 +20,7 @@ from tvm import rpc
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_dsm
-from tvm_dsm.errors import DeviceError, OptionError
+from tvm_dsm.errors import DeviceError, OptionError, TuningError
 from tvm_dsm.search import DQNAnnealing
 
 Tracker = pytest.importorskip("tvm.rpc.tracker", exc_type=ImportError).Tracker
@@ -49,10 +50,10 @@ def listed(tracker, key):
 class Host:
     """A server with a cache of its own."""
 
-    def __init__(self, address, cache):
+    def __init__(self, address, cache, env):
         command = [sys.executable, "-m", "tvm_dsm.cli", "serve", address, "--port", str(free_port())]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self.cache, self.process = cache, psutil.Popen(command, env=os.environ | {"TVM_DSM_CACHE": str(cache)}, **quiet)
+        self.cache, self.process = cache, psutil.Popen(command, env=env | {"TVM_DSM_CACHE": str(cache)}, **quiet)
 
     def built(self):
         return len(list(self.cache.glob("candidates/*/signature.json")))
@@ -69,8 +70,8 @@ class Host:
 def hosts(tracker, tmp_path):
     started = []
 
-    def start(key, count):
-        started.extend(Host(f"{HOST}:{tracker.port}/{key}", tmp_path / f"host{i}") for i in range(count))
+    def start(key, count, env=os.environ):
+        started.extend(Host(f"{HOST}:{tracker.port}/{key}", tmp_path / f"host{i}", env) for i in range(count))
         wait_until(lambda: listed(tracker, key) == count)
         return started
 
@@ -110,6 +111,16 @@ def test_a_server_outlives_its_clients_errors_and_its_own_loss_keeps_the_records
     with pytest.raises(DeviceError, match="has no server"):
         tvm_dsm.tune(SPMM, "llvm", strategy=DQNAnnealing(stop_early=False), **options)
     assert 0 < tvm_dsm.tune(SPMM, "llvm", cache="only", **options).trials < 64
+
+
+@fake_gpus.needs_no_driver
+def test_plans_and_records_are_for_the_servers_gpu(tracker, hosts, tmp_path):
+    hosts("h200", 1, fake_gpus.environment(tmp_path, fake_gpus.H200))
+    options = {"rpc": f"{HOST}:{tracker.port}/h200", "work_dir": tmp_path / "records"}
+    with pytest.raises(TuningError, match="Wrong result"):  # as that GPU runs nothing
+        tvm_dsm.tune(SPMM, programs.HOPPER, max_trials=1, **options)
+    (record,) = ms.database.JSONDatabase(work_dir=str(options["work_dir"])).get_all_tuning_records()
+    assert record.target.attrs["model"] == "NVIDIA H200, 132 SMs"
 
 
 def test_a_server_that_lacks_our_functions_is_named(tracker):
