@@ -1,8 +1,6 @@
 """Times a kernel beside the vendor's library as PyTorch calls it, on the same operands."""
 
 import functools
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +9,7 @@ from ..errors import DeviceError, OptionError
 from ..ir.arithmetic import ceil_div
 from ..runtime.device import current_gpu
 from ..runtime.kernel import Kernel
+from ..runtime.timing import cpu_time_us, replayed_us
 
 _CALLS = 20
 
@@ -59,17 +58,5 @@ def _operands(kernel: Kernel) -> tuple[Any, list[Any]]:
 
 
 def _race(vendor: str, on_gpu: bool, *contenders: Sequence[Callable[[], Any]]) -> dict[str, Any]:
-    from ..pytorch.comparison import replayed_us
-
-    ours, theirs = map(replayed_us if on_gpu else _on_cpu_us, contenders)
+    ours, theirs = (replayed_us(calls) if on_gpu else cpu_time_us(calls[0]) for calls in contenders)
     return {"vendor": vendor, "vendor_us": theirs, "ours_us": ours, "ratio": theirs / ours}
-
-
-def _on_cpu_us(calls: Sequence[Callable[[], Any]]) -> float:
-    """The lower quartile."""
-    times = []
-    for call in [*calls] * ceil_div(2 * _CALLS, len(calls)):
-        started = time.perf_counter()
-        call()
-        times.append(1e6 * (time.perf_counter() - started))
-    return statistics.quantiles(times)[0]

@@ -55,7 +55,7 @@ class ShareRouting:
             peer_tile_notify(link, 0, (link.rank + hop) % ranks)
         with launch.code.loop_of(tirx.ForKind.SERIAL, "hop", ranks - 1, 1) as hop:
             peer_tile_wait(link, 0, (link.rank + hop) % ranks)
-        return launch.program()
+        return launch.program("share routing")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Dispatch:
                 warp = link.by(Team(link.team.index % lanes, lanes))
                 copy_rows(warp, ("gathered", tokens[first + row], None), ("sorted", first + row, None), 1)
             producer_tile_notify(link.within_gpu(), sorted_blocks(self.order), block)
-        return launch.program()
+        return launch.program("dispatch tokens")
 
 
 @dataclass(frozen=True)
@@ -88,4 +88,4 @@ class AwaitBlock:
     def lower(self) -> Program:
         launch = KernelBuilder(self.order.operation.layout, [block := tvm.ir.Var("block", "int32")])
         consumer_tile_wait(launch.link, sorted_blocks(self.order, launch.link.rank), block)
-        return launch.program()
+        return launch.program("await block")

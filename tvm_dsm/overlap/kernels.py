@@ -96,10 +96,10 @@ class KernelBuilder:
             with self.code.when(item < count):
                 yield item
 
-    def program(self) -> Program:
+    def program(self, name: str) -> Program:
         body = self.code.finish(1) if isinstance(self.code, Cta) else self.code.body()
         signature = Signature((), (), HOPPER if self.link.layout.on_gpu else None, 16)
-        return Program(tirx.PrimFunc(self._params, body), VECTOR_PIPELINE, signature)
+        return Program(tirx.PrimFunc(self._params, body), VECTOR_PIPELINE, signature, name)
 
 
 def flat(name: str, elements: Any, dtype: str) -> Buffer:
@@ -122,7 +122,7 @@ class Begin:
         for primitive in (rank_notify, rank_wait):
             with launch.each("rank", self.layout.ranks) as rank:
                 primitive(alone, rank, 0)
-        return launch.program()
+        return launch.program("begin call")
 
 
 @dataclass(frozen=True)
@@ -138,4 +138,4 @@ class Finish:
         with launch.link.within_gpu().writing() as (code, do), code.when(tirx.NE(launch.link.failures(do), u32(0))):
             with launch.each("element", size) as i:
                 code.store(out, i, cast(self.dtype, tirx.reinterpret("float32", u32(0x7FC00000))))
-        return launch.program()
+        return launch.program("finish call")

@@ -45,4 +45,4 @@ class ReduceParts:
                     code.store(loaded[0], v, sum(terms, first_term))
                 with code.loop_of(tirx.ForKind.VECTORIZED, "v", width) as v:
                     code.store(out, start + v, loaded[0][v])
-        return launch.program()
+        return launch.program("reduce parts")

@@ -76,7 +76,7 @@ class Mover:
             transfer.wait_until_ready(launch.link)
             transfer.move(launch.all_ctas)
             transfer.announce(launch.link)
-        return launch.program()
+        return launch.program("all gather" if self.order.operation.gathers else "scatter")
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Signal:
         launch = KernelBuilder(self.order.operation.layout, [first, length])
         with launch.each("tile", length) as tile:
             self._signal(launch.link.by(Team()), first + tile)
-        return launch.program()
+        return launch.program("signal tiles")
 
     def _signal(self, link: Link, place: Expr) -> None:
         transfer = Transfer(self.order, link.rank, place)
@@ -120,4 +120,4 @@ class Publish:
         launch = KernelBuilder(self.layout)
         with launch.each("rank", self.layout.ranks) as rank:
             rank_notify(launch.link.by(Team()), rank)
-        return launch.program()
+        return launch.program("publish shard")

@@ -45,4 +45,4 @@ def _program(dtype: str, architecture: str | None) -> Program:
     cta.store(squares, me, total[0])
     host.add(cta.finish(1))
     func = tirx.PrimFunc([got, right, squares], host.body()).with_attr("global_symbol", "main")
-    return Program(func, PIPELINE, Signature((), (), architecture, 16))
+    return Program(func, PIPELINE, Signature((), (), architecture, 16), "squared error")
