@@ -15,8 +15,9 @@ from ..codegen.stock import lower_stock
 from ..errors import PatternError, TargetError
 from ..ir.definitions import size_of
 from ..ir.expressions import cast, dtype_of
-from ..ir.graph import MAX_ELEMENTS, Graph
+from ..ir.graph import MAX_ELEMENTS
 from ..ir.loops import Buffer, Expr, contains, entry, find, mark, private_copy, thread_tag
+from ..ir.reading import read_graph
 from ..ir.stages import RowStage, StageGraph
 from ..runtime.target import HOPPER, gpu_architecture
 from ..schedule import marks
@@ -48,7 +49,7 @@ def lower_dense(func: tirx.PrimFunc, target: Target) -> Program:
         )
     if is_marked and (parts := mark(func.body.block, marks.PARTS)):
         calls = [Call(tvm.ir.load_json(part), arrays) for part, arrays in json.loads(parts)]
-        host = Host(params_of(func.params, Graph(func).outputs))
+        host = Host(params_of(func.params, read_graph(func).outputs))
         _launch_parts(host, calls, host.arrays, target)
         return host.program()
     if not (graph := _ours(func, is_marked) if architecture == HOPPER else None):
@@ -69,7 +70,7 @@ def with_parts(mod: tvm.IRModule, calls: Sequence[Call]) -> s_tir.Schedule:
 def lower_ranges(varying: Varying, ranges: Sequence[Sequence[Call]], target: Target) -> Program:
     """For any number of rows. They go in pieces as large as the last range, each to the first range that holds it."""
     func, limits = varying.functions[0], [0, *varying.rows[: len(ranges)]]
-    params = params_of(func.params, Graph(func).outputs, varying.shapes)
+    params = params_of(func.params, read_graph(func).outputs, varying.shapes)
     host = Host(params)
     code, most = host.code, limits[-1]
     fits = all_of(*(host.elements(shape) <= MAX_ELEMENTS for shape in varying.shapes))

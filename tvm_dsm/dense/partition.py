@@ -24,21 +24,30 @@ Cost = Callable[[tirx.PrimFunc], float]
 @dataclass(frozen=True, eq=False)
 class Part:
     stages: tuple[Stage, ...]
-    func: tirx.PrimFunc
-    arrays: Sequence[Buffer]
-    """For each parameter of `func`, the whole function's array. It may have another shape."""
-    reason: str | None = None
-    """Why none of our kernels takes it."""
 
-    @staticmethod
-    def of(stages: Sequence[Stage]) -> "Part":
-        last = stages[-1]
-        if isinstance(last, Contraction) or (isinstance(last, RowStage) and last.reductions):
-            return Part(
-                tuple(stages), *canonical_function([each for each in stages if not isinstance(each, OtherStage)])
-            )
-        arrays, reason = [*last.reads, *last.writes], last.reason if isinstance(last, OtherStage) else ELEMENTWISE_ALONE
-        return Part((last,), function_of(arrays, last.blocks), arrays, reason)
+    @property
+    def reason(self) -> str | None:
+        """Why none of our kernels takes it."""
+        last = self.stages[-1]
+        if isinstance(last, OtherStage):
+            return last.reason
+        return ELEMENTWISE_ALONE if isinstance(last, RowStage) and not last.reductions else None
+
+    @property
+    def func(self) -> tirx.PrimFunc:
+        return self._function[0]
+
+    @property
+    def arrays(self) -> Sequence[Buffer]:
+        """For each parameter of `func`, the whole function's array. It may have another shape."""
+        return self._function[1]
+
+    @functools.cached_property
+    def _function(self) -> tuple[tirx.PrimFunc, list[Buffer]]:
+        if not self.reason:
+            return canonical_function([each for each in self.stages if not isinstance(each, OtherStage)])
+        (stage,) = self.stages
+        return function_of(arrays := [*stage.reads, *stage.writes], stage.blocks), arrays
 
     def __str__(self) -> str:
         return in_words(self.stages)
@@ -49,8 +58,8 @@ def partition(graph: StageGraph, cost: Cost) -> list[Part]:
     graph = _with_stacks(graph)
     sources = {stage: graph.row_source_of(stage) for stage in graph.contractions}
     before = {stage: source for stage, source in sources.items() if source and can_follow(graph, source, stage)}
-    parts = []
-    for last in (stage for stage in graph.stages if stage not in before.values()):
+    parts, inner = [], set(before.values())
+    for last in (stage for stage in graph.stages if stage not in inner):
         path: list[Stage] = [last]
         while path[0] in before:
             path.insert(0, before[path[0]])
@@ -61,7 +70,7 @@ def partition(graph: StageGraph, cost: Cost) -> list[Part]:
 def _cheapest(path: list[Stage], cost: Cost) -> list[Part]:
     """Work along rows stays with its product, whose plans include a kernel of its own for it."""
     links = [path[:2], *([each] for each in path[2:])] if isinstance(path[0], RowStage) else [[each] for each in path]
-    part = functools.cache(lambda start, end: Part.of([stage for link in links[start:end] for stage in link]))
+    part = functools.cache(lambda start, end: Part(tuple(stage for link in links[start:end] for stage in link)))
     if len(links) <= 2:
         return [part(0, len(links))]
     best: list[tuple[float, list[Part]]] = [(0, [])]

@@ -168,19 +168,34 @@ class StageGraph:
 
     @property
     def outputs(self) -> list[Buffer]:
-        return [param for param in self.params if any(contains(stage.writes, param) for stage in self.stages)]
+        return [param for param in self.params if param in self._writers]
 
     @property
     def contractions(self) -> list[Contraction]:
         return [stage for stage in self.stages if isinstance(stage, Contraction)]
 
+    @functools.cached_property
+    def _params(self) -> set[Buffer]:
+        return set(self.params)
+
+    @functools.cached_property
+    def _writers(self) -> dict[Buffer, Stage]:
+        return {buffer: stage for stage in self.stages for buffer in stage.writes}
+
+    @functools.cached_property
+    def _readers(self) -> dict[Buffer, list[Stage]]:
+        found: dict[Buffer, list[Stage]] = {}
+        for stage in self.stages:
+            for buffer in stage.reads:
+                found.setdefault(buffer, []).append(stage)
+        return found
+
     def source_of(self, stage: Contraction) -> Contraction | RowStage | None:
         """The stage whose one result is this one's input, and is needed for nothing else."""
         x = stage.x.buffer
-        readers = [each for each in self.stages if contains(each.reads, x)]
-        if contains(self.params, x) or contains(stage.others, x) or readers != [stage]:
+        if x in self._params or contains(stage.others, x) or self._readers[x] != [stage]:
             return None
-        (source,) = (each for each in self.stages if contains(each.writes, x))
+        source = self._writers[x]
         return None if isinstance(source, OtherStage) or len(source.stores) > 1 else source
 
     def row_source_of(self, stage: Contraction) -> Contraction | RowStage | None:

@@ -5,6 +5,7 @@ stage cannot take, or another stage also needs, is stored and becomes a result i
 """
 
 import graphlib
+import heapq
 from collections.abc import Iterable, Sequence
 
 import tvm
@@ -15,6 +16,7 @@ from ...ir.definitions import Block, Definition, Opaque
 from ...ir.expressions import dtype_of
 from ...ir.graph import Graph
 from ...ir.loops import Buffer, find
+from ...ir.reading import read_graph
 from ...ir.stages import Coordinates, OtherStage, Stage, StageGraph
 from .contractions import have_one_input, read_contraction
 from .factors import Factored, Factoring
@@ -25,7 +27,12 @@ _MOST_NODES = 4000  # of an expression, once every shared value is spelled out
 
 def read_stages(func: tirx.PrimFunc) -> StageGraph:
     """Raises PatternError, with the reason, for a function that is no graph of blocks."""
-    if not (graph := Graph(func)).outputs:
+    return stages_of(read_graph(func))
+
+
+def stages_of(graph: Graph) -> StageGraph:
+    """It uses the graph up."""
+    if not graph.outputs:
         raise PatternError("it writes none of its parameters")
     return StageGraph(graph.params, in_order(_Cutter(graph).stages()[::-1]), graph.nests)
 
@@ -35,10 +42,11 @@ def in_order(stages: Sequence[Stage]) -> list[Stage]:
     writers = {buffer: stage for stage in stages for buffer in stage.writes}
     sorter = graphlib.TopologicalSorter({s: [writers[each] for each in s.reads if each in writers] for s in stages})
     sorter.prepare()
-    ready, done = list[Stage](), list[Stage]()
+    places, ready, done = {stage: i for i, stage in enumerate(stages)}, list[int](), list[Stage]()
     while sorter.is_active():
-        ready = sorted([*ready, *sorter.get_ready()], key=stages.index)
-        done.append(ready.pop(0))
+        for stage in sorter.get_ready():
+            heapq.heappush(ready, places[stage])
+        done.append(stages[heapq.heappop(ready)])
         sorter.done(done[-1])
     return done
 
@@ -48,28 +56,28 @@ class _Cutter:
         self._graph, self._stored = graph, set(graph.params)
         self._products: dict[Buffer, Factored] = {}
         self._refused: dict[Buffer, str] = {}
-        graph.blocks = graph.behind(graph.outputs)
-        axes = (var for block in graph.blocks if isinstance(block, Definition) for var, _ in block.axes)
+        self._blocks = graph.behind(graph.outputs)
+        axes = (var for block in self._blocks if isinstance(block, Definition) for var, _ in block.axes)
         dtype = next(map(dtype_of, axes), "int32")
         self._at = Coordinates(*(tvm.ir.Var(name, dtype) for name in Coordinates._fields))
         self._store_what_cannot_be_inlined()
         factoring = Factoring(graph, self._stored, self._at)
-        for reduction in [block for block in graph.blocks if isinstance(block, Definition) and block.summed]:
+        for reduction in [block for block in self._blocks if isinstance(block, Definition) and block.summed]:
             try:
                 if product := factoring.of(reduction):
                     self._products[reduction.buffer] = product
             except PatternError as error:
                 self._refused[reduction.buffer] = str(error)
-        graph.blocks = graph.behind(graph.outputs)
-        self._users: dict[Block, list[Block]] = {block: [] for block in graph.blocks}
-        for block in graph.blocks:
+        self._blocks = graph.behind(graph.outputs)
+        self._users: dict[Block, list[Block]] = {block: [] for block in self._blocks}
+        for block in self._blocks:
             for source in self._sources(block):
                 self._users[source].append(block)
 
     def stages(self) -> list[Stage]:
         """The last first."""
         found, written = list[Stage](), set[Buffer]()
-        for block in reversed(self._graph.blocks):
+        for block in reversed(self._blocks):
             if isinstance(block, Opaque):
                 found.append(OtherStage((block,), block.reads, block.writes, block.reason))
             elif block.buffer in self._stored and block.buffer not in written:
@@ -81,7 +89,7 @@ class _Cutter:
 
     def _store_what_cannot_be_inlined(self) -> None:
         nodes: dict[Buffer, int] = {}
-        for block in self._graph.blocks:
+        for block in self._blocks:
             if isinstance(block, Opaque):
                 self._stored.update(block.reads, block.writes)
                 continue
@@ -165,9 +173,7 @@ class _Cutter:
                 if isinstance(user, Opaque) or (user.summed and user not in blocks):
                     return None
                 waiting += [user] * (user not in reached)
-        results = [
-            b for b in self._graph.blocks if b in reached and isinstance(b, Definition) and b.buffer in self._stored
-        ]
+        results = [b for b in self._graph.in_order(reached) if isinstance(b, Definition) and b.buffer in self._stored]
         everything = self._needed(results)
         if any(block.summed and block not in blocks for block in everything):
             return None
