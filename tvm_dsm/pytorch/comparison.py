@@ -1,9 +1,7 @@
 """Times a layer's kernel and PyTorch's own, as a model would run them: in a CUDA graph, with cold weights."""
 
 import functools
-import itertools
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +11,10 @@ from ..layers.matching import Layer
 from ..layers.nodes import Node
 from ..runtime.device import current_gpu
 from ..runtime.kernel import Kernel
+from ..runtime.timing import replayed_us
 
 _USUAL_ROWS = 128
-_MOST_COPIES, _REPLAYS = 64, 7
+_MOST_COPIES = 64
 
 
 def compare(kernel: Kernel, layer: Layer) -> tuple[float, float]:
@@ -57,19 +56,3 @@ def product_in_pytorch(linear: Node, x: Any, weights: Any) -> Any:
     images = (each.permute(0, 3, 1, 2) for each in (x, weights))
     y = torch.nn.functional.conv2d(*images, None, window.stride, window.padding, window.dilation)
     return y.permute(0, 2, 3, 1).reshape(-1, linear.cols)
-
-
-def replayed_us(calls: Sequence[Callable[[], Any]]) -> float:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        calls[0]()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        for call in calls:
-            call()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
-    return 1e3 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) / len(calls)
