@@ -165,6 +165,20 @@ def test_elementwise_work_has_numpys_numbers(way):
     np.testing.assert_allclose(runner(function(make, x.shape), way)(x), wanted, rtol=1e-6)
 
 
+def test_a_long_run_of_bfloat16_steps_rounds_after_each():
+    def steps(x):
+        for _ in range(30):
+            x = x + x * x
+        return x
+
+    bits = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x3F808000, 0x3F818000, 0x7F7FFFFF, 0xBE99999A], np.uint32)
+    x = bits.view(np.float32)
+    both = function(lambda x: topi.stack([x.astype("bfloat16"), steps(x.astype("bfloat16"))], 0), x.shape)
+    with np.errstate(all="ignore"):
+        rounded = x.astype(numpy_dtype("bfloat16"))
+        np.testing.assert_array_equal(runner(both, "llvm")(x), np.array([rounded, steps(rounded)], np.float64))
+
+
 def test_a_nan_in_one_token_of_a_block_stays_in_its_row():
     x, w = np.ones((3, 16), np.float16), np.ones((16, 16), np.float16)
     x[1, 2] = np.nan

@@ -73,7 +73,7 @@ def _with_numerics(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
     if on_gpu and any(block.init is not None for block in blocks):  # it knows a reduction only as it was written
         passes = [s_tir.transform.CanonicalizeLoop(), s_tir.transform.LowerCrossThreadReduction()]
         func = entry(tvm.transform.Sequential(passes)(tvm.IRModule({"main": func})))
-    body = with_exact_operations(in_float32(func.body))
+    body = with_exact_operations(in_float32(func.body), on_gpu)
     # TOPI's scatters have a pragma that LLVM's generator warns about.
     body = tvm_ffi.structural_map(
         body, (tirx.AttrStmt, lambda attr: attr.body if attr.attr_key == "pragma_scope" else attr)

@@ -1,11 +1,11 @@
 """Arithmetic as NumPy and PyTorch do it, where TVM's code generators would give other numbers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.script import tirx as T
 
 from ...ir.expressions import FUNCTIONS, HALVES, cast, dtype_of, function_name
 from ...ir.loops import Buffer, Expr, find
@@ -15,6 +15,9 @@ _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _WIDE = ("float32", "float64")
 # TVM has formulas that cancel for some of these, and approximate instructions for others.
 _FROM_LIBM = "acosh asinh atanh cos cosh exp log log10 log1p log2 pow sin sinh tan tanh"
+_EXTREME = (
+    "template <class F> __forceinline__ __device__ F {name}(F a, F b) {{ return a {wins} b || a != a ? a : b; }}\n"
+)
 
 
 def wide_type(dtype: str) -> str:
@@ -50,31 +53,38 @@ def in_float32(node: Any) -> Any:
         return narrow(op, getattr(tirx, "abs" if name == "fabs" else name)(*map(widen, op.args)))
 
     def convert(op: Expr) -> Expr:
-        if dtype_of(op) in HALVES or dtype_of(op.value) in HALVES:
-            return cast(dtype_of(op), cast("float32", widen(op.value)))
-        return op
+        if dtype_of(op) not in HALVES and dtype_of(op.value) not in HALVES:
+            return op
+        wide = cast("float32", widen(op.value))
+        is_exact = isinstance(wide, tirx.Cast) and dtype_of(wide.value) == dtype_of(op)
+        return wide.value if is_exact else cast(dtype_of(op), wide)
 
     rules = [((*_ARITHMETIC, *_COMPARISONS), binary), (tirx.Select, select), (tvm.ir.Call, call), (tirx.Cast, convert)]
     mapped = tvm_ffi.structural_map(node, rules)
     return mapped if isinstance(mapped, tirx.Stmt) else widen(mapped)
 
 
-def with_exact_operations(body: tirx.Stmt) -> tirx.Stmt:
+def with_exact_operations(body: tirx.Stmt, on_gpu: bool) -> tirx.Stmt:
     """For float32 and float64: a NaN survives max and min, is unequal to all, and nothing cancels."""
 
     def extreme(op: Expr) -> Expr:
-        if dtype_of(op) not in _WIDE:
+        if (dtype := dtype_of(op)) not in _WIDE:
             return op
-        wins = tirx.GT if isinstance(op, tirx.Max) else tirx.LT
-        return _let(op.a, lambda a: _let(op.b, lambda b: tirx.Select(tirx.Or(wins(a, b), tirx.isnan(a)), a, b)))
+        name, wins = ("maximum", ">") if isinstance(op, tirx.Max) else ("minimum", "<")
+        if not on_gpu:
+            return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", op.a, op.b)
+        source = _EXTREME.format(name=f"stock_{name}", wins=wins)
+        return T.cuda.func_call(f"stock_{name}", op.a, op.b, source_code=source, return_type=dtype)
 
     def uncancelled(op: Expr) -> Expr:
         """TVM would simplify `(x + y) - y` and `x == x` as if they were of integers."""
         if dtype_of(op.a) not in _WIDE:
             return op
-        if isinstance(op, tirx.NE):
-            return _negated(uncancelled(tirx.EQ(op.a, op.b)))
-        return _let(op.a, lambda a: _let(op.b, lambda b: type(op)(a, b)))
+        minus = tirx.const(-1, dtype_of(op.a))
+        if isinstance(op, tirx.Sub):
+            return tirx.Add(op.a, tirx.Mul(op.b, minus))
+        equal = tirx.EQ(op.a, tirx.Mul(tirx.Mul(op.b, minus), minus))
+        return equal if isinstance(op, tirx.EQ) else _negated(equal)
 
     def negation(op: Expr) -> Expr:
         compares_floats = any(dtype_of(each.a) in _WIDE for each in find(op.a, _COMPARISONS))
@@ -93,7 +103,8 @@ def with_exact_operations(body: tirx.Stmt) -> tirx.Stmt:
         if name == "sigmoid":
             return one / (one + tirx.call_pure_extern(dtype, f"exp{suffix}", -op.args[0]))
         if name == "pow" and isinstance(exponent := op.args[1], tirx.FloatImm) and exponent.value in (2, 3):
-            return _let(op.args[0], lambda x: x * x if exponent.value == 2 else x * x * x)
+            x = tvm.ir.Var("base", dtype)
+            return tirx.Let(x, op.args[0], x * x if exponent.value == 2 else x * x * x)
         return tirx.call_pure_extern(dtype, name + suffix, *op.args)
 
     rules = [
@@ -112,7 +123,8 @@ def with_bfloat16_as_bits(body: tirx.Stmt, temporaries: list[Buffer]) -> tirx.St
     def load(op: Expr) -> Expr:
         if op.source not in wider.values():
             return op
-        return _narrowed(tirx.reinterpret("uint32", tirx.BufferLoad(op.source, op.indices)))
+        bits = tirx.reinterpret("uint32", tirx.BufferLoad(op.source, op.indices))
+        return tirx.reinterpret("bfloat16", tirx.Cast("uint16", bits >> _u32(16)))
 
     def store(op: tirx.BufferStore) -> tirx.Stmt:
         value = op.value
@@ -133,15 +145,12 @@ def with_bfloat16_as_bits(body: tirx.Stmt, temporaries: list[Buffer]) -> tirx.St
 
 
 def _rounded(value: Expr) -> Expr:
-    def to_nearest_even(x: Expr) -> Expr:
-        bits = tirx.reinterpret("uint32", x)
-        return tirx.Select(tirx.isnan(x), _u32(0x7FC00000), bits + _u32(0x7FFF) + ((bits >> _u32(16)) & _u32(1)))
-
-    return _narrowed(_let(value, to_nearest_even))
-
-
-def _narrowed(bits: Expr) -> Expr:
-    return tirx.reinterpret("bfloat16", tirx.Cast("uint16", bits >> _u32(16)))
+    """To the nearest even. It names the value once, as TVM takes exponential time over nested lets."""
+    # The two bounds keep a NaN of either sign from carrying over.
+    bits = tirx.min(tirx.reinterpret("int32", value), tirx.const(0x7FFF0000))
+    bits = tirx.min(tirx.reinterpret("uint32", bits), _u32(0xFFFF0000))
+    upper = tirx.nearbyint(tirx.Cast("float64", bits) * tirx.const(2**-16, "float64"))
+    return tirx.reinterpret("bfloat16", tirx.Cast("uint16", upper))
 
 
 def _widened(value: Expr) -> Expr:
@@ -155,11 +164,3 @@ def _u32(value: int) -> Expr:
 def _negated(condition: Expr) -> Expr:
     """TVM would turn `not a < b` into `b <= a`, and its `!=` on a CPU is false for a NaN."""
     return tirx.EQ(tirx.Cast("int32", condition), tirx.const(0))
-
-
-def _let(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
-    """Spelling the value out at each use would double the expression at each level."""
-    if isinstance(value, tvm.ir.Var | tirx.FloatImm):
-        return use(value)
-    var = tvm.ir.Var("value", value.ty)
-    return tirx.Let(var, value, use(var))
