@@ -4,16 +4,13 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_dsm.dense.analyzer import plan_of
-from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.errors import ScheduleError
 from tvm_dsm.ir.loops import entry
 from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 from tvm_dsm.space.choice import allows, recorded
 from tvm_dsm.space.task import task_of
-from tvm_dsm.sparse.legality import check
-from tvm_dsm.sparse.logical import is_sparse_function, product_of
-from tvm_dsm.sparse.schedule import read_plan
+
+from .families import lowering_of
 
 
 @derived_object
@@ -35,10 +32,7 @@ class VerifyPlan(ms.postproc.PyPostproc):
         if task := task_of(self._context):  # its space also knows the pattern, and what a user has pinned
             return allows(task.space, found[1])
         try:
-            if is_sparse_function(func := entry(sch.mod)):
-                check(product_of(func), read_plan(func), self._architecture)
-            else:
-                plan_of(read_stages(func))
+            lowering_of(func := entry(sch.mod)).check(func, self._architecture)
         except ScheduleError:
             return False
         return True

@@ -16,7 +16,7 @@ from tvm_dsm.runtime.target import usable_cores
 from tvm_dsm.search.family import Family, Options
 from tvm_dsm.space.choice import Space, apply
 from tvm_dsm.space.task import Task, announce
-from tvm_dsm.sparse.logical import identity_of, is_sparse_function
+from tvm_dsm.sparse.logical import identity_of
 
 from .chain_family import chain_family
 from .row_family import row_family
@@ -96,7 +96,3 @@ class SparseFormats(_FamilyRule):
 
     def another(self) -> ms.ScheduleRule:
         return SparseFormats(self._whole)
-
-
-def rules_for(mod: tvm.IRModule) -> list[ms.ScheduleRule]:
-    return [SparseFormats()] if is_sparse_function(entry(mod)) else [ReduceRows(), FuseChain()]

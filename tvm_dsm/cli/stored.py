@@ -8,9 +8,9 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import FormatError
-from ..ir.loops import entry, params_in_words
+from ..ir.loops import entry
+from ..meta_schedule_rules.families import lowering_of
 from ..runtime.folders import cache_folder
-from ..sparse.logical import is_sparse_function, product_of
 from ..tuner.records.folder import WORKLOADS, RecordFolder
 from ..tuner.records.store import trial_of
 
@@ -51,5 +51,4 @@ def _folders(path: Path | None) -> list[RecordFolder]:
 
 def _described(workload: Any) -> str:
     func = entry(ms.database.Workload.from_json(workload).mod)
-    params = params_in_words(func)
-    return f"{product_of(func).text} of {params}" if is_sparse_function(func) else params
+    return lowering_of(func).in_words(func)

@@ -12,6 +12,10 @@ _CELLS, _CELL = 64, 4
 _MOST_TILES = 2048
 
 
+def text(tag: str, text: object) -> str:
+    return f"<{tag}>{escape(str(text))}</{tag}>"
+
+
 def bars(rows: Mapping[str, Sequence[float]], legend: Sequence[str], unit: str) -> str:
     """Each row has a value for each name of the legend, all to one scale."""
     most, lines = max(max(values) for values in rows.values()) or 1, []

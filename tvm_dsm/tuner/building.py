@@ -9,16 +9,12 @@ from tvm.target import Target
 
 from ..codegen.compiler import generate
 from ..codegen.host import Program
-from ..dense.lowering import lower_dense
 from ..errors import OptionError
 from ..ir.loops import entry
+from ..meta_schedule_rules.families import lowering_of
 from ..runtime.device import planning_for
 from ..runtime.kernel import Kernel
 from ..runtime.target import gpu_of, parse_target
-from ..sparse.kernel import SparseKernel
-from ..sparse.logical import is_sparse_function, product_of, workload_of
-from ..sparse.lowering import lower_sparse, plan_identity
-from ..sparse.schedule import read_plan
 
 
 def as_module(mod: object) -> tvm.IRModule:
@@ -36,14 +32,11 @@ def as_module(mod: object) -> tvm.IRModule:
 
 def lower(func: tirx.PrimFunc, target: Target) -> Program:
     with planning_for(gpu_of(target)):
-        return lower_sparse(func, target) if is_sparse_function(func) else lower_dense(func, target)
+        return lowering_of(func).lower(func, target)
 
 
 def identity(func: tirx.PrimFunc) -> str:
-    """Equal for functions that lower alike, as one sparse plan does for every matrix."""
-    if is_sparse_function(func):
-        return plan_identity(product_of(func), read_plan(func))
-    return tvm.ir.save_json(func)
+    return lowering_of(func).identity(func)
 
 
 def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -> Kernel:
@@ -53,4 +46,4 @@ def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -
         raise OptionError(f"build takes a Schedule or an IRModule with a function, not {type(sch).__name__}.")
     parsed = parse_target(target)
     built = generate(lower(entry(mod), parsed), parsed)
-    return SparseKernel(built, workload_of(mod)) if is_sparse_function(entry(mod)) else Kernel(built)
+    return lowering_of(entry(mod)).kernel(built, mod)

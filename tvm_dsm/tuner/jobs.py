@@ -18,7 +18,7 @@ from ..codegen.stock import has_threads, stock_schedule
 from ..cost.model import MultimodalModel, first_surrogate
 from ..errors import CacheMissError, OptionError, PatternError, TuningError
 from ..ir.loops import entry, private_copy
-from ..meta_schedule_rules.rules import rules_for
+from ..meta_schedule_rules.families import lowering_of, rules_for
 from ..runtime.device import planning_for
 from ..runtime.driver import gpu_that_runs
 from ..runtime.target import gpu_architecture, gpu_of, with_model
@@ -27,7 +27,6 @@ from ..search.family import Family, Options
 from ..search.strategy import DQNAnnealing
 from ..space.choice import Choice, allowed_choice, apply, recorded
 from ..space.task import Task
-from ..sparse.logical import is_sparse_function
 from .measure.delegating import Measure, delegating_to
 from .measure.measuring import workers_for
 from .measure.reference import AnyFunction
@@ -78,10 +77,10 @@ class Job:
     def _of(mod: tvm.IRModule, target: Target, settings: Settings) -> "Job":
         whole, mod, rules = mod, private_copy(mod), settings.rules
         options = Options(settings.space, settings.deterministic, settings.allow_tf32)
-        given = rules_for(mod) if rules is None else list(rules)
+        given = rules_for(entry(mod)) if rules is None else list(rules)
         foreign = [rule for rule in given if not hasattr(rule, "family")]
-        if is_sparse_function(entry(mod)) and len(foreign) == len(given):
-            raise OptionError("A sparse product needs tvm_dsm.meta_schedule_rules.SparseFormats() among its rules.")
+        if (needed := lowering_of(entry(mod)).needs_rule) and len(foreign) == len(given):
+            raise OptionError(f"{needed} among its rules.")
         others, reason = [foreign] if foreign else [], "no rule was given"
         for rule in (rule for rule in given if hasattr(rule, "family")):
             try:

@@ -12,6 +12,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..meta_schedule_rules.families import lowering_of
 from ..report.page import write_report
 from ..runtime.device import planning_for
 from ..runtime.target import gpu_of
@@ -59,7 +60,7 @@ class Result:
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page that shows the reasons for each task's plan."""
         with planning_for(gpu_of(self.target)):
-            write_report(self._named_tasks, Path(path))
+            write_report(self._named_tasks, lowering_of, Path(path))
 
     @property
     def _named_tasks(self) -> Mapping[str, "Result"]:

@@ -11,8 +11,8 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ...errors import PatternError
-from ...ir.loops import private_copy
-from ...meta_schedule_rules.rules import rules_for
+from ...ir.loops import entry, private_copy
+from ...meta_schedule_rules.families import rules_for
 from ...runtime.driver import gpu_that_runs
 from ...runtime.target import gpu_architecture, parse_target, usable_cores
 from ...search.family import Options
@@ -34,7 +34,7 @@ def measuring(
     """The builder and the runner that `tune` uses, for MetaSchedule's own `tune_tir`."""
     mod, parsed = as_module(mod), parse_target(target)
     problem: Problem = AnyFunction(private_copy(mod))
-    for rule in rules_for(mod):
+    for rule in rules_for(entry(mod)):
         with suppress(PatternError):
             problem = rule.family(mod, parsed, Options()).problem
     with workers_for(problem, parsed, BATCH) as parts:
