@@ -40,6 +40,7 @@ from .chain_sketches import fuse_in_cluster, normalise, tile_gemm
 from .chain_starts import fused_starts, gemm_starts, persistent_starts
 
 _STARTS, _FUSED_DRAWS = 60, 250
+_NEVER_WON = {"splits", "col_steps"}  # and so are searched only on request
 _PER_CUT = 4
 _PAIRS_OF_BEST = 4
 
@@ -71,6 +72,14 @@ class ChainSpace:
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(current_gpu().max_cluster + 1)
         self._clusters = [size for size in range(1, current_gpu().max_cluster + 1) if size in allowed]
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "placement", also=["cluster"])
+        named = {pin.rpartition(".")[2] for pin in pins} | ({"splits"} if not deterministic else set())
+        self.searched: Mapping[str, Knobs] = {
+            sketch: {
+                name: each[:1] if name.rpartition(".")[2] in _NEVER_WON - named else each
+                for name, each in knobs.items()
+            }
+            for sketch, knobs in self.sketches.items()
+        }
 
     def plan(self, choice: Choice) -> Plan:
         plan = self._unchecked(choice)
@@ -130,10 +139,10 @@ class ChainSpace:
             if sketch == "global":
                 choices = self._global_starts()
             elif sketch == "persistent":
-                found_values = persistent_starts(self.size, self.sketches[sketch], self._clusters)
+                found_values = persistent_starts(self.size, self.searched[sketch], self._clusters)
                 choices = (Choice.of(sketch, values) for values in found_values)
             else:
-                fused = list(fused_starts(self.size, self.sketches[sketch], 2 if "+" in sketch else 1, self._clusters))
+                fused = list(fused_starts(self.size, self.searched[sketch], 2 if "+" in sketch else 1, self._clusters))
                 random.Random(0).shuffle(fused)
                 choices = (Choice.of(sketch, values) for values in fused)
             timed = {}
@@ -166,7 +175,7 @@ class ChainSpace:
         ranked = []
         for i, (part, size) in enumerate(zip(self._parts, self.size, strict=True)):
             timed = []
-            for values in gemm_starts(size, of_part(self.sketches["global"], part), self._clusters):
+            for values in gemm_starts(size, of_part(self.searched["global"], part), self._clusters):
                 try:
                     timed.append((predict_kernel_us(size, gemm_plan(values), i > 0), values))
                 except ScheduleError:

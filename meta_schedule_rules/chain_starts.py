@@ -10,14 +10,15 @@ from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.space.choice import Knobs
 
 _USUAL = {"depth": 64, "prefetch": 4, "release": 2, "shared_kb": 113, "evict": 1}
+_FEW_ROWS = 64
 
 Values = dict[str, int]
 
 
 def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iterator[Values]:
-    for v in _grid(knobs, "rows cluster_rows cluster_cols reducers splits swapped transform"):
+    for v in _grid(_for_rows(knobs, size), "rows cluster_rows cluster_cols reducers splits swapped transform"):
         cluster = v["cluster_rows"] * v["cluster_cols"] * v["reducers"]
-        if cluster not in clusters:
+        if cluster not in clusters or (v.get("transform") and v["cluster_cols"] > 1):
             continue
         row_clusters = ceil_div(size.rows, v["rows"] * v["cluster_rows"]) * v["splits"] * size.batch
         room = current_gpu().clusters_at_once[cluster - 1] // row_clusters
@@ -53,7 +54,7 @@ def persistent_starts(size: ChainSize, knobs: Knobs, clusters: Collection[int]) 
 
 def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Collection[int]) -> Iterator[Values]:
     up, down = size
-    for v in _grid(knobs, "rows reducers shufflers exchangers splits transform"):
+    for v in _grid(_for_rows(knobs, up), "rows reducers shufflers exchangers splits transform"):
         holders = v["shufflers"] * v["exchangers"] * branch_ctas
         cluster = v["cluster_rows"] * v["reducers"] * holders
         if cluster not in clusters:
@@ -64,6 +65,11 @@ def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Coll
         widths = {min(192, ceil_div(down.cols, max(1, int(room * fill)) * holders)) for fill in (0.25, 0.5, 1)}
         for cols in sorted({_covering(knobs["cols"], width) for width in widths}):
             yield from _budgets(knobs, v | {"hidden": hidden, "cols": cols})
+
+
+def _for_rows(knobs: Knobs, size: GemmSize) -> Knobs:
+    """Every CTA along the columns works out the input again, which does not pay for many rows."""
+    return {**knobs, "transform": knobs["transform"][:1]} if size.transform and size.rows > _FEW_ROWS else knobs
 
 
 def _grid(knobs: Knobs, varied: str) -> Iterator[Values]:

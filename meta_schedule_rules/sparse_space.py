@@ -62,7 +62,7 @@ class SparseSpace:
         # These have never won. They stay sketches so that their records count, and are searched only if asked for.
         pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture else {})
         searched = [name for name in self.sketches if name not in pins or pins[name] in (options.pins or {})]
-        self._searched = searched or list(self.sketches)
+        self.searched: Mapping[str, Knobs] = {name: self.sketches[name] for name in searched or self.sketches}
 
     def plan(self, choice: Choice) -> SparsePlan:
         plan = self._checked(choice)
@@ -96,7 +96,7 @@ class SparseSpace:
     def _starts(self) -> list[Choice]:
         """The best of each sketch's random draws."""
         rng, found = random.Random(0), []
-        for sketch in self._searched:
+        for sketch in self.searched:
             knobs, times = self.sketches[sketch], dict[Choice, float]()
             choice = Choice.of(sketch, {name: options[0] for name, options in knobs.items()})
             for _ in range(min(_DRAWS, 8 * math.prod(map(len, knobs.values())))):

@@ -13,6 +13,7 @@ from sampling import random_plan
 
 import tvm_dsm
 from tvm_dsm.codegen.sm90.tile_schedulers import TileScheduler
+from tvm_dsm.cost.model import first_surrogate
 from tvm_dsm.dense.analyzer import analyze
 from tvm_dsm.dense.footprint import footprints, gemm_footprint
 from tvm_dsm.dense.plan import GemmPlan, GlobalPlan
@@ -24,6 +25,8 @@ from tvm_dsm.ir.operands import Matrix
 from tvm_dsm.meta_schedule_rules.chain_space import ChainSpace
 from tvm_dsm.runtime.nvrtc import compile_with_log
 from tvm_dsm.schedule import cluster_bind, dsm_reduce_scatter
+from tvm_dsm.search.choices import ChoiceSearch
+from tvm_dsm.space.choice import allows
 
 WAYS = {
     "turns": {"placement": "global", "turns": (2, 3, 5), "reducers": 1, "splits": 1},
@@ -127,3 +130,12 @@ def test_tuning_at_a_prefill_size(tmp_path):
     program = programs.chain(1024, 4096, 512, 2048, bias=True)
     result = tvm_dsm.tune(program.mod, HOPPER, max_trials=4, space={"turns": (2, 4)}, work_dir=tmp_path)
     check_on_gpu(program, result.build())
+
+
+def test_decisions_that_never_won_are_searched_only_on_request_and_their_records_still_count():
+    graph = read_stages(tvm_dsm.workloads.ffn(16, 512, 1024)["main"])
+    usual, pinned = ChainSpace(graph), ChainSpace(graph, {"splits": 2, "col_steps": 2})
+    proposed = ChoiceSearch(first_surrogate(None, usual), 0).propose(64)
+    assert {v for choice in proposed for name, v in choice.values if name.endswith(("splits", "col_steps"))} == {1}
+    plan = pinned.plan(choice := pinned.starts()[0])
+    assert (plan.splits, plan.col_steps, allows(usual, choice)) == (2, 2, True)

@@ -153,3 +153,13 @@ def test_a_function_with_no_cluster_lowering_is_refused():
     cluster_bind(sch, sch.get_loops(sch.get_sblock("Y"))[0])
     with pytest.raises(PatternError, match="neither"):
         tvm_dsm.build(sch, HOPPER)
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("dsm.sharedkb", "nearest .* 'dsm.shared_kb'"), ("dsm.cluster", "belongs on a loop")]
+)
+def test_an_annotation_that_would_be_ignored_is_an_error(key, message):
+    _, sch = by_hand.with_multicast()
+    sch.annotate(sch.get_sblock("first"), key, 1)
+    with pytest.raises(ScheduleError, match=message):
+        tvm_dsm.build(sch, HOPPER)

@@ -48,6 +48,7 @@ class Sampler:
         self.space = family.space
         if options.sketches:
             self.space.sketches = {k: v for k, v in self.space.sketches.items() if k in options.sketches}
+            self.space.searched = self.space.sketches
             self.space.starts()  # before the bench is made for nothing
         self.bench = new_bench(family.problem, 0 if name.device == "gpu" else None)
         self.search = ChoiceSearch(first_surrogate(None, self.space), int(self.random.integers(1 << 30)))

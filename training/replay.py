@@ -25,6 +25,7 @@ class TableSpace:
     def __init__(self, table):
         self.table, space = table, table.space
         self.version, self.uncertainty, self.sketches = space.version, space.uncertainty, space.sketches
+        self.searched = space.sketches  # all that was measured
         self.estimate, self.features = functools.cache(space.estimate), functools.cache(space.features)
         self.surroundings, self.schedule = functools.cache(space.surroundings), space.schedule
         self.choices, self.best_us = list(table.times_us), min(table.times_us.values())

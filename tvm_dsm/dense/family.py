@@ -1,6 +1,6 @@
 """How dense functions are checked, lowered and explained."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -18,7 +18,7 @@ from .analyzer import plan_of
 from .chains import chain_size
 from .footprint import footprints
 from .lowering import lower_dense
-from .plan import FusedPlan, Plan
+from .plan import FusedPlan, GemmPlan, Plan
 from .recognition import read_stages
 from .row_plans import RowPlan
 from .sizes import ChainSize
@@ -60,7 +60,8 @@ class DenseLowering:
 def _chain(size: ChainSize, plan: Plan, traffic: Traffic) -> Iterator[str]:
     yield text("h2", "Tiles and clusters")
     yield text("p", f"The plan is {plan}.")
-    for kernel, footprint, stage in zip(plan.kernels, footprints(size, plan), size[-len(plan.kernels) :], strict=True):
+    kernels: Sequence[GemmPlan | FusedPlan] = plan.kernels
+    for kernel, footprint, stage in zip(kernels, footprints(size, plan), size[-len(kernels) :], strict=True):
         cols = kernel.cols * (kernel.col_steps if isinstance(kernel, FusedPlan) else kernel.turns)
         yield text(
             "p",

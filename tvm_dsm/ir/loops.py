@@ -12,7 +12,7 @@ Expr: TypeAlias = Any
 Buffer: TypeAlias = Any
 
 
-def find(node: Any, kind: type) -> list[Any]:
+def find(node: Any, kind: type | tuple[type, ...]) -> list[Any]:
     """Every node of one kind in an expression or a statement."""
     found: list[Any] = []
     tvm_ffi.structural_walk(node, (kind, found.append))

@@ -43,12 +43,12 @@ class ChoiceSearch:
         """Of the most promising choice that the last `propose` saw."""
 
     def places(self, state: Choice) -> list[tuple[str, float]]:
-        knobs = self._space.sketches[state.sketch]
-        return [(n, knobs[n].index(v) / (len(knobs[n]) - 1)) for n, v in state.values if len(knobs[n]) > 1]
+        knobs, searched = self._space.sketches[state.sketch], self._space.searched.get(state.sketch, {})
+        return [(n, knobs[n].index(v) / (len(knobs[n]) - 1)) for n, v in state.values if len(searched.get(n, ())) > 1]
 
     def moved(self, state: Choice, name: str, step: int) -> Choice | None:
-        options, values = self._space.sketches[state.sketch][name], dict(state.values)
-        at = options.index(values[name]) + step
+        options, values = self._space.searched.get(state.sketch, {}).get(name, ()), dict(state.values)
+        at = options.index(values[name]) + step if values[name] in options else -1
         return Choice.of(state.sketch, values | {name: options[at]}) if 0 <= at < len(options) else None
 
     def costs(self, states: Sequence[Choice]) -> np.ndarray:

@@ -71,6 +71,10 @@ class Space(Protocol):
     """The standard deviation that each part of `features` adds to the log of a trained model's guess."""
 
     sketches: Mapping[str, Knobs]
+    """All that a record may have chosen."""
+
+    searched: Mapping[str, Knobs]
+    """The part of that which new trials come from."""
 
     def starts(self) -> Sequence[Choice]:
         """Legal choices to start from, with at least one of each sketch that has any."""

@@ -214,5 +214,5 @@ class Job:
         sch = stock_schedule(self.mod, self.target)
         reason = self.reason
         if gpu_architecture(self.target) and not has_threads(entry(sch.mod)):
-            reason += "; none of those rules takes it either, so it runs on one thread"
+            reason += "; each of its steps needs the one before, so it runs on one thread"
         return Result(None, sch, self.target, store.database, None, None, 0, False, reason, _store=store)
