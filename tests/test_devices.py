@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import fake_gpus
+import psutil
 import pytest
 import scipy.sparse
 import tvm
@@ -25,9 +26,9 @@ H200 = dataclasses.replace(H100, model="NVIDIA H200, 132 SMs", l2_bytes=60 << 20
 SLICE = dataclasses.replace(H100, model="A slice", sms=16, l2_bytes=6 << 20, clusters_at_once=(16, 8, 4, 4))
 
 
-def printed(code, env):
+def printed(code, env, *loader):
     code = "import json, os, sys; sys.modules['torch'] = None\n" + code
-    return json.loads(subprocess.check_output([sys.executable, "-c", code], env=env))
+    return json.loads(subprocess.check_output([*loader, sys.executable, "-c", code], env=env))
 
 
 @pytest.fixture
@@ -78,7 +79,9 @@ print(json.dumps([os.getpid(), result.trials, *models]))
 @pytest.mark.parametrize("imports", ["tvm, tvm_dsm", "tvm_dsm, tvm"])
 def test_the_cuda_extra_and_a_driver_are_enough(imports, tmp_path):
     code = f"import {imports}; print(json.dumps(bool(tvm.get_global_func('device_api.cuda', allow_missing=True))))"
-    assert printed(code, fake_gpus.environment(tmp_path, fake_gpus.H100, runtime=False))
+    loader = next(each.path for each in psutil.Process().memory_maps() if "/ld-" in each.path)
+    env = fake_gpus.environment(tmp_path, fake_gpus.H100, runtime=False)
+    assert printed(code, env, loader, "--inhibit-cache")  # which hides a toolkit that is installed
 
 
 @pytest.mark.parametrize(("timed_on", "used_on"), [(None, H200), (H100, H200), (H200, H100)])
