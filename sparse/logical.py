@@ -1,11 +1,11 @@
 """`compute`: the workload of a sparse product, which is its dense-indexed function plus the operand's arrays."""
 
-import functools
-import sys
+import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tvm
@@ -28,14 +28,16 @@ _PRODUCT, _PATTERN = "sparse.product", "sparse.pattern"  # of the function, and 
 _COORDS, _VALUES, _ORDER = "sparse.coords", "sparse.values", "sparse.entry_order"  # of the module
 
 
-def compute(expression: str, /, *, dtype: Any = None, entry_order: Any = None, **operands: Any) -> tvm.IRModule:
+def compute(
+    expression: str, /, *, dtype: Any = None, entry_order: Literal["given", "csr"] | None = None, **operands: Any
+) -> tvm.IRModule:
     """A module for `tune`, from index notation with one sparse operand. docs/sparse.md has the notation.
 
     An operand is a SciPy or PyTorch sparse matrix, the shape of a dense array, or a number. `entry_order` is that of
     bare values and of an output at each entry: "given" for the matrix's own, or "csr".
     """
     parse(expression)
-    if not isinstance(entry_order, str | None) or entry_order not in (None, "given", "csr"):
+    if entry_order not in (None, "given", "csr"):
         raise OptionError(f'entry_order must be "given" or "csr", not {entry_order!r}.')
     sparse = [name for name, value in operands.items() if is_sparse(value)]
     if len(sparse) != 1:
@@ -79,8 +81,9 @@ def workload_of(mod: tvm.IRModule) -> Workload:
 
 
 def _operand(name: str, value: Any) -> Operand:
-    if isinstance(value, Real) and abs(value) <= sys.float_info.max:
-        return float(value)
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, Real) and math.isfinite(value):
+            return float(value)
     shape = getattr(value, "shape", value)
     if isinstance(shape, tuple | list) and all(isinstance(extent, Integral) for extent in shape):
         return tuple(map(int, shape))
@@ -99,12 +102,12 @@ def _dtype(given: Any, own: Any) -> str:
 
 def _applied(product: SparseProduct, node: Apply, args: list[Expr]) -> Expr:
     """Records are found by this function, so it is spelt plainly wherever TVM can take that."""
-    if node.op in ("*", "/"):
-        # TVM refuses to divide by zero, and would drop the sum over the entries if that were multiplied by it.
-        if node.op == "*" and product.reduction in walk(node):
-            return functools.reduce(lambda a, b: _unfolded(a) * _unfolded(b), args)
-        if node.op == "/":
-            return (_unfolded(args[0]) if product.reduction in walk(node) else args[0]) / _unfolded(args[1])
+    # TVM refuses to divide by zero, and would drop the sum over the entries if that were multiplied by it.
+    has_sum = [any(each is product.reduction for each in walk(arg)) for arg in node.args]
+    if node.op == "*" and any(has_sum):
+        args = [arg if holds else _unfolded(arg) for arg, holds in zip(args, has_sum, strict=True)]
+    elif node.op == "/":
+        args = [_unfolded(args[0]), args[1]] if has_sum[1] else [args[0], _unfolded(args[1])]
     if len(args) == 1 and _copies(node) > _MOST_COPIES:
         return tirx.Let(name := tvm.ir.Var("operand", args[0].ty), args[0], IN_TIR[node.op](name))
     return IN_TIR[node.op](*args)

@@ -83,7 +83,10 @@ GPU_PARTS = {
 @pytest.mark.parametrize("part", GPU_PARTS)
 def test_a_gpu_part_lowers_to_its_instruction(part):
     dtype, pins, instruction = GPU_PARTS[part]
-    assert instruction in tvm_dsm.build(spmm(HOPPER, dtype).with_random_plan(0, **pins).sch, HOPPER).source
+    case = spmm(HOPPER, dtype).with_random_plan(0, **pins)
+    source = tvm_dsm.build(case.sch, HOPPER).source
+    assert instruction in source
+    assert f"spmm_{case.plan.format}" in source
 
 
 @pytest.mark.gpu

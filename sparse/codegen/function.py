@@ -176,9 +176,8 @@ class Function:
         params = [*self._numbers.values(), self.index, self.values, *self.buffers]
         func = tirx.PrimFunc(params, self.host.body()).with_attr({"global_symbol": "main", **attrs})
         recipe = Recipe(self.plan, tuple(self._numbers)).to_json()
-        return Program(
-            func, VECTOR_PIPELINE, Signature(tuple(self._params), (), self.architecture, self._alignment, recipe)
-        )
+        signature = Signature(tuple(self._params), (), self.architecture, self._alignment, recipe)
+        return Program(func, VECTOR_PIPELINE, signature, f"{self.product.kind} {self.plan.format}")
 
     def _held(self, code: Code, value: Expr) -> Expr:
         """In a register. It is then worked out once, and TVM cannot simplify `x - x` to 0, which is wrong for a NaN."""

@@ -63,7 +63,7 @@ ON_GPU: dict[str, Callable[..., Expr]] = {
     "max": lambda a, b: tirx.Select(tirx.Or(a > b, tirx.isnan(a)), a, b),
     "min": lambda a, b: tirx.Select(tirx.Or(a < b, tirx.isnan(a)), a, b),
 }
-ON_CPU = {**ON_GPU, "tanh": _tanh_on_cpu}
+ON_CPU: dict[str, Callable[..., Expr]] = {**ON_GPU, "tanh": _tanh_on_cpu}
 
 IN_NUMPY: dict[str, Any] = {
     **_ARITHMETIC,

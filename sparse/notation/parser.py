@@ -60,9 +60,10 @@ def rebuilt(node: Node, parts: list[Node]) -> Node:
 
 
 def walk(node: Node) -> Iterator[Node]:
-    yield node
-    for child in children(node):
-        yield from walk(child)
+    stack = [node]
+    while stack:
+        yield stack[-1]
+        stack += reversed(children(stack.pop()))
 
 
 def accesses(node: Node) -> list[Access]:

@@ -92,6 +92,13 @@ class SparseProduct:
         return self.dense_indices[-1] if self.dense_indices else None
 
     @property
+    def kind(self) -> str:
+        """Its usual name, for a profiler."""
+        if self.reduction is None:
+            return "sddmm" if self.inner_sum else "entrywise"
+        return ("spmm" if self.lane_index else "spmv") + f" {self.reduction.op}" * (self.reduction.op != "sum")
+
+    @property
     def row_count(self) -> int:
         return math.prod(self.extents[index] for index in self.row_indices)
 
