@@ -11,11 +11,8 @@ import pytest
 import scipy.sparse
 import tvm
 from programs import HOPPER
-from tvm_dsm.dense.chain import read_chain
 
 import tvm_dsm
-from tvm_dsm.dense.footprint import footprints
-from tvm_dsm.ir.loops import entry
 from tvm_dsm.runtime import device
 from tvm_dsm.runtime.device import H100, planning_for
 from tvm_dsm.runtime.target import parse_target, with_model
@@ -109,7 +106,7 @@ def test_plans_and_floors_are_the_gpus_own_whichever_came_before(plug_in):
     assert part.time_us > 2 * whole.time_us
     assert faster.floor_us == pytest.approx(whole.floor_us * 3 / 4.3)
     with planning_for(SLICE), pytest.raises(tvm_dsm.errors.ResourceError, match="at most 4"):
-        footprints(read_chain(entry(mod)).size, whole.plan)
+        tvm_dsm.build(whole.schedule, HOPPER)
 
 
 @pytest.mark.gpu
