@@ -100,7 +100,7 @@ def of_part(knobs: Mapping[str, Any], part: str) -> dict[str, Any]:
 def _common(v: Mapping[str, int]) -> dict[str, Any]:
     return {name: v[name] for name in ("rows", "cols", "depth", "cluster_rows", "reducers", "splits")} | {
         "atomic": bool(v["atomic"]) and v["splits"] > 1,
-        "transforms": bool(v.get("transform")),
+        "transforms": bool(v["transform"]) if "transform" in v else None,
         "multicast_weights": v["cluster_rows"] > 1,
         "pipeline": Pipelining(v["shared_kb"], v["prefetch"], Release(v["release"])),
     }

@@ -123,7 +123,7 @@ class ChainSpace:
             else:
                 counts += [kernel.turns, 1 + kernel.staging]
                 flags += [kernel.swapped, kernel.evict]
-            counts += [4**kernel.transforms]
+            counts += [4 if kernel.transforms else 1]
             found[f"{choice.sketch} {part}" if choice.sketch == "persistent" else part] = np.array(
                 [*map(math.log2, counts), *flags], float
             )

@@ -16,6 +16,8 @@ from programs import HOPPER
 from tvm import relax
 
 import tvm_dsm
+from tvm_dsm.dense.recognition import read_stages
+from tvm_dsm.ir import row_states, transforms
 from tvm_dsm.runtime.driver import can_run
 
 torch = pytest.importorskip("torch")
@@ -137,6 +139,26 @@ def test_overlap():
         assert workspace["theirs"].equal(x)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_functions():
+    found = run("functions", {}, {HOPPER: HOPPER, "256": "64"})
+    assert [task.fallback_reason for task in found.result.tasks] == [None] * 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_architecture(device, monkeypatch):
+    monkeypatch.setattr(row_states, "ROW_STATES", [*row_states.ROW_STATES])
+    monkeypatch.setattr(transforms, "TRANSFORMS", [*transforms.TRANSFORMS])
+    before = run("architecture", {}, only=slice(1))
+    assert "not a sum" in read_stages(before.func).stages[0].reason
+    kernel = run("architecture", {}, {HOPPER: HOPPER}).result.build()
+    assert set(re.findall(r"\bdsm_\w+", kernel.source)) == {"dsm_row_reduction_gemm_16x512x256"}
+    assert "ld.global.v4" in kernel.source
+    if device == "gpu":
+        x, w = 100 * torch.randn(16, 1024, device="cuda").half(), torch.randn(256, 512, device="cuda").half()
+        wanted = x[:, ::2].double().log_softmax(1).half().double() @ w.double().T
+        assert (kernel(x, w) - wanted).norm() < 1e-3 * wanted.norm()
 
 
 def test_primitives():

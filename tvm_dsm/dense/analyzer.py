@@ -12,7 +12,7 @@ from ..ir.definitions import Definition, shape_of
 from ..ir.loops import Nest, contains, mark, thread_tag
 from ..ir.stages import Contraction, RowStage, StageGraph
 from ..schedule import marks
-from .chains import can_fuse, chain_size, result_block
+from .chains import can_fuse, chain_size, result_block, transform_of
 from .footprint import TILE_ROWS, footprints
 from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining, Plan
 from .row_analyzer import analyze_rows
@@ -111,7 +111,7 @@ def _gemm(graph: StageGraph, index: int) -> GemmPlan:
         staging=staging,
         swapped=bool(swapped),
         evict=bool(evict),
-        transforms=_transforms(graph.contractions[index]),
+        transforms=None if index else _transforms(graph),
     )
 
 
@@ -145,7 +145,7 @@ def _fused(graph: StageGraph, shared: list[tirx.For], level: str | None) -> Fuse
         multicast_weights=rows.flag(marks.MULTICAST),
         multicast_input=summed.flag(marks.MULTICAST) or hidden.flag(marks.MULTICAST),
         pipeline=_pipeline(graph.contractions[1]),
-        transforms=_transforms(graph.contractions[0]),
+        transforms=_transforms(graph),
     )
     if cols.count(_CLUSTER) != plan.cluster_cols:
         raise ScheduleError(
@@ -221,10 +221,10 @@ def _role(loop: tirx.For) -> str:
     return thread_tag(loop).partition(".")[0] or _SERIAL
 
 
-def _transforms(stage: Contraction) -> bool:
-    if (value := mark(stage.nests[0].block, marks.TRANSFORM, 0)) not in (0, 1):
+def _transforms(graph: StageGraph) -> bool | None:
+    if (value := mark(graph.contractions[0].nests[0].block, marks.TRANSFORM, 0)) not in (0, 1):
         raise ScheduleError(f"{marks.TRANSFORM} is 0 or 1.")
-    return bool(value)
+    return bool(value) if value or transform_of(graph) else None
 
 
 def _pipeline(stage: Contraction) -> Pipelining:

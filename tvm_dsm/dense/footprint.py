@@ -159,7 +159,7 @@ def _fit(
     scatter = ReduceScatter.needs(plan.rows, plan.cols, out.branches, plan.reducers, tiles, out.sums * plan.splits)
     own = Needs(shared=BARRIER_BYTES, l2=out.result_bytes)
     needs = Needs.total(*parts, own, scatter, PartialSums.needs(plan, out.branches, out.sums))
-    _check_registers(needs.warps, registers := max(needs.registers, plan.transforms * transforms.REGISTERS))
+    _check_registers(needs.warps, registers := max(needs.registers, transforms.REGISTERS if plan.transforms else 0))
     inbox, fixed = scatter.shared, needs.shared - scatter.shared
     room = _budget(plan.pipeline) - fixed
     sizes = _deal(rings, room - inbox, 0)

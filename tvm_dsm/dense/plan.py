@@ -39,8 +39,8 @@ class GemmPlan:
     """Whether the weights fill wgmma's rows, and the input its columns."""
     evict: bool = False
     """Whether L2 drops the weights first, which keeps the input and the result there."""
-    transforms: bool = False
-    """Whether the kernel works out a computed input itself. Otherwise that is a kernel of its own."""
+    transforms: bool | None = None
+    """Whether the kernel works out its input itself, or a kernel before it does. None for an input that is stored."""
 
     @property
     def cluster(self) -> int:
@@ -109,7 +109,7 @@ class FusedPlan:
     multicast_weights: bool = False
     multicast_input: bool = False
     pipeline: Pipelining = Pipelining()
-    transforms: bool = False
+    transforms: bool | None = None
     turns, staging, swapped = 1, 0, False
 
     @property
@@ -148,6 +148,7 @@ def _sharing(plan: GemmPlan | FusedPlan) -> list[str]:
         f"reduce-scatter over {plan.reducers}": plan.reducers > 1,
         f"{'atomic' if plan.atomic else 'ordered'} sum of {plan.splits} clusters": plan.splits > 1,
         "input worked out in the kernel": plan.transforms,
+        "input worked out by one more kernel": plan.transforms is False,
         "multicast input": plan.multicast_input,
         "multicast weights": plan.multicast_weights,
     }
