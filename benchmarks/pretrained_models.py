@@ -4,6 +4,7 @@
 
 Errors are relative to PyTorch's float32 result. In 16 bits ours may be 1.5 times that of PyTorch's own 16 bits. In
 float32, a language model must also give PyTorch's 20 greedy tokens with a dynamic cache and with a static one.
+A local checkpoint with only a config.json gets random weights.
 """
 
 import argparse
@@ -44,7 +45,8 @@ def loaded(name, options):
         return hf.AutoModelForCausalLM.from_config(config)
     kind, place = getattr(hf, PRETRAINED[name][0]), PRETRAINED[name][1]
     place = options.checkpoints / place.split("/")[1] if options.checkpoints else place
-    if options.random:
+    if options.checkpoints and not any(place.glob("*.safetensors")):
+        print(f"{name} has random weights, since {place} holds none.")
         model = getattr(kind, "from_config", kind)(hf.AutoConfig.from_pretrained(place)).float()
     else:
         model = kind.from_pretrained(place, dtype=torch.float32)
@@ -71,13 +73,17 @@ def greedy(step, first, mask, cache):
 
 def same_tokens(model, inputs, prefilled, built):
     """By cache. The dynamic one goes on from what the built model made of the prompt."""
-    mask, found, any_length = inputs["attention_mask"], {}, torch.export.Dim.DYNAMIC
+    mask, found, past = inputs["attention_mask"], {}, torch.export.Dim("past", min=2, max=PROMPT + NEW_TOKENS - 2)
     first, theirs = prefilled.logits[:, -1:].argmax(-1), model(**inputs)
     wanted = greedy(model, theirs.logits[:, -1:].argmax(-1), mask, theirs.past_key_values)
     model(**inputs, past_key_values=(static := hf.StaticCache(model.config, PROMPT + NEW_TOKENS)))
-    for label, cache, axes in (("dynamic", prefilled.past_key_values, {2: any_length}), ("static", static, None)):
+    for label, cache, axes in (("dynamic", prefilled.past_key_values, {2: past}), ("static", static, None)):
         example = {"input_ids": first, "attention_mask": torch.cat([mask, mask[:, :1]], 1), "past_key_values": cache}
-        step = built(model, example, {"attention_mask": {1: any_length}, "past_key_values": axes})
+        step = built(
+            model,
+            example,
+            {"attention_mask": {1: past + 1 if axes else torch.export.Dim.DYNAMIC}, "past_key_values": axes},
+        )
         found[label] = greedy(step, first, mask, cache).equal(wanted)
     return found
 
@@ -115,7 +121,6 @@ def main():
     parser.add_argument("--target", default="llvm")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
     parser.add_argument("--checkpoints", type=Path, help="a folder of gpt2/, t5-small/ and so on, in place of the hub")
-    parser.add_argument("--random", action="store_true", help="reads only config.json, and draws the weights")
     parser.add_argument("--no-tokens", action="store_true", help="leaves out the greedy tokens")
     parser.add_argument("--jobs", type=int, default=1)
     options, failures = parser.parse_args(), 0

@@ -95,6 +95,16 @@ def test_deployment():
     check_block(run("deployment", block()))
 
 
+def test_from_torch():
+    hf = pytest.importorskip("transformers")
+    language_model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=16, n_head=2)).eval()
+    ids, x, module = torch.tensor([[5, 3, 8, 1]]), torch.randn(4, 8), torch.nn.Linear(8, 8)
+    names = {"module": module, "x": x, "language_model": language_model, "prompt": ids[:, :3], "token": ids[:, 3:]}
+    with torch.no_grad():
+        found = run("from-torch", names, {HOPPER: "llvm"})
+        torch.testing.assert_close((found.y, found.logits), (module(x), language_model(ids).logits[:, 3:]))
+
+
 def test_models():
     from tvm.relax.frontend.torch import from_exported_program
 

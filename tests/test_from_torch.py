@@ -110,25 +110,34 @@ def test_one_import_takes_every_extent_that_pytorch_allows():
             model(*wrong)
 
 
+def test_a_length_that_takes_another_branch_is_refused():
+    model = built(lambda x: x[1:] if x.shape[0] > 1 else x, (noise(4),), ({0: Dim("length")},))
+    assert_same(model(noise(2)), noise(2)[1:])
+    with pytest.raises(tvm_dsm.Error, match="length >= 2"):
+        model(noise(1))
+
+
 def test_buffers_and_inputs_that_forward_changes_are_changed(tmp_path):
     class Counter(nn.Module):
         def __init__(self):
             super().__init__()
             self.register_buffer("calls", torch.zeros(1))
+            self.register_buffer("previous", torch.zeros(1))
             self.table = nn.Embedding(10, 2)
 
         def forward(self, totals, ids, *, step):
+            before, self.previous = self.previous, self.calls + step
             self.calls += step
             totals["all"][1:] += 1
             self.last = self.table(ids)  # which is never read
-            return {"calls": self.calls.clone(), "rest": (self.last, ids // ids, None)}
+            return {"calls": self.calls.clone(), "before": before, "rest": (self.last, ids // ids, None)}
 
     module, ids = Counter(), torch.tensor([1, 9])
     model = built(module, {"totals": (totals := {"all": torch.zeros(2)}), "ids": ids, "step": 1})
     model.export(tmp_path / "counter.so")
     for call in (1, 2, 3):
         got = model(totals, ids, step=1)
-        assert (got["calls"].item(), totals["all"].tolist()) == (call, [0, call])
+        assert (got["calls"].item(), got["before"].item(), totals["all"].tolist()) == (call, call - 1, [0, call])
     assert_same(got["rest"], (module.table(ids), ids // ids, None))
     for bad, words in ((10**8, "embedding.*out of range"), (-1, "out of range"), (0, "divided by zero")):
         with pytest.raises(tvm_dsm.Error, match=words):

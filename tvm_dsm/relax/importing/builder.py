@@ -9,7 +9,6 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx
 
-from ..fusing import OPAQUE
 from .constants import constant, dtype_name
 from .extents import Extents
 from .refusal import Refusal
@@ -96,6 +95,8 @@ class Builder:
         self.checks: list[tuple[Tensor, str]] = []
         self.values: dict[Tensor, Any] = {}
         """PyTorch's tensor for each constant that may be computed with at import."""
+        self.hidden_rows: dict[Tensor, Tensor | None] = {}
+        """By attention mask, which a model's layers share."""
         self.node: Any = None
         self.place = ""
         """The operator that is being converted and the user's line, in words."""
@@ -122,7 +123,7 @@ class Builder:
         return self.blocks.emit(expr)
 
     def known(self, tensor: Any) -> Tensor:
-        self.values[made := constant(tensor)] = tensor.detach()
+        self.values[made := constant(tensor)] = tensor.detach().contiguous()
         return made
 
     def cast(self, x: Any, dtype: str) -> Tensor:
@@ -174,7 +175,8 @@ class Builder:
     def full(self, shape: Shape, number: Any, dtype: str) -> Tensor:
         if is_empty(shape) and all(isinstance(extent, int) for extent in shape):
             return self.known(torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"))
-        return self.compute("full", shape, lambda _: literal(number, dtype))
+        # The value is read from memory, since TVM would fold a zero into its users as if there were no NaN.
+        return self.compute("full", shape, lambda _, value: value(), self.cast(number, dtype))
 
     def map(self, name: str, function: Callable[..., Any], *operands: Tensor) -> Tensor:
         """Elementwise, with broadcasting."""
@@ -192,8 +194,6 @@ class Builder:
             tvm_ffi.structural_walk(expr, (tvm.ir.Var, used.setdefault), order="post")
         scalars = [var for var in used if var in self.extents.variables and var not in given]
         func = tvm.s_tir.renew_defs(te.create_prim_func([*inputs, *scalars, out], "int64"))
-        if scalars:  # FuseTIR fails on a scalar that a neighbour's shape also gives
-            func = func.with_attr("op_pattern", OPAQUE)
         called = self.blocks.add_func(func.without_attr("global_symbol"), f"torch_{name}")
         return self.emit(relax.call_tir(called, [*operands, *scalars], relax.TensorType(out.shape, out.dtype)))
 

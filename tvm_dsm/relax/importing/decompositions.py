@@ -41,3 +41,29 @@ def _frozen_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any,
     scale = (variance.to(dtype) + eps).rsqrt() * (1 if weight is None else weight.to(dtype))
     shift = (0 if bias is None else bias.to(dtype)) - mean.to(dtype) * scale
     return (x.to(dtype) * scale.view(shape) + shift.view(shape)).to(x.dtype), x.new_empty(0), x.new_empty(0)
+
+
+@_decomposes(aten.masked_scatter.default)
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x, mask = torch.broadcast_tensors(x, mask)
+    if source.numel() == 0:
+        return x.clone()
+    places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.flatten()[places].view(x.shape), x)
+
+
+@_decomposes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def _searchsorted(
+    sequence: Any, x: Any, *, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Any:
+    """It counts the smaller entries, for which their order does not matter."""
+    x = torch.full((), x, dtype=torch.result_type(sequence, x)) if not torch.is_tensor(x) else x
+    entries, x = sequence.unsqueeze(-2) if sequence.ndim > 1 else sequence, x.unsqueeze(-1)
+    is_after = (entries > x if right or side == "right" else entries >= x) | (entries.isnan() & ~x.isnan())
+    return (~is_after).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+
+
+@_decomposes(aten.kthvalue.default)
+def _kthvalue(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    picked = (each.narrow(dim, k - 1, 1) if x.ndim else each for each in x.sort(dim=dim, stable=True))
+    return tuple(each if keepdim else each.squeeze(dim) for each in picked)

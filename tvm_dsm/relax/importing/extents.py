@@ -1,6 +1,7 @@
 """PyTorch's symbolic numbers as TVM's expressions, and as the formulas that a built model evaluates."""
 
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Callable
@@ -81,6 +82,8 @@ class Extents:
         var = self._values[symbol] = tvm.ir.Var(self.unique(name), "int64")
         self.variables.add(var)
         self._formulas[symbol], self._words[symbol] = source, sympy.Symbol(str(var.name))
+        if source[0] == "extent":
+            self._note(sympy.Ge(symbol, 1, evaluate=False))
         if symbol is not expr:
             self._derived.append((symbol, expr))
         return var
@@ -98,12 +101,13 @@ class Extents:
             self.require(sympy.Eq(symbol, expr))
         if self._env is None:
             return
-        for expr, bounds in ranges.items():
-            # As in PyTorch, a trace for two or more is taken to hold for one.
-            self._note(sympy.Ge(expr, bounds.lower if bounds.lower > 2 else min(1, bounds.lower), evaluate=False))
+        refined = [(each, self._env.var_to_range[each]) for each in self._values if each in self._env.var_to_range]
+        for expr, bounds in (*ranges.items(), *refined):
+            if bounds.lower.is_Integer:
+                self._note(sympy.Ge(expr, bounds.lower, evaluate=False))
             if bounds.upper.is_Integer:
                 self._note(sympy.Le(expr, bounds.upper, evaluate=False))
-        for guard in self._env.guards:
+        for guard in itertools.chain(self._env.guards, *self._env.deferred_runtime_asserts.values()):
             if (expr := self._env.replace(guard.expr)).free_symbols <= self._values.keys():
                 self.require(expr)
 

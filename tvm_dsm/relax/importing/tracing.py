@@ -10,11 +10,22 @@ from typing import Any
 
 import torch
 from torch.export import Dim
+from torch.fx.experimental import _config as shape_config
 
 from ...errors import Error, OptionError
 from ..interface import Tree, fixed
 from ..trees import BASES, Path, global_name, mapped, parts_of, spelled, walk
-from .attributes import attributes_kept, never_read_first, plain_attributes
+from .attributes import (
+    Key,
+    TracedData,
+    attributes_kept,
+    buffers_of,
+    changed_attributes,
+    is_same,
+    never_read_first,
+    plain_attributes,
+    write_assigned,
+)
 from .decompositions import decomposition_table
 from .refusal import ConversionError, users_line
 
@@ -35,19 +46,12 @@ class Trace:
 
 
 def trace(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Trace:
-    flat = _Flat(call := _Call(module, example_inputs))
+    call = _Call(module, example_inputs)
     axes = call.axes(dynamic_shapes)
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            while True:
-                with contextlib.suppress(_Again), attributes_kept(module):
-                    values = tuple(map(_example, call.inputs.values()))
-                    spec = tuple(
-                        axes.get(path, Dim.AUTO if _is_int(each) else None) for path, each in call.inputs.items()
-                    )
-                    program = torch.export.export(flat, values, dynamic_shapes=(spec,) if any(spec) else None)
-                    break
-            program = program.run_decompositions(decomposition_table())
+        # By default PyTorch assumes that an extent is at least 2, and notes no condition for `x[:, 1]` or `n > 1`.
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), shape_config.patch(backed_size_oblivious=True):
+            program = _exported(call, axes).run_decompositions(decomposition_table())
     except Error:
         raise
     except Exception as error:  # `forward` may raise anything
@@ -57,7 +61,17 @@ def trace(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Trace:
         ) from error
     positions = {path: ["parameter", position] for position, path in enumerate(call.inputs)}
     leaves = [(path, positions.get(path) or fixed(value)) for path, value in call.leaves.items()]
-    return Trace(program, call.positional, leaves, list(spec), call.result, call.changes)
+    return Trace(program, call.positional, leaves, [axes.get(path) for path in call.inputs], call.result, call.changes)
+
+
+def _exported(call: "_Call", axes: dict[Path, Any]) -> Any:
+    """What PyTorch cannot prove of the extents is deferred, and a built model checks it at each call."""
+    while True:
+        values = tuple(map(_example, call.inputs.values()))
+        spec = tuple(axes.get(path) or (Dim.AUTO if _is_int(each) else None) for path, each in call.inputs.items())
+        options = {"dynamic_shapes": (spec,), "prefer_deferred_runtime_asserts_over_guards": True} if any(spec) else {}
+        with contextlib.suppress(_Again), attributes_kept(call.module):
+            return torch.export.export(_Flat(call), values, **options)
 
 
 class _Again(BaseException):
@@ -81,7 +95,7 @@ class _Call:
         self.arguments = dict(example if self.by_keyword else zip(self.positional, example, strict=False))
         self.leaves = {path: value for path, value, parts in _checked_walk(self.arguments) if path and not parts}
         self.inputs = {path: value for path, value in self.leaves.items() if isinstance(value, torch.Tensor)}
-        self.assigned: dict[tuple[Any, str], str] = {}
+        self.assigned: set[Key] = set()
         """The attributes that `forward` assigns. It must do without their old values."""
         self.result: Tree = []
         self.changes: list[tuple[Path, Tree]] = []
@@ -116,14 +130,10 @@ class _Call:
         given = dict(zip(self.inputs, inputs, strict=True))
         arguments = mapped(self.arguments, lambda path, value: given.get(path, value))
         before = list(walk(arguments))
-        attributes = plain_attributes(self.module)
-        with never_read_first(self.assigned):
+        attributes, buffers = plain_attributes(self.module), buffers_of(self.module)
+        with never_read_first(self.assigned), TracedData():
             returned = self.module(**arguments) if self.by_keyword else self.module(*arguments.values())
-        assigned = {
-            key: words
-            for key, (words, value) in plain_attributes(self.module).items()
-            if key not in self.assigned and not _is_same(value, attributes.get(key, (None, None))[1])
-        }
+        assigned = changed_attributes(attributes, self.module) - self.assigned
         changed = {path: (value, new) for path, value, old in before if (new := _new_parts(value, old))}
         counters = [
             (*path, key)
@@ -139,7 +149,7 @@ class _Call:
         known = {id(value): path for path, value, _ in before}
         self.result = _described(returned, known, outputs)
         self.changes = [(path, _contents(value, known, outputs)) for path, (value, _) in changed.items()]
-        return outputs
+        return write_assigned(buffers, self.module, outputs)
 
     def _vary(self, integers: list[Path]) -> None:
         self.inputs = {path: value for path, value in self.leaves.items() if path in self.inputs or path in integers}
@@ -177,13 +187,9 @@ def _is_dim(spec: Any) -> bool:
     return spec is not None and not isinstance(spec, tuple | list | dict)
 
 
-def _is_same(new: Any, old: Any) -> bool:
-    return new is old or (type(new) is type(old) and isinstance(new, int | float | str | tuple) and new == old)
-
-
 def _new_parts(value: Any, old: dict[Any, Any] | None) -> list[Any]:
     new, old = parts_of(value) or {}, old or {}
-    return [key for key in new | old if key not in new or key not in old or not _is_same(new[key], old[key])]
+    return [key for key in new | old if key not in new or key not in old or not is_same(new[key], old[key])]
 
 
 def _described(value: Any, known: dict[int, Path], outputs: list[Any]) -> Tree:

@@ -1,6 +1,8 @@
 """An exported program as a Relax module. Each result is held against the shape and type that PyTorch gave."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +80,7 @@ class _Translator:
 
     def _main(self) -> None:
         b, trace, params = self.builder, self.trace, self._params()
-        with self.blocks.function("main", params):
+        with self.blocks.function("main", params), _closed_on_error(self.blocks):
             with self.blocks.dataflow():
                 for node, param in zip((*self.inputs, *self.state), params, strict=True):
                     if is_tensor(param):
@@ -204,6 +206,16 @@ class _Translator:
         if differs or len(own) != len(shape) or dtype_of(made) != dtype:
             raise Refusal(f"its converter gives {dtype_of(made)} {own} where PyTorch gives {dtype} {shape}")
         return self.builder.retyped(made, shape)
+
+
+@contextlib.contextmanager
+def _closed_on_error(blocks: relax.BlockBuilder) -> Iterator[None]:
+    """Or TVM prints a warning."""
+    try:
+        yield
+    except Refusal:
+        blocks._end_block()
+        raise
 
 
 def _traced(value: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from tvm import relax, te, tirx
 
-from ...reading import op_name
 from ..builder import Builder, Tensor, at, dtype_of, is_float, is_tensor, literal, wide
 from ..constants import dtype_name
 from .reductions import PRODUCT
@@ -70,9 +69,6 @@ def add(b: Builder, x: Any, other: Any, alpha: Any = 1) -> Tensor:
 def subtract(b: Builder, x: Any, other: Any, alpha: Any) -> Tensor:
     if not (isinstance(alpha, int | float) and alpha == 1):
         return add(b, x, other, -alpha)
-    source = b.blocks.lookup_binding(x) if isinstance(x, relax.Var) and is_tensor(x) else None
-    if is_float(b.dtype) and (x is other or (source is not None and op_name(source) == "add")):
-        return _opaque(b, "subtract", lambda u, v: u + -v, x, other)  # TVM would cancel it, as if it were exact
     return _arithmetic(b, op.subtract, x, other)
 
 

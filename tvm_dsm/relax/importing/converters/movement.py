@@ -5,6 +5,7 @@ import math
 import operator
 from typing import Any
 
+import sympy
 import torch
 from tvm import relax, tirx
 
@@ -17,8 +18,18 @@ def axis_of(x: Tensor, dim: int) -> int:
     return dim % max(1, x.ty.ndim)
 
 
-@converts("view.default _unsafe_view.default unsqueeze.default squeeze prims::squeeze")
+@converts("view.default _unsafe_view.default unsqueeze.default prims::squeeze")
 def reshape(b: Builder, x: Tensor, size: Any = None, dim: Any = None, dimensions: Any = None) -> Tensor:
+    return b.reshape(x, b.shape)
+
+
+@converts("squeeze")
+def squeeze(b: Builder, x: Tensor, dim: Any = None) -> Tensor:
+    """The trace keeps an axis whose extent varies, which is right only where that is not 1."""
+    traced = b.node.args[0].meta["val"].shape or [1]
+    for extent in traced if dim is None else [traced[axis] for axis in ([dim] if isinstance(dim, int) else dim)]:
+        if not isinstance(b.extents.value(extent), int):
+            b.extents.require(sympy.Ne(extent.node.expr, 1))
     return b.reshape(x, b.shape)
 
 

@@ -139,15 +139,24 @@ def attention(
     else:
         mask = b.aligned(attn_mask, shape)
         if is_float(dtype_of(mask)):
-            scores = b.emit(op.add(scores, mask := b.cast(mask, dtype)))
-            mask = b.map("is_seen", lambda v: tirx.any(v > literal(-math.inf, dtype), tirx.isnan(v)), mask)
+            scores = b.emit(op.add(scores, b.cast(mask, dtype)))
         else:
             scores = b.emit(op.where(mask, scores, hidden))
         weights = b.emit(op.nn.softmax(scores))
-        if mask not in b.values or is_causal or not b.values[mask].any(-1).all():
-            is_seen = b.cast(b.emit(op.max(b.cast(mask, "int32"), -1, keepdims=True)), "bool")
-            weights = b.emit(op.where(is_seen, weights, b.cast(0, dtype)))
+        if mask not in b.hidden_rows:
+            b.hidden_rows[mask] = _hidden_rows(b, mask)
+        if (hidden_rows := b.hidden_rows[mask]) is not None:
+            weights = b.emit(op.where(hidden_rows, b.cast(0, dtype), weights))
     return b.cast(_sums(b, b.cast(weights, b.dtype), value, b.shape), b.dtype)
+
+
+def _hidden_rows(b: Builder, mask: Tensor) -> Tensor | None:
+    """None if it is known that there are none."""
+    hiding = -math.inf if is_float(dtype_of(mask)) else 0
+    if mask in b.values and not (b.values[mask] == hiding).all(-1).any():
+        return None
+    most = b.emit(op.max(b.cast(mask, "float32"), -1, keepdims=True))
+    return b.map("is_hidden", lambda v: v == literal(hiding, "float32"), most)
 
 
 def _shared_heads(b: Builder, x: Tensor, heads: int) -> Tensor:

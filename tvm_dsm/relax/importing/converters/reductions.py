@@ -58,6 +58,8 @@ def product(b: Builder, x: Tensor, dim: Any = None, keepdim: bool = False) -> Te
 
 def _mean(b: Builder, x: Tensor, axes: list[int], correction: Any = 0) -> Tensor:
     count, dtype = count_of(x, axes), dtype_of(x)
+    if isinstance(count, int) and count and not correction:
+        return reduced(b, op.mean, x, axes)
     divisor = max(0, count - correction) if isinstance(count, int) else tirx.max(literal(count, dtype) - correction, 0)
     return b.map("mean", lambda v, n: v / n, reduced(b, op.sum, x, axes), b.cast(divisor, dtype))
 

@@ -1,4 +1,4 @@
-"""Pooling, over any number of trailing axes."""
+"""Pooling over any number of trailing axes, and resizing with antialiasing."""
 
 import functools
 import math
@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from tvm import te, tirx
 
-from ..builder import Builder, Tensor, index, is_float, literal, shape_of, wide
+from ..builder import Builder, Tensor, index, is_float, literal, replaced, shape_of, wide
+from ..refusal import Refusal
 from .movement import flattened, padded
 from .registry import converts
 
@@ -121,3 +123,22 @@ for _rank in (2, 3):
     converts(f"avg_pool{_rank}d.default")(functools.partial(avg_pool, _rank))
     converts(f"adaptive_max_pool{_rank}d.default")(functools.partial(adaptive_max_pool, _rank))
     converts(f"_adaptive_avg_pool{_rank}d.default")(functools.partial(adaptive_avg_pool, _rank))
+
+
+@converts("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default")
+def antialiased(b: Builder, x: Tensor, output_size: Any, align_corners: bool, scales_h: Any, scales_w: Any) -> Tensor:
+    """It is linear along each axis, so PyTorch's result for an identity matrix gives the weights."""
+    if not is_float(b.dtype) or not all(isinstance(n, int) for n in (*shape_of(x)[2:], *b.shape[2:])):
+        raise Refusal("it takes only floating-point images of a fixed size")
+    x, dtype = b.widened(x), wide(b.dtype)
+    for axis, scale in ((3, scales_w), (2, scales_h)):
+        old, new = shape_of(x)[axis], b.shape[axis]
+        identity = torch.eye(old, dtype=getattr(torch, dtype), device="cpu").view(1, old, 1, old)
+        weights = b.known(b.node.target(identity, [1, new], align_corners, None, scale).view(old, new))
+
+        def element(i: list[Any], v: Any, w: Any, axis: int = axis) -> Any:
+            share = w(k := te.reduce_axis((index(0), w.shape[0]), "k"), i[axis])
+            return te.sum(tirx.Select(share == 0, share, share * v(*replaced(i, axis, k))), k)
+
+        x = b.compute("resize", replaced(shape_of(x), axis, new), element, x, weights)
+    return b.cast(x, b.dtype)
