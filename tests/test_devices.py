@@ -126,7 +126,7 @@ def test_no_builder_opens_the_gpu():
     mod = tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=scipy.sparse.eye_array(99), x=(99,))
     scheduled = tvm_dsm.tune(mod, HOPPER, max_trials=0).schedule.mod
     with tvm_dsm.measuring(mod, HOPPER) as (builder, _):
-        (built,) = builder.build([tvm.s_tir.meta_schedule.BuilderInput(scheduled, parse_target(HOPPER))])
+        (built,) = builder.build([tvm.s_tir.meta_schedule.builder.BuilderInput(scheduled, parse_target(HOPPER))])
         mapped = [
             each.path for worker in builder.workers._all if worker._process for each in worker._process.memory_maps()
         ]

@@ -19,6 +19,7 @@ import tvm_dsm
 from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.ir import row_states, transforms
 from tvm_dsm.runtime.driver import can_run
+from tvm_dsm.runtime.target import parse_target
 
 torch = pytest.importorskip("torch")
 
@@ -162,7 +163,13 @@ def test_architecture(device, monkeypatch):
     monkeypatch.setattr(transforms, "TRANSFORMS", [*transforms.TRANSFORMS])
     before = run("architecture", {}, only=slice(1))
     assert "not a sum" in read_stages(before.func).stages[0].reason
-    kernel = run("architecture", {}, {HOPPER: HOPPER}).result.build()
+    result = run("architecture", {}, {HOPPER: HOPPER}).result
+    with tvm_dsm.measuring(before.func, HOPPER) as (builder, _):
+        (built,) = builder.build(
+            [tvm.s_tir.meta_schedule.builder.BuilderInput(result.schedule.mod, parse_target(HOPPER))]
+        )
+    assert not built.error_msg
+    kernel = result.build()
     assert set(re.findall(r"\bdsm_\w+", kernel.source)) == {"dsm_row_reduction_gemm_16x512x256"}
     assert "ld.global.v4" in kernel.source
     if device == "gpu":

@@ -1,5 +1,6 @@
 """The MetaSchedule Builder."""
 
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ...codegen.host import Program
+from ...ir import row_states, transforms
 from ...ir.loops import entry
 from ...runtime.device import Device, planning_for
 from ...runtime.target import gpu_architecture, gpu_of, usable_cores
@@ -32,7 +34,11 @@ class ParallelBuilder(ms.builder.PyBuilder):
         self, spare: Path, processes: int, target: Target, lower: Lower, identity: Callable[[tvm.tirx.PrimFunc], str]
     ) -> None:
         super().__init__()
-        self.workers = Workers(processes, int, compiles=bool(gpu_architecture(target)))
+        parts = row_states.ROW_STATES, transforms.TRANSFORMS
+        self.workers = Workers(processes, _adopt, *parts, compiles=bool(gpu_architecture(target)))
+        # The cache knows when our source changes, but not when a user's does.
+        ours = all(getattr(each, "__module__", "").startswith("tvm_dsm.") for kind in parts for each in kind)
+        self._salt = "" if ours else uuid.uuid4().hex
         self._spare, self._gpu, self._lower, self._identity = spare, gpu_of(target), lower, identity
 
     def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
@@ -55,7 +61,11 @@ class ParallelBuilder(ms.builder.PyBuilder):
         ]
 
     def _name(self, candidate: ms.builder.BuilderInput) -> str:
-        return artifact_name(self._identity(entry(candidate.mod)), candidate.target)
+        return artifact_name(self._salt + self._identity(entry(candidate.mod)), candidate.target)
+
+
+def _adopt(states: list, loads: list) -> None:
+    row_states.ROW_STATES[:], transforms.TRANSFORMS[:] = states, loads
 
 
 def _build(lower: Lower, mod: tvm.IRModule, target: str, gpu: Device, name: str, spare: Path) -> Path:
