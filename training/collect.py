@@ -24,14 +24,16 @@ import measurements
 import numpy as np
 import patterns
 import tasks
+from tvm.s_tir import Schedule
 
 from tvm_dsm.cost.model import first_surrogate
-from tvm_dsm.dense.kernels.chain import lower_chain
+from tvm_dsm.dense.lowering import lower_dense
 from tvm_dsm.errors import BuildError, OptionError, ResourceError, TuningError
+from tvm_dsm.ir.loops import entry
 from tvm_dsm.runtime.binary import unstash
 from tvm_dsm.runtime.target import gpu_architecture, parse_target
 from tvm_dsm.search.choices import ChoiceSearch
-from tvm_dsm.space.choice import Choice, allows
+from tvm_dsm.space.choice import Choice, allows, apply
 from tvm_dsm.sparse.lowering import lower_plan, plan_identity
 from tvm_dsm.tuner.measure.artifacts import artifact_name, build_artifact, cached_artifact
 from tvm_dsm.tuner.measure.bench import new_bench
@@ -85,10 +87,13 @@ class Sampler:
         hopes = self.search.surrogate.marginal(choices)[0] - 0.25 * self.random.gumbel(size=len(choices))
         return [choices[i] for i in np.argsort(hopes)[:count]]
 
+    def lower_chain(self, choice):
+        return lower_dense(entry(apply(self.space, choice, Schedule(tasks.module(self.name))).mod), self.target)
+
     def binary(self, choice, is_own):
         plan = self.space.plan(choice)
         if self.name.op == "chain":
-            identity, lower = f"{self.name} {plan!r}", functools.partial(lower_chain, self.space.chain, plan)
+            identity, lower = f"{self.name} {plan!r}", functools.partial(self.lower_chain, choice)
         else:
             identity = plan_identity(self.space.product, plan)
             lower = functools.partial(lower_plan, self.space.product, plan, gpu_architecture(self.target))

@@ -55,7 +55,7 @@ class OverlapSpace:
             }
         sketches = {"sm": movers | knobs, "copy": (movers if operation.experts else {"move.taper": _TAPERS}) | knobs}
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "engine")
-        self.searched = self.sketches
+        self.searched: Mapping[str, Knobs] = self.sketches
 
     def plan(self, choice: Choice) -> OverlapPlan:
         operation, v = self._operation, {name.rpartition(".")[2]: value for name, value in choice.values}
