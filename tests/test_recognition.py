@@ -1,4 +1,4 @@
-"""What counts as a chain, however it is spelled, and what falls back to the stock rules."""
+"""What counts as a chain, however it is spelled, and what falls back to a stock schedule."""
 
 import numpy as np
 import programs

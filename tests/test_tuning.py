@@ -172,7 +172,7 @@ def test_records_of_a_later_release_or_damaged_ones_are_refused_and_kept(tmp_pat
 def test_on_a_cpu_a_chain_runs_through_the_stock_rules():
     program = programs.chain(5, 24, 16, 8)
     result, arrays = tvm_dsm.tune(program.mod, "llvm"), program.inputs()
-    assert "stock rules, because" in str(result)
+    assert "stock schedule, because" in str(result)
     out = result.build()(*arrays)
     assert isinstance(out, np.ndarray)
     program.check(out, arrays)

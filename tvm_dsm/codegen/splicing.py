@@ -1,4 +1,4 @@
-"""Runs a function with one of TVM's stock schedules between our kernels."""
+"""Runs a function with a stock schedule between our kernels."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Groups a function's stages into parts, each of which has one plan of ours or one of TVM's stock schedules."""
+"""Groups a function's stages into parts, each of which has one plan of ours or a stock schedule."""
 
 import functools
 import graphlib

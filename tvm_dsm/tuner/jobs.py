@@ -59,7 +59,7 @@ class Job:
     """The module's own, such as a sparse operand's arrays. They stay out of the records."""
     target: Target
     rules: Sequence[Sequence[ms.ScheduleRule]]
-    """The family's rule, and then the others, in two groups. Empty when nothing but the stock rules applies."""
+    """The family's rule, and then the others, in two groups. Empty when nothing but a stock schedule applies."""
     has_foreign_rules: bool
     family: Family | None
     reason: str

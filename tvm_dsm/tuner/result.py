@@ -23,7 +23,7 @@ from .records.store import merged
 @dataclass(frozen=True, eq=False)
 class Result:
     plan: Any
-    """Its `str` says it in words. None when the schedule is TVM's own or a user's."""
+    """Its `str` says it in words. None when the schedule is a stock one or a user's."""
     schedule: Schedule = field(repr=False)
     target: Target = field(repr=False)
     _open_database: Callable[[], ms.Database] = field(repr=False)
@@ -69,7 +69,7 @@ class Result:
     def __str__(self) -> str:
         lines = [f"Plan:  {self.plan or 'a schedule from the given rules'}"]
         if self.fallback_reason:
-            lines = [f"Plan:  TVM's stock rules, because {self.fallback_reason}"]
+            lines = [f"Plan:  a stock schedule, because {self.fallback_reason}"]
         if self._traffic:
             lines.append(f"Bytes: {self._traffic}")
         if self.time_us is None:
@@ -92,7 +92,7 @@ class Partition:
     """By their descriptions, in the order in which they run."""
 
     def __str__(self) -> str:
-        plans = (each.plan or f"TVM's stock rules, because {each.fallback_reason}" for each in self.parts.values())
+        plans = (each.plan or f"a stock schedule, because {each.fallback_reason}" for each in self.parts.values())
         return "\n".join(f"{name}: {plan}" for name, plan in zip(self.parts, plans, strict=True))
 
 

@@ -133,7 +133,7 @@ def new_bench(problem: Problem, gpu: int | None) -> Bench:
 
 
 def unchecked_time_us(binary: Binary) -> float:
-    """In this process, on random arrays. It is for TVM's stock schedules, which need no reference."""
+    """In this process, on random arrays. It is for stock schedules, which need no reference."""
     case = Case([random_array(param, seed) for seed, param in enumerate(binary.signature.params)], {})
     architecture = binary.signature.architecture
     bench = GpuBench(case, gpu_that_runs(architecture) or 0) if architecture else Bench(case, tvm.cpu())
