@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tvm_dsm.codegen.sm90.resources import Footprint
 from tvm_dsm.dense.footprint import gemm_footprint
-from tvm_dsm.dense.plan import GemmPlan
+from tvm_dsm.dense.plan import GemmPlan, Pipelining
 from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.runtime.target import HOPPER
 
@@ -168,7 +168,7 @@ def mma_strip(plan: SparsePlan) -> int:
 def gemm_plan(plan: SparsePlan) -> GemmPlan:
     """The dense format's kernel. The matrix is its input, and the dense operand its weights."""
     cluster = (plan.multicast_operand, plan.multicast_matrix, plan.cluster)
-    tiles = GemmPlan(plan.rows, mma_strip(plan), plan.cols, *cluster)
+    tiles = GemmPlan(plan.rows, mma_strip(plan), plan.cols, *cluster, pipeline=Pipelining(prefetch=0))
     return replace(tiles, multicast_weights=plan.multicast_operand > 1, multicast_input=plan.multicast_matrix > 1)
 
 

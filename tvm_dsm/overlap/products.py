@@ -11,7 +11,7 @@ from ..codegen.sm90.resources import Footprint
 from ..codegen.sm90.roles import Consumers
 from ..codegen.sm90.tile_schedulers import TileScheduler, WorkTile
 from ..dense.footprint import gemm_footprint
-from ..dense.kernels.gemm import Gemm, gemm_kernel
+from ..dense.kernels.gemm import Gemm, factors, gemm_kernel
 from ..dense.kernels.output import Output
 from ..dense.names import kernel_name
 from ..dense.plan import GemmPlan
@@ -79,7 +79,8 @@ class OverlappedGemm:
         scheduler = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
         assert isinstance(stage.x, Matrix)
         parts = Output(host, stage, self.gemm), self.gemm, self.footprint(), scheduler
-        gemm_kernel(host, Gemm(host, stage, (stage.x, weights), *parts, f"overlapped_{kernel_name([stage])}"))
+        operands = factors(host, stage, stage.x, weights, self.gemm)
+        gemm_kernel(host, Gemm(operands, stage.x.dtype, *parts, f"overlapped_{kernel_name([stage])}"))
         # A kernel that started early would hold SMs while it waits, which the movers may need.
         return host.program(starts_early=False)
 

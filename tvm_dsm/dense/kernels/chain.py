@@ -18,7 +18,7 @@ from ..plan import FusedPlan, Plan
 from ..row_plans import usual_plan
 from ..sizes import row_size
 from .fused import fused_kernel
-from .gemm import Gemm, gemm_kernel
+from .gemm import Gemm, factors, gemm_kernel
 from .output import Output
 from .persistent import persistent_kernel
 from .rows import row_kernel
@@ -48,9 +48,8 @@ def launch_chain(host: Host, graph: StageGraph, plan: Plan) -> None:
 
     def product(i: int, left: Input) -> Gemm:
         each, name = (plan.kernels[i], sizes[i]), kernel_name([*inside[i:], stages[i]])
-        return Gemm(
-            host, stages[i], (left, weights[i]), outputs[i], *each, TileScheduler(left, *each, stages[i].batch), name
-        )
+        operands = factors(host, stages[i], left, weights[i], plan.kernels[i])
+        return Gemm(operands, stages[i].x.dtype, outputs[i], *each, TileScheduler(left, *each, stages[i].batch), name)
 
     if plan.persistent:
         up, host.has_waited = product(0, x), True  # by the time that the second product loads anything
