@@ -54,7 +54,7 @@ class RowSpace:
         self._sensible = dict.fromkeys(sensible_plans(self._size))
         knobs = {"lanes": LANES, "rows": ROWS, "cluster": CLUSTERS}
         self.sketches: Mapping[str, Knobs] = narrowed({"register": knobs}, pins, "placement")
-        self.searched = self.sketches
+        self.searched: Mapping[str, Knobs] = self.sketches
 
     def starts(self) -> Sequence[Choice]:
         choices = (Choice.of("register", asdict(plan)) for plan in self._sensible)

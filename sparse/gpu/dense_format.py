@@ -42,7 +42,8 @@ def lower_dense_format(function: Function) -> Program:
 
     stored = Matrix(function.values, rows, depth, function.number("0.pitch"))
     operand = Matrix(function.arrays[dense.name], product.width, depth, 1, product.width)
-    operands = factor(stored, Tile(plan.rows, plan.depth)), factor(operand, Tile(plan.cols, plan.depth, transposed=True))
+    left, right = Tile(plan.rows, plan.depth), Tile(plan.cols, plan.depth, transposed=True)
+    operands = factor(stored, left), factor(operand, right)
     scheduler = TileScheduler(stored, plan, size)
     gemm = Gemm(operands, product.dtype, _Ending(function), plan, size, scheduler, product.kind)
     # Columns go fastest, since here it is the input that streams.

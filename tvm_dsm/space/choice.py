@@ -77,7 +77,7 @@ class Space(Protocol):
     """The part of that which new trials come from."""
 
     def starts(self) -> Sequence[Choice]:
-        """Legal choices to start from, with at least one of each sketch that has any."""
+        """Legal choices to start from, with at least one of each searched sketch that has any."""
 
     def plan(self, choice: Choice) -> Any:
         """What the choice means, with no scheduling. Raises ScheduleError if it is illegal or excluded."""

@@ -34,7 +34,7 @@ def batch_of(cta: Cta) -> Expr:
     return cta.in_grid.get("batch", 0)
 
 
-def holding_row(stacked: list[Source], row: Expr) -> list[Source]:
+def holding_row(stacked: Sequence[Source], row: Expr) -> list[Source]:
     """Of a stack, only the matrix that holds a tile's row is loaded. The last also takes the rows beyond it."""
     ends = [each.first_row for each in stacked[1:]]
     return [
