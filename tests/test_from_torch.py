@@ -209,8 +209,8 @@ def test_a_cache_goes_on_from_call_to_call(is_static, device):
 def test_a_16_bit_model_with_biases_gets_its_plans():
     module = decoder("llama", attention_bias=True, mlp_bias=True).bfloat16()
     result = tvm_dsm.tune(from_torch(module, (torch.zeros(2, 8, dtype=torch.int64),)), HOPPER, max_trials=0)
-    assert [task.fallback_reason for task in result.tasks] == [None] * 4
-    assert "3 linear layers" in str(result) and "gated chain" in str(result)
+    assert {task.fallback_reason for task in result.tasks} == {None}
+    assert "norm + stacked gemm" in str(result) and "gated gemm + gemm" in str(result)
 
 
 def test_a_share_of_pytorchs_own_samples(tmp_path):

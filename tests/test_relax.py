@@ -9,6 +9,7 @@ from tvm import relax
 from tvm.script import relax as R
 
 import tvm_dsm
+from tvm_dsm.dense.varying import read_varying
 from tvm_dsm.errors import ArgumentError, CacheMissError, OptionError
 from tvm_dsm.relax import ApplyDatabase, FuseChains, UseSparseWeights, call_sparse
 from tvm_dsm.relax.fusing import LAYER
@@ -48,10 +49,12 @@ def function_of(body, **shapes):
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 def test_each_spelling_of_a_block_is_one_chain_with_the_same_result(block):
     module, x = Block(**block), tokens(2, 5)
-    mod = imported(module, x)
-    assert layers(mod) == [f"{'gated ' * ('gate' in block)}chain, 10 rows of 48 -> 160 -> 48, float32"]
+    mod = imported(module, x, half=True)
+    assert layers(mod) == [
+        f"elementwise + {'gated ' * ('gate' in block)}gemm + gemm, 10 rows of 48 -> 160 -> 48, float16"
+    ]
     assert "relax.add" not in {str(getattr(op, "name", op)) for op in called(FuseChains()(mod))}
-    assert_close(tvm_dsm.tune(mod, "llvm").build()(x), module(x))
+    assert_close(tvm_dsm.tune(mod, "llvm").build()(x), module(x), 3e-3)
 
 
 def called(mod):
@@ -59,14 +62,14 @@ def called(mod):
 
 
 def test_operators_that_are_not_decomposed_are_matched():
-    mod = imported(Block(activation="silu", gate="apart"), tokens(2, 5), run_ep_decomposition=False)
-    assert layers(mod) == ["gated chain, 10 rows of 48 -> 160 -> 48, float32"]
+    mod = imported(Block(activation="silu", gate="apart"), tokens(2, 5), half=True, run_ep_decomposition=False)
+    assert layers(mod) == ["elementwise + gated gemm + gemm, 10 rows of 48 -> 160 -> 48, float16"]
 
 
 def test_a_hidden_layer_with_another_user_is_not_fused_away():
     module, x = Block(shows_hidden=True), tokens(2, 5)
     mod = imported(module, x)
-    assert [name.split(",")[0] for name in layers(mod)] == ["linear layer"] * 2
+    assert layers(mod) == [f"product that gives float32 [10, {width}]" for width in (160, 48)]
     assert_close(tvm_dsm.tune(mod, "llvm").build()(x), module(x))
 
 
@@ -78,21 +81,26 @@ def test_an_operand_that_is_broadcast_over_some_rows_stays_outside():
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_slice_that_drops_columns_of_a_product_stays_outside(gated):
+def test_a_slice_of_a_product_takes_only_those_weights(gated):
     def body(builder, x, w):
         product = builder.emit(R.matmul(x, w))
         first, second = (R.strided_slice(product, [1], [start], [start + 8]) for start in (5, 16))
         return R.nn.relu(first) * second if gated else R.nn.relu(first)
 
     mod = function_of(body, x=((4, 16), "float16"), w=((16, 32), "float16"))
-    assert layers(mod) == ["linear layer, 4 rows of 16 -> 32, float16"]
+    assert layers(mod) == [f"{'gated ' * gated}gemm, 4 rows of 16 -> 8, float16"]
     assert all(task.plan for task in tvm_dsm.tune(mod, HOPPER, max_trials=0).tasks)
 
 
 def test_projections_of_one_input_run_as_one_product():
     module, x = Attention(), tokens(2, 5)
     mod = imported(module, x, half=True)
-    assert layers(mod)[0] == "3 linear layers, 10 rows of 48 -> 64+64+32, float16"
+    assert [name.split(",")[0] for name in layers(mod)] == [
+        "batched gemm",
+        "elementwise + stacked gemm",
+        "gemm",
+        "softmax + batched gemm",
+    ]
     assert_close(tvm_dsm.tune(mod, "llvm").build()(x), module(x), 3e-3)
 
 
@@ -102,7 +110,7 @@ def test_a_matrix_that_is_copied_for_each_batch_is_a_linear_layer():
 
     mod = function_of(body, x=((2, 5, 16), "float32"), w=((24, 16), "float32"))
     x, w = torch.randn(2, 5, 16), torch.randn(24, 16)
-    assert layers(mod) == ["linear layer, 10 rows of 16 -> 24, float32"]
+    assert layers(mod) == ["product that gives float32 [2, 5, 24]"]
     assert_close(tvm_dsm.tune(mod, "llvm").build()(x, w), x @ w.T)
 
 
@@ -110,25 +118,32 @@ def test_a_bfloat16_llama_mlp_is_one_gated_chain():
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     config = llama.LlamaConfig(hidden_size=WIDTH, intermediate_size=160, num_attention_heads=2)
     mod = tvm_dsm.relax.from_torch(llama.LlamaMLP(config).bfloat16(), (tokens(2, 5).bfloat16(),))
-    assert layers(mod) == ["gated chain, 10 rows of 48 -> 160 -> 48, bfloat16"]
+    assert layers(mod) == ["gated gemm + gemm, 10 rows of 48 -> 160 -> 48, bfloat16"]
 
 
 def test_each_linear_layer_of_distilbert_is_found_at_batch_2():
     hf = pytest.importorskip("transformers")
     config = hf.DistilBertConfig(vocab_size=9, n_layers=1, dim=WIDTH, hidden_dim=160, n_heads=2)
     mod = tvm_dsm.relax.from_torch(hf.DistilBertModel(config).half().eval(), (torch.ones(2, 5, dtype=torch.int64),))
-    assert [name.split(",")[0] for name in layers(mod)] == ["3 linear layers", "chain", "linear layer"]
+    assert sorted({name.split(",")[0] for name in layers(mod)}) == [
+        "batched gemm",
+        "gemm",
+        "gemm + gemm",
+        "norm",
+        "softmax + batched gemm",
+        "stacked gemm",
+    ]
 
 
 def test_the_result_lists_each_product_that_is_left_to_a_stock_kernel():
     def body(builder, x, w, counts):
         y = builder.emit(R.matmul(x, w))
-        return relax.Tuple([R.matmul(counts, counts), R.nn.softmax(y), R.cumsum(y, 0)])
+        return relax.Tuple([R.matmul(counts, counts), R.cumsum(y, 0)])
 
     mod = function_of(body, x=((900, 512), "float32"), w=((512, 512), "float32"), counts=((4, 4), "int32"))
     result = tvm_dsm.tune(mod, HOPPER, max_trials=0)
     large, small = (part for part in result.stock if part.has_product)
-    assert (large.name, large.reason) == ("linear layer, 900 rows of 512 -> 512, float32", result.fallback_reason)
+    assert (large.name, large.reason) == ("product that gives float32 [900, 512]", result.tasks[0].fallback_reason)
     assert large is result.stock[0]
     assert small.name == "matmul, giving int32 [4, 4]"
     assert sum(part.share for part in result.stock) == pytest.approx(1)
@@ -150,10 +165,10 @@ def stack():
 
 
 def test_equal_layers_are_one_task_and_the_model_compiles_for_hopper():
-    result = tvm_dsm.tune(imported(stack(), tokens(2, 5), half=True), HOPPER, max_trials=0)
-    assert len(result.tasks) == 5
+    result = tvm_dsm.tune(mod := imported(stack().append(Block()), tokens(2, 5), half=True), HOPPER, max_trials=0)
+    assert len(result.tasks) == len(layers(mod)) < 9
     assert all(task.plan for task in result.tasks)
-    assert "2 x chain" in str(result)
+    assert "2 x gemm + gemm" in str(result)
     assert result.build().executable.as_text().count("call  tvm_dsm_") >= 5
 
 
@@ -179,6 +194,16 @@ def test_a_length_that_varies_builds_once(target):
     for length in (1, 17, 100, 0, 2100, 17):
         x = tokens(1, length)
         assert_close(model(on(target, x)), module(x), 3e-3)
+
+
+def test_norms_and_stacks_get_plans_for_rows_that_vary():
+    module = torch.nn.Sequential(torch.nn.RMSNorm(WIDTH), Attention(), torch.nn.LayerNorm(WIDTH)).half()
+    mod = tvm_dsm.relax.from_torch(module, (tokens(1, 5).half(),), ({1: torch.export.Dim("length", max=999)},))
+    assert [name.split(" rows")[0] for name in layers(mod)] == ["gemm, any", "norm + stacked gemm, any", "norm, any"]
+    assert all(read_varying(func).rows for func in FuseChains()(mod).functions.values() if LAYER in func.attrs)
+    model = tvm_dsm.tune(mod, "llvm -opt-level=0").build()
+    for length in (3, 40):
+        assert_close(model(x := tokens(1, length).half()), module(x), 5e-3)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import sys
 from importlib import metadata
 
 import pytest
+from tvm import te
 
 import tvm_dsm
 
@@ -14,6 +15,7 @@ from models import BLOCKS, Attention, Block, assert_close, tokens  # noqa: E402
 from torch._inductor.compile_fx import compile_fx  # noqa: E402
 
 import tvm_dsm.torch  # noqa: E402
+from tvm_dsm.pytorch.comparison import calls_in_pytorch  # noqa: E402
 from tvm_dsm.pytorch.operators import inference_op  # noqa: E402
 from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
 from tvm_dsm.torch import report  # noqa: E402
@@ -24,9 +26,11 @@ pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 def rewritten_on_cpu(module, served, whole=True, graphs=None, **options):
     """The backend's own rewriting, with CPU kernels for the layers and no code generation for the rest."""
 
-    def serve(func, layers):
+    def serve(layers):
         served.extend(map(str, layers))
-        return inference_op(tvm_dsm.tune(func, "llvm").build())
+        for call in calls_in_pytorch(layers[0], lambda shape, dtype: torch.zeros(shape, dtype=dtype), 1):
+            call()
+        return inference_op(tvm_dsm.tune(layers[0].func, "llvm").build())
 
     def inner(graph, examples, **_):
         replace_layers(graph, serve)
@@ -43,9 +47,9 @@ def rewritten_on_cpu(module, served, whole=True, graphs=None, **options):
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 @torch.no_grad()
 def test_each_spelling_of_a_block_is_one_chain_with_the_same_result(block):
-    module, x, served = Block(**block), tokens(2, 5), []
-    assert_close(rewritten_on_cpu(module, served)(x), module(x))
-    assert served == [f"{'gated ' * ('gate' in block)}chain, 10 rows of 48 -> 160 -> 48, float32"]
+    module, x, served = Block(**block).half(), tokens(2, 5).half(), []
+    assert_close(rewritten_on_cpu(module, served)(x), module(x), 3e-3)
+    assert served == [f"{'gated ' * ('gate' in block)}gemm + gemm, 10 rows of 48 -> 160 -> 48, float16"]
 
 
 @torch.no_grad()
@@ -55,9 +59,19 @@ def test_stacked_projections_and_a_shown_hidden_layer_with_sizes_that_vary():
     for batch in ((2, 5), (3, 7)):
         assert_close(compiled(tokens(*batch).half()), module(tokens(*batch).half()), 3e-3)
     assert [name.split(",")[:2] for name in served] == [
-        ["3 linear layers", " any rows of 48 -> 64+64+32"],
-        *(["linear layer", f" any rows of {sizes}"] for sizes in ("32 -> 48", "48 -> 160", "160 -> 48")),
+        ["stacked gemm", " any rows of 48 -> 160"],
+        *(["gemm", f" any rows of {sizes}"] for sizes in ("32 -> 48", "48 -> 160", "160 -> 48")),
     ]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_a_norm_joins_its_product_unless_inductor_can_add_a_residual_in_it(dynamic):
+    norms = torch.nn.RMSNorm(48), torch.nn.LayerNorm(48)
+    module = torch.nn.Sequential(norms[0], torch.nn.Linear(48, 48), Block(), norms[1], torch.nn.Linear(48, 16)).half()
+    x, served = tokens(2, 5).half(), []
+    assert_close(rewritten_on_cpu(module, served, dynamic=dynamic)(x), module(x), 3e-3)
+    assert [name.split(",")[0] for name in served] == ["norm + gemm", "gemm + gemm", "gemm"]
 
 
 def test_what_it_cannot_serve_runs_in_pytorch_and_is_reported():
@@ -65,10 +79,21 @@ def test_what_it_cannot_serve_runs_in_pytorch_and_is_reported():
     compiled = torch.compile(lambda x: torch.special.i0e(module(x)), backend="tvm_dsm")
     with torch.no_grad():
         assert_close(compiled(x), torch.special.i0e(module(x)))
-    assert "chain, 10 rows of 48 -> 160 -> 48, float32: left with PyTorch, as cpu is not" in str(report(clear=True))
+    assert "product that gives float32 [10, 160]: left with PyTorch, as cpu is not" in str(report(clear=True))
     got, want = (torch.autograd.grad(y.sum(), module.first.weight) for y in (compiled(x), torch.special.i0e(module(x))))
     assert_close(*got, *want)
     assert {outcome.reason for outcome in report()} == {"it is compiled for training"}
+
+
+def test_an_operator_tells_apart_parameters_of_one_name_and_gives_several_results():
+    a, b = (te.placeholder((4,), "float32") for _ in range(2))
+    kernel = tvm_dsm.tune(te.create_prim_func([a, b, a - b, a * b]), "llvm").build()
+    x, y, out = torch.arange(4.0), torch.full((4,), 2.0), torch.empty(2, 16)[:, :4]
+    for _ in range(2):
+        torch.testing.assert_close(inference_op(kernel)(x, y), (x - y, x * y))
+        assert len(kernel(x, y, *out)) == 2
+    with pytest.raises(tvm_dsm.errors.ArgumentError, match="overlaps"):
+        kernel(x, y, out[0], out[0])
 
 
 def test_an_unknown_option_is_named():
@@ -123,12 +148,12 @@ def assert_laid_out_alike(got, want, tolerance):
 
 
 @torch.no_grad()
-def test_results_that_leave_the_graph_have_eagers_strides_and_no_others_are_copied():
+def test_results_that_leave_the_graph_have_eagers_strides_with_no_copy():
     module, x, graphs = Projections().half(), tokens(2, 5).half(), []
     compiled = rewritten_on_cpu(module, [], graphs=graphs)
     for shown in (True, False):
         assert_laid_out_alike(compiled(x, shown), module(x, shown), 3e-3)
-    assert [graph.code.count("aten.clone") for graph in graphs] == [3, 0]
+    assert [graph.code.count("aten.clone") for graph in graphs] == [0, 0]
 
 
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 
 from ..errors import PatternError
 from .coverage import check_coverage
-from .expressions import dtype_of, flat_index, function_name, substitute, unwidened
+from .expressions import cast, dtype_of, flat_index, function_name, substitute, unwidened
 from .layouts import Ranges, count_of, linear_form
 from .loops import Buffer, Expr, Nest, contains, find
 
@@ -97,7 +97,7 @@ class Definition:
     def statement(self) -> tirx.Stmt:
         """The block in plain loops, less the regions that it reads and writes."""
         kinds = [tirx.IterVar.DataPar] * len(self.axes) + [tirx.IterVar.CommReduce] * len(self.summed)
-        ranges = [(var, tirx.const(0, dtype_of(var)), tirx.const(n, dtype_of(var))) for var, n in self._ranges]
+        ranges = [(var, tirx.const(0, dtype_of(var)), cast(dtype_of(var), n)) for var, n in self._ranges]
         own = [tvm.ir.Var(var.name, dtype_of(var)) for var, _ in self._ranges]
         loops = [tvm.ir.Var(var.name, dtype_of(var)) for var in own]
         axes = [

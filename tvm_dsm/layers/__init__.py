@@ -1,1 +1,1 @@
-"""Finds linear layers and chains in a model's graph, whichever framework it comes from, and states them in TensorIR."""
+"""Translates a model's graph, whichever framework it comes from, for the partitioner. Its parts are the layers."""

@@ -9,18 +9,18 @@ import torch
 import tvm
 from torch import fx
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from tvm import tirx
 
 from ..errors import BuildError, OptionError, ScheduleError, TuningError
 from ..ir.expressions import HALVES
-from ..layers.matching import Layer
+from ..layers.parts import Layer
+from ..layers.translation import Value
 from ..runtime.driver import can_run
 from ..runtime.target import HOPPER, parse_target
 from ..tuner.settings import Settings
 from ..tuner.units import Unit
 from .comparison import compare
 from .operators import inference_op
-from .reading import is_dense, op_name
+from .reading import op_name
 from .reports import Outcome, note
 from .rewriting import replace_layers
 
@@ -49,35 +49,45 @@ def backend(
         return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=patches)
 
 
-def _serve(settings: Settings, reason: str | None, func: tirx.PrimFunc, layers: Sequence[Layer]) -> Any:
+def _serve(settings: Settings, reason: str | None, layers: Sequence[Layer]) -> Any:
     reason = reason or next(filter(None, map(_obstacle, layers)), None)
     operator, times = None, (None, None)
     if reason is None:
         with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.no_grad():
-            with torch.cuda.device(layers[0].inputs[0].origin.meta["val"].device):
-                reason, operator, times = _contest(settings, func, layers[0])
+            with torch.cuda.device(layers[0].products[0].meta["val"].device):
+                reason, operator, times = _contest(settings, layers[0])
     note(Outcome(str(layers[0]), len(layers), reason, *times))
     return None if reason else operator
 
 
 def _obstacle(layer: Layer) -> str | None:
-    x = layer.inputs[0]
-    device = x.origin.meta["val"].device
+    example = layer.products[0].meta["val"]
+    device, dtype = example.device, str(example.dtype).removeprefix("torch.")
     if device.type != "cuda" or not can_run(HOPPER, device.index):
         return f"{device} is not a Hopper GPU"
-    if x.dtype not in HALVES:
-        return f"it is {x.dtype}"
-    if any(node.origin.meta["val"].device != device for node in layer.inputs):
+    if dtype not in HALVES:
+        return f"it is {dtype}"
+    if layer.part.reason:
+        return layer.part.reason
+    if any(each.origin is None for each in (*layer.inputs, *layer.outputs)):
+        return "an operand would first have to be copied to another layout"
+    if any(each.origin.meta["val"].device != device for each in layer.inputs):
         return "its operands are on several devices"
-    if not all(is_dense(linear.args[1].origin) for linear in layer.linears):
+    if not all(map(_is_dense, layer.weights)):
         return "its weights are strided, or a convolution's not channels_last, and would have to be copied"
     return None
 
 
-def _contest(settings: Settings, func: tirx.PrimFunc, layer: Layer) -> tuple[str | None, Any, Any]:
+def _is_dense(value: Value) -> bool:
+    example = value.origin.meta["val"]
+    with example.fake_mode:
+        return bool((example.permute(value.order) if value.order else example).is_contiguous())
+
+
+def _contest(settings: Settings, layer: Layer) -> tuple[str | None, Any, Any]:
     try:
         target = parse_target(f"cuda -arch={HOPPER}")
-        result = Unit.of(tvm.IRModule({"main": func}), target, settings).tune(settings)
+        result = Unit.of(tvm.IRModule({"main": layer.func}), target, settings).tune(settings)
         if result.fallback_reason:
             return result.fallback_reason, None, (None, None)
         kernel = result.build()

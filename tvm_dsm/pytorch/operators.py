@@ -96,7 +96,8 @@ def _digest(kernel: Kernel) -> str:
 def _define(kernel: Kernel, name: str) -> Any:
     inputs = [param for param in kernel.params if param.role != "output"]
     outputs = [param for param in kernel.params if param.role == "output"]
-    places = [(inputs + outputs).index(param) for param in kernel.params]
+    order = sorted(range(len(kernel.params)), key=lambda i: kernel.params[i].role == "output")
+    places = [order.index(i) for i in range(len(order))]  # by position, as two parameters may have one name
     allocate, with_values = _allocator(inputs, outputs), isinstance(kernel, SparseKernel) and WithValues(kernel)
 
     def run(*args: Any) -> Any:

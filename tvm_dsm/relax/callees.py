@@ -23,9 +23,8 @@ from ..sparse.logical import module_of
 from ..tuner.result import Result
 from ..tuner.settings import Settings
 from ..tuner.units import Unit
-from .fusing import LAYER, OPAQUE
-from .reading import op_name
-from .rewriting import Replacements, rewritten
+from .fusing import LAYER
+from .rewriting import OPAQUE, Replacements, op_name, rewritten, with_scratch_outputs
 from .sparse_calls import read_sparse_call
 
 Named = tuple[str, tvm.IRModule]
@@ -70,7 +69,7 @@ def with_kernels(mod: tvm.IRModule, callees: Sequence[Callee], results: Sequence
     built: dict[relax.Var, tuple[str, Binary]] = {}
     libraries = list(mod.attrs.get("external_mods", []))
     for callee, tasks in zip(callees, results, strict=True):
-        if not tasks[0].fallback_reason:
+        if not all(task.fallback_reason for task in tasks):
             program = callee.unit.program(tasks)
             digest = hashlib.sha256(tvm.ir.save_json(program.func).encode()).hexdigest()[:12]
             symbol = f"tvm_dsm_{len(libraries)}_{digest}"
@@ -89,7 +88,7 @@ def with_kernels(mod: tvm.IRModule, callees: Sequence[Callee], results: Sequence
 def _called(value: relax.Expr, function: Callable[[tvm.ir.GlobalVar], Named | None]) -> Named | None:
     if sparse := read_sparse_call(value):
         return sparse[0].product.text, module_of(sparse[0])
-    if op_name(value) != "call_tir" or len(value.args) != 2 or not isinstance(value.ty, relax.TensorType):
+    if op_name(value) != "call_tir" or len(value.args) != 2:
         return None
     return function(value.args[0])
 
@@ -113,7 +112,6 @@ def _is_chain(func: tirx.PrimFunc) -> bool:
 
 
 def _call(builder: relax.BlockBuilder, binding: relax.VarBinding, symbol: str, binary: Binary) -> relax.Expr:
-    """Scratch arrays are further outputs, which Relax plans like any other memory."""
     if sparse := read_sparse_call(binding.value):
         hidden = SparseKernel(binary, sparse[0])._constants
         arrays = (relax.const(tvm.runtime.tensor(x)) if isinstance(x, np.ndarray) else int(x) for x in hidden)
@@ -121,6 +119,6 @@ def _call(builder: relax.BlockBuilder, binding: relax.VarBinding, symbol: str, b
     else:
         args = list(binding.value.args[1].fields)
     scratch = [relax.TensorType(each.shape, each.dtype) for each in binary.signature.scratch]
-    if not scratch:
-        return relax.call_dps_packed(symbol, args, binding.value.ty)
-    return builder.emit(relax.call_dps_packed(symbol, args, [binding.value.ty, *scratch]))[0]
+    return with_scratch_outputs(
+        builder, functools.partial(relax.call_dps_packed, symbol, args), binding.value.ty, scratch
+    )

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import tvm
 from tvm import relax, tirx
@@ -16,11 +17,9 @@ from ..ir.expressions import dtype_of, substitute
 from ..ir.loops import Buffer, contains, find
 from ..runtime.binary import compiling_for
 from ..runtime.target import gpu_architecture
-from .fusing import OPAQUE
-from .meanings import with_exact_operators
+from .meanings import with_safe_indices
 from .outputs import with_own_outputs
-from .reading import op_name
-from .rewriting import Replacements, rewritten
+from .rewriting import OPAQUE, Replacements, op_name, rewritten, with_scratch_outputs
 
 _READY = "tvm_dsm.ready"
 _passes = relax.transform
@@ -29,7 +28,7 @@ _passes = relax.transform
 def legalized(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Constants are not folded: that would hold a second copy of a weight, and compute with TVM's own numerics."""
     with _reported(), target:
-        mod = with_exact_operators(mod, bool(gpu_architecture(target)))
+        mod = with_safe_indices(mod, bool(gpu_architecture(target)))
         fusion = [
             _passes.LegalizeOps(),
             _passes.AnnotateTIROpPattern(),
@@ -79,7 +78,7 @@ def _scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
 
 
 def _with_scratch(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    """A function's temporaries become further outputs, which Relax plans like any other memory."""
+    """A function's temporaries become further outputs: a CUDA graph cannot keep those of TVM's own pool."""
 
     @functools.cache
     def ready(builder: relax.BlockBuilder, var: tvm.ir.GlobalVar) -> tuple[tvm.ir.GlobalVar, list, list[Buffer]]:
@@ -97,17 +96,12 @@ def _with_scratch(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     def call_of(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         var, params, scratch = ready(builder, call.args[0])
         args, outputs = list(call.args[1].fields), list(getattr(call.ty, "fields", [call.ty]))
-        known = []
+        known = list[Any]()
         for param, arg in zip(params, [*args, *outputs], strict=True) if scratch else ():
-            shape = getattr(getattr(arg, "ty", arg), "shape", None)
+            shape: Any = getattr(getattr(arg, "ty", arg), "shape", None)
             known += zip(param.shape, shape.values, strict=True) if tirx.is_buffer_var(param) else [(param, arg)]
         types = [relax.TensorType([substitute(e, known) for e in each.shape], dtype_of(each)) for each in scratch]
-        if not scratch:
-            return relax.call_tir(var, args, outputs if isinstance(call.ty, relax.TupleType) else call.ty)
-        whole = builder.emit(relax.call_tir(var, args, [*outputs, *types]))
-        return (
-            relax.Tuple([whole[i] for i in range(len(outputs))]) if isinstance(call.ty, relax.TupleType) else whole[0]
-        )
+        return with_scratch_outputs(builder, functools.partial(relax.call_tir, var, args), call.ty, types)
 
     def plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
         calls = (each for each in block.bindings if op_name(each.value) == "call_tir")

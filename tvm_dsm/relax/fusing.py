@@ -1,21 +1,23 @@
-"""The pass that makes each linear layer, or chain of two, one TensorIR function."""
+"""The pass that makes each layer one TensorIR function."""
 
 import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import tvm
-from tvm import relax
+import tvm_ffi
+from tvm import relax, tirx
 
-from ..layers.function import function_of
-from ..layers.matching import Layer, find_layers
-from ..layers.nodes import Node
-from .reading import read_block
-from .rewriting import Replacements, as_matrix, rewritten, shaped_like
+from ..ir.definitions import shape_of
+from ..ir.expressions import dtype_of
+from ..layers.parts import Layer
+from ..layers.translation import Value
+from .meanings import with_exact_arithmetic
+from .reading import Operators, layers_of
+from .rewriting import OPAQUE, Replacements, is_constant, op_name, rewritten
 
 LAYER = "tvm_dsm.layer"
 """An attribute of the functions that it makes: the layer in words."""
-OPAQUE = 8  # the op_pattern with which TVM's own fusion leaves a function alone
 
 
 def FuseChains() -> tvm.transform.Pass:
@@ -24,35 +26,68 @@ def FuseChains() -> tvm.transform.Pass:
 
 
 def fuse_chains(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewritten(mod, _plan)
+    mod = rewritten(with_exact_arithmetic(mod), _shared_casts)
+    operators = Operators(mod)
+    return rewritten(mod, lambda builder, block: _Emitter(builder, layers_of(block, operators)).replacements())
 
 
-def _plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
-    layers = find_layers(read_block(block))
-    images = {layer.results[0]: layer for layer in layers if layer.results[0].image}
-
-    def matrix(node: Node, rows: Any = None) -> relax.Expr:
-        """An image goes from one layer to the next with its channels last."""
-        return emitted(images[node]) if node in images else as_matrix(builder, node, rows)
-
-    emitted = functools.cache(functools.partial(_emit, builder, matrix))
-
-    def value(layer: Layer, result: Node, start: int) -> relax.Expr:
-        part = relax.op.strided_slice(emitted(layer), [1], [start], [start + result.cols])
-        return shaped_like(part if layer.is_stacked else emitted(layer), result)
-
-    return {
-        result.origin: functools.partial(value, layer, result, start)
-        for layer in layers
-        for result, start in zip(layer.results, layer.starts, strict=True)
-    }
+def _shared_casts(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
+    """ToMixedPrecision casts a tensor for each of its uses, which hides that products have one input."""
+    first, same = dict[Any, relax.Var](), dict[relax.Var, relax.Var]()
+    for binding in (each for each in block.bindings if op_name(each.value) in ("astype", "reshape")):
+        var, x = binding.var, binding.value.args[0]
+        same[var] = first.setdefault((same.get(x, x), tvm_ffi.structural_hash(var.ty)), var)
+    return {var: functools.partial(same.get, var) for var, known in same.items() if not known.same_as(var)}
 
 
-def _emit(builder: relax.BlockBuilder, matrix: Callable[..., relax.Expr], layer: Layer) -> relax.Var:
-    func = function_of(layer).without_attr("global_symbol").with_attr({LAYER: str(layer), "op_pattern": OPAQUE})
-    x = matrix(layer.inputs[0])
-    rows = layer.results[0].rows or x.ty.shape.values[0]
-    args = [x, *(matrix(node, rows) for node in layer.inputs[1:])]
-    out = relax.TensorType((rows, sum(result.cols for result in layer.results)), layer.results[0].dtype)
-    name = "chain" if len(layer.tails) > len(layer.results) else "linear"
-    return builder.emit(relax.call_tir(builder.add_func(func, name), args, out))
+class _Emitter:
+    def __init__(self, builder: relax.BlockBuilder, layers: list[Layer]) -> None:
+        self._builder = builder
+        self._writers = {value.buffer: (layer, i) for layer in layers for i, value in enumerate(layer.outputs)}
+        self._results: dict[Layer, list[relax.Expr]] = {}
+
+    def replacements(self) -> Replacements:
+        values = (layer.outputs[i] for layer, i in self._writers.values())
+        return {each.origin: functools.partial(self._restored, each) for each in values if each.origin is not None}
+
+    def _restored(self, value: Value) -> relax.Expr:
+        if not value.order:  # TVM makes a view only of a reshape that is not its block's output
+            return self._builder.emit(relax.op.reshape(self._stored(value), value.origin.ty.shape))
+        return relax.op.permute_dims(relax.op.reshape(self._stored(value), shape_of(value.buffer)), value.restoring)
+
+    def _stored(self, value: Value) -> relax.Expr:
+        """Its elements in the order of its buffer. A layer hands its result straight to the next."""
+        if value.buffer in self._writers:
+            layer, i = self._writers[value.buffer]
+            if layer not in self._results:
+                self._results[layer] = self._call(layer)
+            return self._results[layer][i]
+        moved = [axis for axis in value.order if value.shape[axis] != 1]
+        if moved == sorted(moved):
+            return value.origin
+        if is_constant(value.origin):
+            return relax.const(tvm.runtime.tensor(value.origin.value.numpy().transpose(value.order)))
+        return self._builder.emit(relax.op.permute_dims(value.origin, value.order))
+
+    def _call(self, layer: Layer) -> list[relax.Expr]:
+        builder, args = self._builder, [self._stored(each) for each in layer.inputs]
+        leading = next(
+            (list(x.ty.shape.values)[:-1] for x, each in zip(args, layer.inputs, strict=True) if each.varies), [1]
+        )
+
+        def shape(param: Any) -> list[Any]:
+            return [e if isinstance(e, tirx.IntImm) else math.prod(leading[1:], start=leading[0]) for e in param.shape]
+
+        def shaped(x: relax.Expr, param: Any) -> relax.Expr:
+            is_same = tvm_ffi.structural_equal(list(x.ty.shape.values), shape(param))
+            return x if is_same else builder.emit(relax.op.reshape(x, shape(param)))
+
+        params = list(layer.func.params)
+        func = layer.func.without_attr("global_symbol").with_attr({LAYER: layer.name, "op_pattern": OPAQUE})
+        types = [relax.TensorType(shape(each), dtype_of(each)) for each in params[len(args) :]]
+        call = builder.emit(
+            relax.call_tir(
+                builder.add_func(func, "layer"), list(map(shaped, args, params)), types if types[1:] else types[0]
+            )
+        )
+        return [builder.emit(call[i]) for i in range(len(types))] if types[1:] else [call]

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax, te, tirx, topi
 
+from ..codegen.stock.numerics import wide_type
 from ..ir.expressions import HALVES, cast, is_float
 from ..ir.loops import Expr
-from .fusing import OPAQUE
-from .reading import op_name
-from .rewriting import Replacements, rewritten
+from .rewriting import OPAQUE, Replacements, is_constant, op_name, rewritten
 
 # A product needs no wider copy of its operands, as a stock schedule sums in float32.
 _NEED_FLOAT32 = """
@@ -26,10 +26,12 @@ _SCATTERS = ("scatter_elements", "scatter_nd")
 Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr | None]
 
 
-def with_exact_operators(mod: tvm.IRModule, on_gpu: bool) -> tvm.IRModule:
-    for rule in (_respelled, functools.partial(_with_safe_indices, on_gpu=on_gpu), _in_float32):
-        mod = _applied(mod, rule)
-    return mod
+def with_exact_arithmetic(mod: tvm.IRModule) -> tvm.IRModule:
+    return _applied(_applied(mod, _respelled), _in_float32)
+
+
+def with_safe_indices(mod: tvm.IRModule, on_gpu: bool) -> tvm.IRModule:
+    return _applied(mod, functools.partial(_with_safe_indices, on_gpu=on_gpu))
 
 
 def _applied(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
@@ -88,6 +90,16 @@ def _respelled(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | No
             _first_extreme, x, int(axis or 0) % x.ty.ndim, name[3:], _dtype(call), primfunc_name_hint=name
         )
         return relax.op.reshape(found, call.ty.shape)
+    if (
+        name == "nn.batch_norm"
+        and _is_shaped(call)
+        and not call.attrs.training
+        and all(map(is_constant, call.args[1:]))
+    ):
+        return _folded_norm(call)
+    if name == "power" and _dtype(call) == "float32" and is_constant(exponent := call.args[1]):
+        x, is_cube = call.args[0], exponent.ty.ndim == 0 and exponent.value.numpy() == 3  # TVM prints a warning for one
+        return relax.op.multiply(relax.op.square(x), x) if is_cube else None
     if name == "index_put" and _is_shaped(call):  # TVM's adds from several threads at once, and does not broadcast
         (x, _, values), indices = call.args, _fields(builder, call.args[1])
         indices = [builder.emit(relax.op.astype(each, "int64")) for each in indices]
@@ -96,6 +108,19 @@ def _respelled(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr | No
         values = relax.op.broadcast_to(values, [*shape, *_shape(x)[len(indices) :]])
         return relax.op.scatter_nd(x, places, values, "add" if call.attrs.accumulate else "update")
     return None
+
+
+def _folded_norm(call: relax.Call) -> relax.Expr:
+    """Or a layer would take a square root for each element."""
+    (x, *vectors), attrs = call.args, call.attrs
+    gamma, beta, mean, variance = (each.value.numpy().astype(np.float64) for each in vectors)
+    scale = (gamma if attrs.scale else 1) / np.sqrt(variance + attrs.epsilon)
+    shape, wide = [-1] + [1] * (x.ty.ndim - 1 - int(attrs.axis) % x.ty.ndim), wide_type(_dtype(x))
+    scale, shift = (
+        relax.const(each.astype(wide).reshape(shape)) for each in (scale, beta * bool(attrs.center) - mean * scale)
+    )
+    y = relax.op.add(relax.op.multiply(relax.op.astype(x, wide), scale), shift)
+    return relax.Tuple([relax.op.astype(y, _dtype(x)), *vectors[2:]])
 
 
 def _first_extreme(x: te.Tensor, axis: int, kind: str, dtype: str) -> te.Tensor:

@@ -1,10 +1,12 @@
 """What `main` returns: no checks on a GPU, and memory of its own for each array."""
 
+from typing import Any
+
 import tvm
 from tvm import relax, topi
 
 from .interface import ATTRIBUTE, Interface
-from .reading import op_name
+from .rewriting import op_name
 
 _MAKERS = ("call_tir", "call_dps_packed")
 
@@ -27,7 +29,7 @@ def with_own_outputs(mod: tvm.IRModule) -> tvm.IRModule:
 
     def source(expr: relax.Expr) -> relax.Expr:
         """Through other names, views and tuples."""
-        value = values.get(expr) if isinstance(expr, relax.Var) else expr
+        value: Any = values.get(expr) if isinstance(expr, relax.Var) else expr
         if isinstance(value, relax.TupleGetItem) and isinstance(whole := source(value.tuple_value), relax.Tuple):
             return source(whole.fields[value.index])
         if isinstance(value, relax.Var) or op_name(value) == "reshape":

@@ -1,185 +1,172 @@
-"""A Relax dataflow block as the nodes that layers are found in."""
+"""Translates a Relax dataflow block. Each operator means what TVM's own TensorIR for it says."""
 
-from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from ..ir.expressions import numpy_dtype
-from ..layers.nodes import FLOATS, Node, Nodes
+from ..ir.expressions import HALVES, is_float
+from ..layers.operators import Operator, read_operator
+from ..layers.parts import Layer, find_layers, runnable
+from ..layers.translation import Translation, Value
+from .rewriting import is_constant, op_name
 
-_SAME_NAME = "abs erf exp log rsqrt sigmoid sqrt square tanh where nn.gelu nn.gelu_tanh nn.relu nn.silu"
-_OPS = {
-    **{name: name.removeprefix("nn.") for name in _SAME_NAME.split()},
-    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "negative": "neg", "power": "pow"},
-    **{"maximum": "max", "minimum": "min", "greater": ">", "less": "<", "astype": "cast"},
-    **dict.fromkeys(("reshape", "squeeze", "expand_dims", "flatten"), "view"),
-}
-
-
-def op_name(expr: relax.Expr) -> str:
-    is_op = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
-    return str(expr.op.name).removeprefix("relax.") if is_op else ""
+_VIEWS = ("reshape", "squeeze", "expand_dims", "flatten")
+_OPAQUE = ("take", "gather", "scatter", "index_", "call_", "nn.conv", "nn.max_pool", "nn.avg_pool", "image.")
+"""Operators that are never worth a look, or whose TensorIR would make a poor product."""
 
 
-def is_constant(expr: relax.Expr) -> bool:
-    return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
+class Operators:
+    """Reads equal calls once."""
+
+    def __init__(self, mod: tvm.IRModule) -> None:
+        self._mod, self._known = mod, dict[Any, tuple[Operator, list[int]] | None]()
+
+    def of(self, call: relax.Call, args: list[Any]) -> tuple[Operator, list[relax.Expr]] | None:
+        """With the tensors that it takes. A list among `args` stands for a tuple."""
+        flat = [each for arg in args for each in (arg if isinstance(arg, list) else [arg])]
+        described = [each.ty if _is_array(each) else each for each in flat]
+        key = op_name(call), tvm_ffi.structural_hash([call.attrs, described, call.ty])
+        if key not in self._known:
+            self._known[key] = self._read(call, args, flat)
+        found = self._known[key]
+        return found and (found[0], [flat[i] for i in found[1]])
+
+    def _read(self, call: relax.Call, args: list[Any], flat: list[Any]) -> tuple[Operator, list[int]] | None:
+        builder, mod = relax.BlockBuilder(), self._mod
+        own = [relax.Var("x", each.ty) if _is_array(each) else each for each in flat]
+        parts = iter(own)
+        args = [relax.Tuple([next(parts) for _ in arg]) if isinstance(arg, list) else next(parts) for arg in args]
+        if op_name(call) != "call_tir":
+            if not (legalize := call.op.get_attr("FLegalize")):
+                return None
+            builder._begin_binding_block()
+            try:
+                call = legalize(builder, builder.normalize(relax.Call(call.op, args, call.attrs, call.ty_args)))
+            except (RuntimeError, ValueError, TypeError, AttributeError, AssertionError):
+                return None  # LegalizeOps leaves it alone too, or says what is wrong
+            finally:
+                builder._end_block()
+            if op_name(call) != "call_tir":
+                return None
+            mod, args = builder.get(), list(call.args)
+        tensors = [each for each in args[1].fields if isinstance(each.ty, relax.TensorType)]
+        places = [next((i for i, each in enumerate(own) if each.same_as(tensor)), -1) for tensor in tensors]
+        func = mod[args[0]]
+        if not isinstance(func, tirx.PrimFunc) or -1 in places or "op_pattern" in func.attrs:
+            return None
+        operator = read_operator(func, sum(map(tirx.is_buffer_var, func.params)) - len(tensors))
+        return (operator, places) if operator else None
 
 
-def read_block(block: relax.DataflowBlock) -> Nodes:
-    reader = _Reader()
+def layers_of(block: relax.DataflowBlock, operators: Operators) -> list[Layer]:
+    reader = _Reader(operators)
     for binding in block.bindings:
         reader.bind(binding)
-    kept = [reader.node(each.var) for each in block.bindings if not isinstance(each.var, relax.DataflowVar)]
-    reader.nodes.add("other", kept, (), "", None)
-    return reader.nodes
+    kept = [each.var for each in block.bindings if not isinstance(each.var, relax.DataflowVar)]
+    return runnable(find_layers(reader.translation, reader.sources(kept)))
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.nodes = Nodes()
-        self._known: dict[relax.Expr, Node] = {}
-        self._values: dict[relax.Expr, relax.Expr] = {}
+    def __init__(self, operators: Operators) -> None:
+        self.translation, self._operators = Translation(), operators
+        self._known: dict[relax.Expr, Value] = {}
+        self._bound: dict[relax.Expr, relax.Expr] = {}
+        self._tuples: dict[relax.Expr, list[Value]] = {}
+        self._stock_products: set[relax.Expr] = set()
+        """Each keeps the cast that rounds its sums."""
 
-    def node(self, expr: relax.Expr) -> Node:
-        """What comes from outside the block is there before all else."""
-        if expr not in self._known:
-            shape, dtype = _described(expr.ty)
-            if is_constant(expr) and not shape and dtype in FLOATS:
-                self._known[expr] = self.nodes.number(float(expr.value.numpy()), dtype)
-                self._known[expr].origin = expr
-            else:
-                self._known[expr] = self.nodes.add("other", (), shape, dtype, expr)
-            self._known[expr].position = -1
-        return self._known[expr]
+    def sources(self, used: list[relax.Expr]) -> list[Value]:
+        """A tuple that is used as a whole is left for Relax to compute."""
+        whole = [each for var in used if var in self._tuples for each in relax.analysis.free_vars(self._bound[var])]
+        return [self._value(each) for each in used if each not in self._tuples] + (self.sources(whole) if whole else [])
 
     def bind(self, binding: relax.Binding) -> None:
         var, value = binding.var, binding.value
-        shape, dtype = _described(var.ty)
-        op, args, detail = "other", None, None
+        self._bound[var], made = value, None
         if isinstance(binding, relax.VarBinding):
-            self._values[var] = value
-            if node := self._convolution(var, value) or self._normalised(var, value):
-                self._known[var] = node
+            if isinstance(value, relax.Tuple) and all(map(_is_shaped, value.fields)):
+                self._tuples[var] = [self._value(each) for each in value.fields]
                 return
-            op, args, detail = self._understood(value, dtype)
-        if args is None:
-            args = [self.node(each) for each in relax.analysis.free_vars(value)]
-            # Its parts use the tensor, unless the tuple itself is used.
-            if self._last_axis_parts(value) or _is_frozen_norm(value):
-                self._known[var] = Node("parts", tuple(args), shape, dtype)
-                return
-        args = [part for arg in args for part in (arg.args if arg.op == "parts" else [arg])]
-        self._known[var] = self.nodes.add(op, args, shape, dtype, var, detail)
+            if _is_shaped(var) or _is_shaped_tuple(var):
+                made = self._understood(var, value)
+        if isinstance(made, list):
+            self._tuples[var] = made
+        else:
+            self._stock_products.update([var] * (not made and op_name(value).startswith(("matmul", "nn.conv"))))
+            self._known[var] = made or self._opaque(var, self.sources(list(relax.analysis.free_vars(value))))
 
-    def _understood(self, value: relax.Expr, dtype: str) -> tuple[str, list[Node] | None, Any]:
+    def _value(self, expr: relax.Expr) -> Value:
+        if expr not in self._known:
+            if _is_array(expr) or not is_constant(expr):
+                self._known[expr] = self._opaque(expr, [])
+            else:
+                self._known[expr] = self.translation.number(float(expr.value.numpy()), _dtype(expr.ty), expr)
+        return self._known[expr]
+
+    def _opaque(self, expr: relax.Expr, reads: list[Value]) -> Value:
+        shape, dtype = (_shape(expr.ty), _dtype(expr.ty)) if _is_shaped(expr) else ((), "")
+        return self.translation.opaque(reads, expr, shape, dtype)
+
+    def _understood(self, var: relax.Var, value: relax.Expr) -> Value | list[Value] | None:
         name = op_name(value)
-        if isinstance(value, relax.Var) and dtype:
-            return "view", [self.node(value)], None
-        if isinstance(value, relax.TupleGetItem):
-            split = self._values.get(value.tuple_value)
-            if split is not None and (starts := self._last_axis_parts(split)):
-                return "slice", [self.node(split.args[0])], starts[value.index]
-        if name == "matmul":
-            return self._linear(*value.args, _described(value.ty)[0])
-        if name == "strided_slice" and (start := _slice_start(value)) is not None:
-            return "slice", [self.node(value.args[0])], start
-        if name not in _OPS:
-            return "other", None, None
-        args = [self.node(arg) for arg in value.args[: 1 if _OPS[name] == "view" else None]]
-        if name == "astype" and args[0].op == "number" and dtype in FLOATS:
-            return "number", [], float(np.array(args[0].detail).astype(numpy_dtype(dtype)))
-        return _OPS[name], args, None
-
-    def _convolution(self, var: relax.Var, value: relax.Expr) -> Node | None:
-        if op_name(value) != "nn.conv2d" or int((attrs := value.attrs).groups) != 1:
+        if isinstance(value, relax.TupleGetItem) and value.tuple_value in self._tuples:
+            return self.translation.named(self._tuples[value.tuple_value][value.index], var)
+        if _is_shaped(var) and (isinstance(value, relax.Var) or is_constant(value)):
+            return self._value(value) if _is_shaped(value) else None
+        if not name or (name == "astype" and value.args[0] in self._stock_products):
             return None
-        layouts = (attrs.data_layout, attrs.kernel_layout, attrs.out_layout)
-        if layouts not in (("NCHW", "OIHW", "NCHW"), ("NHWC", "OHWI", "NHWC")):
+        args = [self._bound.get(each, each) if each in self._tuples else each for each in value.args]
+        args = [list(each.fields) if isinstance(each, relax.Tuple) else each for each in args]
+        flat = [each for arg in args for each in (arg if isinstance(arg, list) else [arg])]
+        if any(isinstance(each.ty, relax.TensorType | relax.TupleType) and not _is_shaped(each) for each in flat):
             return None
-        (x, weights), steps = map(self.node, value.args), (attrs.strides, attrs.dilation, attrs.padding)
-        return self.nodes.convolution(x, weights, *_described(var.ty), var, *steps, nchw=layouts[0] == "NCHW")
-
-    def _normalised(self, var: relax.Var, value: relax.Expr) -> Node | None:
-        """A batch norm of an image, folded into a scale and a shift."""
-        norm: Any = self._values.get(value.tuple_value) if isinstance(value, relax.TupleGetItem) else None
-        if not _is_frozen_norm(norm):
+        if name in _VIEWS:
+            return (
+                self.translation.view(self._value(args[0]), var, _shape(var.ty)) if is_float(_dtype(var.ty)) else None
+            )
+        layouts = self._convolution_layouts(value)
+        if name.startswith(_OPAQUE) and name != "call_tir" and not layouts:
             return None
-        (x, *vectors), (shape, dtype) = map(self.node, norm.args), _described(var.ty)
-        if value.index:
-            return self.nodes.add("other", vectors, shape, dtype, var)
-        if not x.image:
+        if not (found := self._operators.of(value, args)):
             return None
-        scale, shift = (self.nodes.per_channel(vectors, x.cols, "float32", each) for each in _scale_and_shift(norm))
-        return self.nodes.add("+", [self.nodes.add("*", [x, scale], shape, dtype, None), shift], shape, dtype, var)
+        operator, inputs = found[0], [self._value(each) for each in found[1]]
+        if layouts == ("NCHW", "OIHW"):
+            return self.translation.convolution(operator, inputs, var, _shape(var.ty))
+        if _is_shaped(var):
+            return self.translation.apply(operator, inputs, [(var, _shape(var.ty))])[0]
+        return self.translation.apply(operator, inputs, [(None, _shape(each)) for each in var.ty.fields])
 
-    def _linear(self, x: relax.Expr, weights: relax.Expr, shape: tuple) -> tuple[str, list[Node], bool]:
-        if self.node(x).shape[:-1] == shape[:-1]:
-            weights = self._matrix_in(weights)
-        made: Any = self._values.get(weights)
-        if op_name(made) == "permute_dims" and len(self.node(weights).shape) == 2:
-            swaps = made.attrs.axes is None or int(made.attrs.axes[0]) % 2 == 1
-            return "linear", [self.node(x), self.node(made.args[0])], not swaps
-        return "linear", [self.node(x), self.node(weights)], True
-
-    def _matrix_in(self, weights: relax.Expr) -> relax.Expr:
-        """PyTorch spells some linear layers as a batch of products with copies of one matrix."""
-        inner, sides = weights, self.node(weights).shape[-2:]
-        while op_name(made := self._values.get(inner)) in ("broadcast_to", "reshape", "expand_dims"):
-            inner = made.args[0]
-            if self.node(inner).shape[-2:] != sides:
-                break
-            if len(self.node(inner).shape) == 2:
-                return inner
-        return weights
-
-    def _last_axis_parts(self, value: relax.Expr) -> list[int] | None:
-        """Where each part of a split starts."""
-        if op_name(value) != "split" or (int(value.attrs.axis) + 1) % max(1, value.args[0].ty.ndim):
+    @staticmethod
+    def _convolution_layouts(call: relax.Call) -> tuple[str, str] | None:
+        if op_name(call) != "nn.conv2d" or int(call.attrs.groups) != 1 or _dtype(call.args[0].ty) not in HALVES:
             return None
-        widths = [_described(part)[0][-1] for part in value.ty.fields]
-        if not all(isinstance(width, int) for width in widths):
-            return None
-        starts = np.cumsum(np.array([0, *widths])).tolist()
-        return starts if starts[-1] == self.node(value.args[0]).cols else None
+        layouts = str(call.attrs.data_layout), str(call.attrs.kernel_layout)
+        return layouts if layouts in (("NCHW", "OIHW"), ("NHWC", "OHWI")) else None
 
 
-def _is_frozen_norm(value: relax.Expr) -> bool:
-    if op_name(value) != "nn.batch_norm":
-        return False
-    return int(value.attrs.axis) == 1 and not value.attrs.training and value.attrs.center and value.attrs.scale
+def _is_array(expr: relax.Expr) -> bool:
+    """A float that is a constant counts as a number."""
+    is_number = is_constant(expr) and expr.ty.ndim == 0 and is_float(_dtype(expr.ty))
+    return isinstance(expr.ty, relax.TensorType) and not is_number
 
 
-def _scale_and_shift(norm: relax.Call) -> list[relax.Expr]:
-    vectors, epsilon = list(norm.args)[1:], norm.attrs.epsilon
-    if all(map(is_constant, vectors)):
-        gamma, beta, mean, variance = (each.value.numpy().astype(np.float64) for each in vectors)
-        scale = gamma / np.sqrt(variance + epsilon)
-        return [relax.const(each.astype(np.float32)) for each in (scale, beta - mean * scale)]
-    gamma, beta, mean, variance = (relax.op.astype(each, "float32") for each in vectors)
-    scale = relax.op.divide(gamma, relax.op.sqrt(relax.op.add(variance, relax.const(epsilon, "float32"))))
-    return [scale, relax.op.subtract(beta, relax.op.multiply(mean, scale))]
+def _has_shape(ty: tvm.ir.Type) -> bool:
+    return isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr) and bool(_dtype(ty))
 
 
-def _described(ty: tvm.ir.Type) -> tuple[tuple[Hashable, ...], str]:
-    """Anything but a tensor of a known shape has no type, which keeps it out of layers."""
-    if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
-        return (None,), ""
-    extents = (int(e) if isinstance(e, tirx.IntImm) else (tvm_ffi.structural_hash(e), str(e)) for e in ty.shape.values)
-    return tuple(extents), str(getattr(ty.dtype, "dtype", ""))
+def _is_shaped(expr: relax.Expr) -> bool:
+    return _has_shape(expr.ty)
 
 
-def _slice_start(call: relax.Call) -> int | None:
-    """Of a run of the last axis."""
-    (shape, _), parts = _described(call.args[0].ty), call.args[1:]
-    if not all(isinstance(part, relax.Tuple) and len(part.fields) == 1 for part in parts):
-        return None
-    axis, start, _, *step = numbers = [part.fields[0] for part in parts]
-    if not all(isinstance(each, tirx.IntImm) for each in numbers) or not isinstance(shape[-1], int):
-        return None
-    if (int(axis) + 1) % len(shape) or [int(each) for each in step] not in ([], [1]):
-        return None
-    return slice(int(start), None).indices(shape[-1])[0]
+def _is_shaped_tuple(expr: relax.Expr) -> bool:
+    return isinstance(expr.ty, relax.TupleType) and all(map(_has_shape, expr.ty.fields))
+
+
+def _shape(ty: relax.TensorType) -> list[int | None]:
+    return [int(extent) if isinstance(extent, tirx.IntImm) else None for extent in ty.shape.values]
+
+
+def _dtype(ty: relax.TensorType) -> str:
+    return str(getattr(ty.dtype, "dtype", ""))

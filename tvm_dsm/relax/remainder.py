@@ -21,7 +21,7 @@ from ..tuner.jobs import Job
 from ..tuner.result import Combined
 from ..tuner.settings import Settings
 from .fusing import LAYER
-from .reading import op_name
+from .rewriting import op_name
 
 # Rough rates, which only have to give proportions. A step is one term of a sum, or one element.
 _GPU_LAUNCH_US, _GPU_STEPS_PER_US = 2.0, 5e6
@@ -78,7 +78,7 @@ def stock_parts(
     for (var, reason), count in calls.items():
         func = mod[var]
         steps = steps_of(func) or [func.body]
-        has_product = bool(reason) or any(isinstance(step, Block) and step.product for step in steps)
+        has_product = any(isinstance(step, Block) and step.product for step in steps)
         reason = reason or (_reason(func, target) if has_product else "it has no product")
         found.append((_name(var, func), count, reason, has_product, count * _estimate_us(steps, target)))
     total = tuned_us + sum(each[-1] for each in found)

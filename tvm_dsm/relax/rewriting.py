@@ -1,18 +1,29 @@
-"""What our passes share: replacing some bindings of each dataflow block, and moving between tensors and matrices."""
+"""What our passes share: replacing some bindings of each dataflow block."""
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from ..dense.recognition.cutting import in_order
 from ..errors import OptionError
-from ..layers.nodes import Node
-from .reading import is_constant
+
+OPAQUE = 8
+"""The op_pattern with which TVM's own fusion leaves a function alone."""
 
 Replacements = dict[relax.Var, Callable[[], relax.Expr | None]]
 """For a variable, what emits its new value, or gives None to leave it."""
+
+
+def op_name(expr: relax.Expr) -> str:
+    is_op = isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
+    return str(expr.op.name).removeprefix("relax.") if is_op else ""
+
+
+def is_constant(expr: relax.Expr) -> bool:
+    return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
 
 
 def rewritten(
@@ -31,6 +42,17 @@ def rewritten(
     return builder.get()
 
 
+def with_scratch_outputs(
+    builder: relax.BlockBuilder, call: Callable[[Any], relax.Call], ty: tvm.ir.Type, scratch: list[relax.TensorType]
+) -> relax.Expr:
+    """`call` takes the types of its outputs. Scratch arrays are further ones, which Relax plans like any memory."""
+    outputs = list(ty.fields) if isinstance(ty, relax.TupleType) else [ty]
+    if not scratch:
+        return call(outputs if isinstance(ty, relax.TupleType) else ty)
+    whole = builder.emit(call([*outputs, *scratch]))
+    return relax.Tuple([whole[i] for i in range(len(outputs))]) if isinstance(ty, relax.TupleType) else whole[0]
+
+
 class _Rewriter:
     def __init__(self, builder: relax.BlockBuilder, plan: Any) -> None:
         self._builder, self._plan = builder, plan
@@ -47,7 +69,7 @@ class _Rewriter:
             if binding.var in replacements and (value := replacements[binding.var]()) is not None:
                 binding = relax.VarBinding(binding.var, builder.normalize(value))
             builder.emit_normalized(binding)
-        return builder._end_block()
+        return _in_order(builder._end_block())
 
     def _with_branches(self, binding: relax.Binding) -> relax.Binding:
         if not (isinstance(binding, relax.VarBinding) and isinstance(choice := binding.value, relax.If)):
@@ -56,22 +78,14 @@ class _Rewriter:
         return relax.VarBinding(binding.var, relax.If(choice.cond, *branches))
 
 
-def as_matrix(builder: relax.BlockBuilder, node: Node, rows: Any = None) -> relax.Expr:
-    """The node's value with its leading axes flattened. `rows` is how to spell their product."""
-    if node.image and 1 in (node.image[1], math.prod(node.image[2:])):
-        return builder.emit(relax.op.reshape(node.origin, (node.rows, node.cols)))
-    if node.image and is_constant(node.origin):
-        turned = node.origin.value.numpy().reshape(node.image).transpose(0, 2, 3, 1)
-        return relax.const(tvm.runtime.tensor(turned.reshape(node.rows, node.cols)))
-    if node.image:
-        turned = relax.op.permute_dims(relax.op.reshape(node.origin, node.image), [0, 2, 3, 1])
-        return builder.emit(relax.op.reshape(turned, (node.rows, node.cols)))
-    extents = list(node.origin.ty.shape.values)
-    rows = node.rows or (math.prod(extents[1:-1], start=extents[0]) if rows is None else rows)
-    return node.origin if len(extents) == 2 else builder.emit(relax.op.reshape(node.origin, (rows, node.cols)))
+@dataclass(eq=False)
+class _Step:
+    binding: relax.Binding
+    reads: list[relax.Var]
+    writes: list[relax.Var]
 
 
-def shaped_like(matrix: relax.Expr, node: Node) -> relax.Expr:
-    if node.image:
-        return relax.op.permute_dims(relax.op.reshape(matrix, node.shape), [0, 3, 1, 2])
-    return relax.op.reshape(matrix, node.origin.ty.shape)
+def _in_order(block: relax.DataflowBlock) -> relax.DataflowBlock:
+    """A call with several results stands in the place of its first, and may need what came after that."""
+    steps: Any = [_Step(each, list(relax.analysis.free_vars(each.value)), [each.var]) for each in block.bindings]
+    return relax.DataflowBlock([step.binding for step in list[Any](in_order(steps))])

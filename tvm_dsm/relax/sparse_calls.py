@@ -11,7 +11,7 @@ from ..sparse.formats.pattern import Pattern
 from ..sparse.logical import is_sparse_function, workload_of
 from ..sparse.notation.product import SparseProduct
 from ..sparse.workload import Workload
-from .reading import op_name
+from .rewriting import op_name
 
 _SYMBOL = "tvm_dsm.sparse_product"
 _CONSTANTS = 3

@@ -25,7 +25,7 @@ _REMEMBERED = 1024  # sets of addresses
 def fast_path_for(
     signature: Signature, call: Call, function: Callable[..., Any], of_thread: threading.local
 ) -> FastPath | None:
-    """For later calls with PyTorch's, NumPy's or TVM's arrays, as in this one, where the last is the only output.
+    """For later calls with PyTorch's, NumPy's or TVM's arrays, as in this one, where the outputs come last.
 
     `of_thread` has the scratch, by device and stream. Nothing here may refer to the kernel, which would be a cycle.
     """
@@ -37,7 +37,8 @@ def fast_path_for(
     is_torch = torch is not None and kind is torch.Tensor
     roles = [param.role for param in signature.params if param.shape is not None]
     named = any(isinstance(extent, str) for param in signature.scratch for extent in param.shape or ())
-    if roles != ["input"] * (len(call.values) - 1) + ["output"] or named:
+    outputs = roles.count("output")
+    if not outputs or roles != ["input"] * (len(call.values) - outputs) + ["output"] * outputs or named:
         return None
     if not is_torch and (call.extents or not issubclass(kind, tvm_ffi.Tensor)):
         return None
@@ -54,11 +55,12 @@ def fast_path_for(
         lengths = [each.nbytes for each in args] if varies else sizes
         if is_torch and on_gpu and args[-1].get_device() != index:
             return False
-        low, high = starts[-1], starts[-1] + lengths[-1]
-        for start, length in zip(starts[:-1], lengths):  # noqa: B905
-            if start & misaligned or (start < high and low < start + length):
-                return False
-        if low & misaligned:
+        for i in range(-outputs, 0):
+            low, high = starts[i], starts[i] + lengths[i]
+            for start, length in zip(starts[:i], lengths):  # noqa: B905
+                if (start | low) & misaligned or (start < high and low < start + length):
+                    return False
+        if starts[-1] & misaligned:
             return False
         if not varies:
             if len(safe) >= _REMEMBERED:
@@ -83,12 +85,12 @@ def fast_path_for(
     if is_torch:
         names |= {"forward_ad": torch.autograd.forward_ad, "is_recording": torch.is_grad_enabled}
         names |= {"count_version": torch._C._increment_version}
-    exec(_compiled(len(sizes), is_torch, on_gpu), names)
+    exec(_compiled(len(sizes), outputs, is_torch, on_gpu), names)
     fast_path: FastPath = names.pop("fast_path")  # these are its globals, and would close a cycle
 
     def from_numpy(args: tuple[Any, ...]) -> bool:
         try:
-            is_plain = set(map(type, args)) == {np.ndarray} and args[-1].flags.writeable
+            is_plain = set(map(type, args)) == {np.ndarray} and all(each.flags.writeable for each in args[-outputs:])
             return is_plain and fast_path(tuple(map(tvm_ffi.from_dlpack, args)))
         except (TypeError, ValueError, BufferError):
             return False
@@ -108,18 +110,18 @@ def _unchecked(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
 
 
 @functools.cache
-def _compiled(count: int, is_torch: bool, on_gpu: bool) -> CodeType:
+def _compiled(count: int, outputs: int, is_torch: bool, on_gpu: bool) -> CodeType:
     """Spelled out for so many arrays, as a loop over them would take as long as the checks."""
     arrays = [f"a{i}" for i in range(count)]
-    checks = [f"type({arrays[-1]}) is kind", *(f"type({each}) in kinds" for each in arrays[:-1])]
+    checks = [f"type({each}) {'in kinds' if i < count - outputs else 'is kind'}" for i, each in enumerate(arrays)]
     checks += [*(f"not {each}.is_neg()" for each in arrays), "forward_ad._current_level < 0"] * is_torch
     checks += ["(hidden := scratch()) is not None"] * on_gpu
     needs_gradient = " or ".join(f"{each}.requires_grad" for each in arrays)
     tell_pytorch = f"""
-                if is_recording() and ({needs_gradient}) and not is_guarded(*args):
-                    note_writes(args[:-1], args[-1:])
+                if is_recording() and ({needs_gradient}) and ({outputs > 1} or not is_guarded(*args)):
+                    note_writes(args[:-{outputs}], args[-{outputs}:])
                 else:
-                    count_version(args[-1:])"""
+                    count_version(args[-{outputs}:])"""
     source = f"""
 def fast_path(args):
     try:

@@ -33,6 +33,7 @@ class Kernel(lifetimes.Owner):
         """`constants` are numbers and NumPy arrays that the function takes before the caller's arguments."""
         self._binary, self._constants = built, constants
         self._is_for_gpu = bool(built.signature.architecture)
+        self._outputs = [i for i, param in enumerate(built.signature.params) if param.role != "input"]
         self._functions: dict[int, Callable[..., Any]] = {}
         self._launched: set[int] = set()
         self._of_thread = threading.local()
@@ -57,7 +58,7 @@ class Kernel(lifetimes.Owner):
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         if self._fast_path and not named and self._fast_path(args):
-            return args[-1]
+            return args[-len(self._outputs) :] if self._outputs[1:] else args[-1]
         signature = self._binary.signature
         call = bind(signature, args, named)
         (passed, copies), is_captured = call.passed(signature.alignment), False
@@ -73,7 +74,7 @@ class Kernel(lifetimes.Owner):
         elif not copies and len(args) == len(self.params):
             function = self._bound(call.gpu if signature.architecture else tvm.cpu())
             self._fast_path = fast_path_for(signature, call, function, self._of_thread)
-        outputs = [i for i, param in enumerate(self.params) if param.role != "input"]
+        outputs = self._outputs
         for i in copies.keys() & outputs:
             call.arrays[i].library.copy_back(call.values[i], copies[i])
         return call.values[outputs[0]] if len(outputs) == 1 else tuple(call.values[i] for i in outputs)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import tvm
@@ -129,7 +129,7 @@ class Block:
         return replace(self, value=each(self.value), guard=each(self.guard), reduction=sums)
 
 
-Step = Block | tirx.Stmt
+Step: TypeAlias = Block | tirx.Stmt
 
 
 def read_steps(body: tirx.Stmt) -> list[Step]:

@@ -21,8 +21,8 @@ def fused(steps: list[Step], temporaries: list[Buffer]) -> list[Step]:
     steps = list(steps)
     for join in (_inlined, _as_epilogue):
         for step in list(steps):
-            i = next((i for i, each in enumerate(steps) if _writes(each, step)), None)
-            producer = None if i is None else steps[i]
+            i = next((i for i, each in enumerate(steps) if _writes(each, step)), -1)
+            producer = steps[i] if i >= 0 else None
             if isinstance(producer, Block) and contains(temporaries, producer.output) and _can_move(steps, i):
                 readers = [each for each in steps if isinstance(each, Block) and _loads(each, producer)]
                 if (joined := join(producer, readers)) is not None:

@@ -48,9 +48,9 @@ def in_float32(node: Any) -> Any:
         return narrow(op, tirx.Select(op.condition, widen(op.true_value), widen(op.false_value)))
 
     def call(op: Expr) -> Expr:
-        if (name := function_name(op)) not in FUNCTIONS or dtype_of(op.args[-1]) not in HALVES:
+        if function_name(op) not in FUNCTIONS or dtype_of(op.args[-1]) not in HALVES:
             return op
-        return narrow(op, getattr(tirx, "abs" if name == "fabs" else name)(*map(widen, op.args)))
+        return narrow(op, tvm.ir.Call(op.op, list(map(widen, op.args)), ret_ty=wide_type(dtype_of(op))))
 
     def convert(op: Expr) -> Expr:
         if dtype_of(op) not in HALVES and dtype_of(op.value) not in HALVES:
