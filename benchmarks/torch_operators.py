@@ -67,7 +67,7 @@ class Sample:
         if self.op.name == "topk":  # it leaves open which of equal values it takes, and perhaps their order
             dim = args[1] if len(args) > 1 else -1
             result = result[0].sort(dim)[0], x.gather(dim, result[1]).sort(dim)[0]
-        return tree_leaves(result)
+        return tree_leaves(result)[: 1 if self.op.name in ("kthvalue", "median") else None]  # and so do these
 
     def matches(self, got):
         """In bfloat16 it may also be PyTorch's float32 result, since fused operators round less often."""
@@ -169,7 +169,7 @@ def sweep(ops, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="operators, or kinds of them such as pooling; all by default")
+    parser.add_argument("names", nargs="*", help="operators, a kind of them such as pooling, or everyday; else all")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--samples", type=int, default=sys.maxsize, help="the most for each operator and type")
     parser.add_argument("--seed", type=int, default=0)
@@ -184,7 +184,8 @@ def main():
         return [json.loads(line) for line in options.results.read_text().splitlines()]
 
     done = {(name, variant) for name, variant, *_ in rows()}
-    ops = [op for op in op_db if not options.names or {op.name, kind_of(op.name)} & set(options.names)]
+    names = {*options.names, *(EVERYDAY if "everyday" in options.names else ())}
+    ops = [op for op in op_db if not names or {op.name, kind_of(op.name)} & names]
     ops = [op for op in ops if (op.name, op.variant_test_name) not in done]
     sweep(sorted(ops, key=lambda op: kind_of(op.name) == "other"), options)
     counts = {kind: collections.Counter() for kind in (*EVERYDAY, "other")}

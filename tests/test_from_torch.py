@@ -95,7 +95,7 @@ def test_one_import_takes_every_extent_that_pytorch_allows():
     def cases(x, longer, twice):
         n = x.shape[1]
         both, steps = torch.cat([x, x[:, -1:]], 1) * longer, torch.arange(n)
-        made = both.softmax(1), x.mean(1), x[:, ::2], x.cumsum(1), x[:, steps.flip(0)], x.sort()[0], x / n**0.5
+        made = both.softmax(1), x.mean(1), x[:, -6::2], x.cumsum(1), x[:, steps.flip(0)], x.sort()[0], x / n**0.5
         return *made, twice.view(-1, 2).sum(1) + x, F.interpolate(x[None], scale_factor=2), F.pad(x, (1, 2)), n + 1
 
     def inputs(n):
@@ -160,7 +160,7 @@ class Stateful(nn.Module):
     "module, words",
     [
         (Calling(lambda x: x[x > 0]), r"aten\.index.* at .*test_from_torch\.py:\d+.*self.function"),
-        (Calling(lambda x: x.histc(4)), "histc.*needs min and max"),
+        (Calling(lambda x: x * x.sum().item()), "item.*depends on the values"),
         (Calling(lambda x: x + 1 if x.sum() > 0 else x), r"cannot trace the module at .*test_from_torch\.py"),
         (nn.Dropout(), "dropout.*eval"),
         (Stateful(), r"self\.calls.*buffer"),

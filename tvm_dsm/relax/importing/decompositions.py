@@ -9,17 +9,20 @@ from torch._decomp import decomposition_table as registered
 
 from .converters import converter_of
 
+Decomposition = Callable[..., Any]
 aten = torch.ops.aten
-_OWN: dict[Any, Callable[..., Any]] = {}
+_PRIMITIVES = "abs add clone exp log maximum minimum mul neg reshape round sqrt sub where"
+"""Those that PyTorch's decompositions call directly, and that mean what its function of that name does."""
+_OWN: dict[Any, Decomposition] = {}
 
 
-def decomposition_table() -> dict[Any, Callable[..., Any]]:
+def decomposition_table() -> dict[Any, Decomposition]:
     """A new one each time, since `run_decompositions` takes entries out of it."""
     return dict(_table())
 
 
 @functools.cache
-def _table() -> dict[Any, Callable[..., Any]]:
+def _table() -> dict[Any, Decomposition]:
     def is_plain(op: Any) -> bool:
         """A random operator stays whole, to be refused by its name."""
         is_functional = isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
@@ -27,11 +30,17 @@ def _table() -> dict[Any, Callable[..., Any]]:
 
     table = {op: each for op, each in registered.items() if is_plain(op)}
     table |= torch.export.default_decompositions().materialize()
+    for name in _PRIMITIVES.split():
+        table[getattr(torch.ops.prims, name).default] = getattr(torch, name)
     return {op: each for op, each in table.items() if not converter_of(op)} | _OWN
 
 
-def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], None]:
-    return lambda function: _OWN.update(dict.fromkeys(ops, function))
+def _decomposes(*ops: Any) -> Callable[[Decomposition], Decomposition]:
+    def register(function: Decomposition) -> Decomposition:
+        _OWN.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
 
 
 @_decomposes(aten._native_batch_norm_legit_no_training.default)
@@ -67,3 +76,32 @@ def _searchsorted(
 def _kthvalue(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     picked = (each.narrow(dim, k - 1, 1) if x.ndim else each for each in x.sort(dim=dim, stable=True))
     return tuple(each if keepdim else each.squeeze(dim) for each in picked)
+
+
+@_decomposes(aten.median.dim)
+def _median(x: Any, dim: int, keepdim: bool = False) -> Any:
+    """The lower of two middles, or the first NaN."""
+    middle = _kthvalue(x, (x.size(dim) + 1) // 2 if x.ndim else 1, dim, keepdim)
+    greatest = x.max(dim, keepdim)
+    return tuple(torch.where(greatest[0].isnan(), *pair) for pair in zip(greatest, middle, strict=True))
+
+
+@_decomposes(aten.median.default)
+def _median_of_all(x: Any) -> Any:
+    return _median(x.flatten(), 0)[0] if x.numel() else x.mean(dtype=torch.float32).to(x.dtype)
+
+
+@_decomposes(aten.sign.default)
+def _sign(x: Any) -> Any:
+    return ((x > 0).to(torch.int8) - (x < 0).to(torch.int8)).to(x.dtype)
+
+
+@_decomposes(aten.take.default)
+def _take(x: Any, index: Any) -> Any:
+    return x.flatten()[index.flatten()].view(index.shape)
+
+
+@_decomposes(aten.bilinear.default)
+def _bilinear(left: Any, right: Any, weight: Any, bias: Any = None) -> Any:
+    pairs = (left.unsqueeze(-1) * right.unsqueeze(-2)).flatten(-2)
+    return torch.nn.functional.linear(pairs, weight.flatten(1), bias)

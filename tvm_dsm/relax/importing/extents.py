@@ -51,6 +51,10 @@ def is_symbolic(value: Any) -> bool:
     return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
+def _expr(number: Any) -> Any:
+    return number.node.expr if is_symbolic(number) else sympy.Integer(number)
+
+
 class Extents:
     """Each symbol is defined by the first axis, or integer input, that gives its value."""
 
@@ -74,7 +78,7 @@ class Extents:
 
     def declare(self, number: Any, source: Formula, name: str, is_own: bool = False) -> Any:
         """What stands for an input's extent in the signature. With `is_own`, that is always a new variable."""
-        expr = number.node.expr if is_symbolic(number) else sympy.Integer(number)
+        expr = _expr(number)
         if not is_own and (expr.is_number or expr in self._values):
             return self.value(number)
         self._env = number.node.shape_env if is_symbolic(number) else self._env
@@ -95,24 +99,43 @@ class Extents:
                 offset, factor = expr.subs(root, 0), expr.coeff(root)
                 if expr != factor * root + offset or expr.free_symbols - self._values.keys() != {root}:
                     raise Refusal(f"its extent {expr} is not determined by the inputs")
-                solved = FloorDiv(symbol - offset, factor)
-                self._values[root], self._formulas[root] = self._in_tir(solved), self._formula(solved)
-                self._words[root] = solved.xreplace(self._words)
+                self._define(root, FloorDiv(symbol - offset, factor))
             self.require(sympy.Eq(symbol, expr))
         if self._env is None:
             return
         refined = [(each, self._env.var_to_range[each]) for each in self._values if each in self._env.var_to_range]
+        assumed = [
+            each.expr for each in itertools.chain(self._env.guards, *self._env.deferred_runtime_asserts.values())
+        ]
         for expr, bounds in (*ranges.items(), *refined):
-            if bounds.lower.is_Integer:
-                self._note(sympy.Ge(expr, bounds.lower, evaluate=False))
-            if bounds.upper.is_Integer:
-                self._note(sympy.Le(expr, bounds.upper, evaluate=False))
-        for guard in itertools.chain(self._env.guards, *self._env.deferred_runtime_asserts.values()):
-            if (expr := self._env.replace(guard.expr)).free_symbols <= self._values.keys():
-                self.require(expr)
+            limits = ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper))
+            assumed += [relation(expr, limit, evaluate=False) for relation, limit in limits if limit.is_Integer]
+        for condition in assumed:
+            self.require(condition)
+
+    def define_slice(self, length: Any, extent: Any, start: Any, end: Any, step: int) -> None:
+        """PyTorch 2.11 gives a slice's length a new symbol where it cannot tell whether the slice is cut short."""
+        if not (symbol := _expr(length)).is_Symbol or symbol in self._values:
+            return
+
+        def clamped(bound: Any) -> Any:
+            if (bound := _expr(bound)).is_negative:
+                return sympy.Max(bound + _expr(extent), 0)
+            self.require(sympy.Ge(bound, 0))
+            return sympy.Min(bound, _expr(extent))
+
+        span = clamped(extent if end is None else end) - clamped(0 if start is None else start)
+        self._define(symbol, FloorDiv(sympy.Max(span, 0) + _expr(step) - 1, _expr(step)))
+
+    def _define(self, symbol: Any, expr: Any) -> None:
+        self._values[symbol], self._formulas[symbol] = self._in_tir(expr), self._formula(expr)
+        self._words[symbol] = expr.xreplace(self._words)
 
     def require(self, condition: Any) -> None:
-        if condition is not sympy.true:
+        """A symbol that is still unknown is an offset in memory, or is refused where it arises."""
+        if self._env and not condition.free_symbols <= self._values.keys():  # one may have turned out to be another
+            condition = self._env.replace(condition)
+        if condition is not sympy.true and condition.free_symbols <= self._values.keys():
             self._note(condition)
 
     def value(self, number: Any) -> Any:

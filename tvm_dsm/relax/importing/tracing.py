@@ -26,10 +26,10 @@ from .attributes import (
     plain_attributes,
     write_assigned,
 )
+from .axes import axes_by_leaf
 from .decompositions import decomposition_table
+from .extents import is_symbolic
 from .refusal import ConversionError, users_line
-
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Trace:
 
 def trace(module: Any, example_inputs: Any, dynamic_shapes: Any) -> Trace:
     call = _Call(module, example_inputs)
-    axes = call.axes(dynamic_shapes)
+    axes = axes_by_leaf(call.arguments, dynamic_shapes)
+    call.vary([path for path, spec in axes.items() if spec and _is_int(call.leaves[path])])
     try:
         # By default PyTorch assumes that an extent is at least 2, and notes no condition for `x[:, 1]` or `n > 1`.
         with torch.no_grad(), warnings.catch_warnings(action="ignore"), shape_config.patch(backed_size_oblivious=True):
@@ -100,32 +101,6 @@ class _Call:
         self.result: Tree = []
         self.changes: list[tuple[Path, Tree]] = []
 
-    def axes(self, dynamic_shapes: Any) -> dict[Path, Any]:
-        """By tensor. An object's axes, or those of a list of tensors, hold for each tensor in it that has them."""
-        if dynamic_shapes is not None and not isinstance(dynamic_shapes, dict):
-            if not isinstance(dynamic_shapes, tuple | list) or len(dynamic_shapes) != len(self.arguments):
-                raise OptionError("dynamic_shapes must be a dict by argument, or have one entry for each argument.")
-            dynamic_shapes = dict(zip(self.arguments, dynamic_shapes, strict=True))
-        found: dict[Path, Any] = {}
-
-        def spread(value: Any, spec: Any, path: Path) -> None:
-            parts, inner = parts_of(value), parts_of(spec) if isinstance(spec, tuple | list | dict) else None
-            if parts is None:
-                found[path] = inner or spec
-            elif path and inner and all(isinstance(n, int) for n in inner) and any(map(_is_dim, inner.values())):
-                for at, tensor, _ in walk(value, path):
-                    if isinstance(tensor, torch.Tensor):
-                        found[at] = {axis: dim for axis, dim in inner.items() if axis < tensor.ndim}
-            elif spec is not None:
-                if inner is None or inner.keys() - parts.keys():
-                    raise OptionError(f"dynamic_shapes does not fit {spelled(path) or 'the names of the arguments'}.")
-                for key, each in inner.items():
-                    spread(parts[key], each, (*path, key))
-
-        spread(self.arguments, dynamic_shapes, ())
-        self._vary([path for path, spec in found.items() if spec and _is_int(self.leaves[path])])
-        return found
-
     def __call__(self, inputs: tuple[Any, ...]) -> list[Any]:
         given = dict(zip(self.inputs, inputs, strict=True))
         arguments = mapped(self.arguments, lambda path, value: given.get(path, value))
@@ -143,7 +118,7 @@ class _Call:
         ]
         if assigned or counters:
             self.assigned |= assigned
-            self._vary(counters)
+            self.vary(counters)
             raise _Again
         outputs: list[Any] = []
         known = {id(value): path for path, value, _ in before}
@@ -151,7 +126,8 @@ class _Call:
         self.changes = [(path, _contents(value, known, outputs)) for path, (value, _) in changed.items()]
         return write_assigned(buffers, self.module, outputs)
 
-    def _vary(self, integers: list[Path]) -> None:
+    def vary(self, integers: list[Path]) -> None:
+        """Makes these leaves inputs too."""
         self.inputs = {path: value for path, value in self.leaves.items() if path in self.inputs or path in integers}
 
 
@@ -183,10 +159,6 @@ def _is_int(value: Any) -> bool:
     return type(value) is int
 
 
-def _is_dim(spec: Any) -> bool:
-    return spec is not None and not isinstance(spec, tuple | list | dict)
-
-
 def _new_parts(value: Any, old: dict[Any, Any] | None) -> list[Any]:
     new, old = parts_of(value) or {}, old or {}
     return [key for key in new | old if key not in new or key not in old or not is_same(new[key], old[key])]
@@ -197,7 +169,7 @@ def _described(value: Any, known: dict[int, Path], outputs: list[Any]) -> Tree:
         return ["value", value]
     if id(value) in known:
         return ["input", known[id(value)]]
-    if isinstance(value, (torch.Tensor, *_NUMBERS)):
+    if torch.is_tensor(value) or is_symbolic(value):
         if not any(value is each for each in outputs):
             outputs.append(value)
         return ["output" if torch.is_tensor(value) else "formula", [value is each for each in outputs].index(True)]

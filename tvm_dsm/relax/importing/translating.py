@@ -156,13 +156,17 @@ class _Translator:
                 self.extents.require(condition.node.expr) if is_symbolic(condition := _traced(node.args[0])) else None
             )
         if is_symbolic(traced) or isinstance(traced, bool | int | float):
-            return self.extents.formula(traced)  # which refuses one that is read from a tensor
+            is_read = isinstance(target, torch._ops.OpOverload) and "sym_" not in target.name()
+            return self.extents.formula(traced) if is_read else None  # which refuses what depends on a tensor's values
         if target is operator.getitem:
             return self.values[node.args[0]][node.args[1]]
         if not isinstance(target, torch._ops.OpOverload):
             raise Refusal("it has no converter for control flow")
         if torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name():
             raise Refusal("it draws random numbers. Call eval() on the module, or pass them as an input")
+        if target is torch.ops.aten.slice.Tensor:
+            x, dim, *bounds = (*map(_traced, node.args), *(0, None, None, 1)[len(node.args) - 1 :])
+            self.extents.define_slice(traced.shape[dim], x.shape[dim], *bounds)
         wanted = [b.described(each) for each in tree_leaves(traced) if each is not None]
         args, kwargs = map_arg((node.args, node.kwargs), self._value)
         if wanted and all(is_empty(shape) for shape, _ in wanted):

@@ -33,7 +33,7 @@ def iota(b: Builder, _: Any, start: Any, step: Any, requires_grad: bool) -> Tens
     return arange(b, start, None, step)
 
 
-@converts("_to_copy clone alias detach lift_fresh_copy prims::convert_element_type prims::view_of prims::clone")
+@converts("_to_copy clone alias detach lift_fresh_copy prims::convert_element_type prims::view_of")
 def cast(b: Builder, x: Tensor) -> Tensor:
     return b.cast(x, b.dtype)
 

@@ -56,7 +56,7 @@ def _scaled(b: Builder, x: Any, alpha: Any) -> Any:
     return b.map("scale", operator.mul, *(b.cast(b.cast(each, b.dtype), wide(b.dtype)) for each in (x, alpha)))
 
 
-@converts("add.Tensor add.Scalar prims::add")
+@converts("add.Tensor add.Scalar")
 def add(b: Builder, x: Any, other: Any, alpha: Any = 1) -> Tensor:
     if b.dtype == "bool":
         return _arithmetic(b, op.maximum, x, other if alpha else False)
