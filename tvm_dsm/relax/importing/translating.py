@@ -165,7 +165,7 @@ class _Translator:
         if torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name():
             raise Refusal("it draws random numbers. Call eval() on the module, or pass them as an input")
         if target is torch.ops.aten.slice.Tensor:
-            x, dim, *bounds = (*map(_traced, node.args), *(0, None, None, 1)[len(node.args) - 1 :])
+            x, dim, *bounds = list(map(_traced, node.args)) + [0, None, None, 1][len(node.args) - 1 :]
             self.extents.define_slice(traced.shape[dim], x.shape[dim], *bounds)
         wanted = [b.described(each) for each in tree_leaves(traced) if each is not None]
         args, kwargs = map_arg((node.args, node.kwargs), self._value)
