@@ -128,11 +128,11 @@ def test_each_result_has_memory_of_its_own(target):
 
 
 def test_no_second_copy_of_a_weight_is_made():
-    w = relax.const(np.ones((256, 256), np.float16))
+    w = relax.const(np.tri(256, dtype=np.float16))
     body = lambda _, x: op.add(op.astype(op.permute_dims(w), "float32"), x) + op.astype(w, "float32")  # noqa: E731
     model = tvm_dsm.tune(function_of(body, x=((256,), "float32")), "llvm").build()
     assert model.executable.stats().count("[256, 256]") - model.executable.stats().count("shapetuple[256, 256]") == 1
-    assert (model(np.ones(256, np.float32)) == 3).all()
+    assert (model(np.ones(256, np.float32)) == 2 + np.eye(256)).all()
 
 
 def test_a_length_that_varies_gets_planned_scratch_on_a_gpu():
