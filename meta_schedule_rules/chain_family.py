@@ -40,7 +40,12 @@ def _has_plain_loops(graph: StageGraph) -> bool:
     for stage, size in zip(graph.contractions, chain_size(graph), strict=True):
         shapes = [(shape_of(each.buffer) or (1,))[-1] * stage.rows == size_of(each.buffer) for each in stage.products]
         is_used = sum(size_of(each.buffer) for each in stage.products) == size.sums
-        if size.scattered or size.transform or not (is_used and all(shapes) and all(p.indices for p in stage.products)):
+        if (
+            size.scattered
+            or size.transform
+            or size.softmax
+            or not (is_used and all(shapes) and all(p.indices for p in stage.products))
+        ):
             return False
     return shape_of(graph.outputs[0])[-1:] == (graph.contractions[-1].cols,)
 

@@ -7,7 +7,7 @@ from typing import Any
 from tvm_dsm.codegen.sm90.resources import PANEL_COLS, Release
 from tvm_dsm.dense.footprint import MMA_MAX_COLS, MOST_SWAPPED_ROWS, TILE_ROWS, can_transform
 from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining
-from tvm_dsm.dense.sizes import GemmSize
+from tvm_dsm.dense.sizes import GemmSize, score_depth
 from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.space.pins import upto
@@ -91,6 +91,11 @@ def fused_knobs(up: GemmSize, down: GemmSize, level: str) -> Options:
         "col_steps": upto((1, 2), ceil_div(down.cols, 16)),
         "multicast": (0,) if up.gathered else (0, 1),
     } | _transform_knob(up)
+
+
+def attention_knobs(dots: GemmSize, mix: GemmSize) -> Options:
+    fixed = {"depth": score_depth(dots), "exchangers": 1, "splits": 1, "col_steps": 1, "multicast": 0, "atomic": 0}
+    return fused_knobs(dots, mix, "register") | {name: (value,) for name, value in fixed.items()}
 
 
 def of_part(knobs: Mapping[str, Any], part: str) -> dict[str, Any]:

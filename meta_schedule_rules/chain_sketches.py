@@ -116,6 +116,12 @@ def fuse_in_cluster(sch: Schedule, up: Blocks, down: Blocks, knobs: Knobs, level
     place(sch, up.result, level)
 
 
+def attend(sch: Schedule, dots: Blocks, mix: Blocks, knobs: Knobs) -> None:
+    """One kernel, tiled as the second product. At each step it works out a tile of the scores and their softmax."""
+    tile_gemm(sch, mix, {**knobs, "depth": knobs["hidden"], "cluster_cols": 1, "turns": 1, "transform": 1})
+    _annotate(sch, dots.products[0], knobs, marks.TRANSFORM)
+
+
 def _in_batch(sch: Schedule, block: SBlockRV, count: int) -> list[LoopRV]:
     """The block's last loops. Each product of a batch gets CTAs of its own."""
     loops = list(sch.get_loops(block))

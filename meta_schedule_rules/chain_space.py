@@ -25,6 +25,7 @@ from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.space.pins import as_options, narrowed
 
 from .chain_knobs import (
+    attention_knobs,
     fused_knobs,
     fused_plan,
     gemm_knobs,
@@ -36,7 +37,7 @@ from .chain_knobs import (
     persistent_plan,
     pipeline_knobs,
 )
-from .chain_sketches import fuse_in_cluster, normalise, tile_gemm
+from .chain_sketches import attend, fuse_in_cluster, normalise, tile_gemm
 from .chain_starts import fused_starts, gemm_starts, persistent_starts
 
 _STARTS, _FUSED_DRAWS = 60, 250
@@ -64,6 +65,8 @@ class ChainSpace:
         for level in ("register", "shared", "dsm") if can_fuse(graph) else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = fused_knobs(self.size[0], self.size[1], level) | shared
+        if self.size[-1].softmax:
+            sketches = {"register": shared | attention_knobs(self.size[0], self.size[1])}
         # It was never the fastest, so it is searched only on request.
         is_wanted = "persistent" in as_options(pins.get("placement"))
         if is_wanted and can_fuse(graph) and reads_in_place(self.size):
@@ -94,6 +97,9 @@ class ChainSpace:
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         stages = normalise(sch, self.graph)
+        if self.size[-1].softmax:
+            attend(sch, stages[0], stages[1], knobs)
+            return
         if sketch not in ("global", "persistent"):
             level, _, apart = sketch.partition("+")
             fuse_in_cluster(sch, stages[0], stages[1], knobs, level, 2 if apart else 1)

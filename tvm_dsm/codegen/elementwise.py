@@ -6,7 +6,7 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..ir.expressions import BINARY, HALVES, cast, dtype_of, function_name, is_float
+from ..ir.expressions import BINARY, HALVES, UNARY, cast, dtype_of, function_name, is_float
 from ..ir.loops import Expr
 
 Load = Callable[[Expr], Expr]
@@ -44,8 +44,8 @@ def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
             return tirx.Add(a, tirx.Mul(b, tirx.const(-1, dtype_of(b))))
         if type(node) in BINARY:
             return type(node)(rewrite(node.a), rewrite(node.b))
-        if isinstance(node, tirx.Not):
-            return tirx.Not(rewrite(node.a))
+        if type(node) in UNARY:
+            return type(node)(rewrite(node.a))
         if isinstance(node, tirx.Select):
             return tirx.Select(*map(rewrite, (node.condition, node.true_value, node.false_value)))
         if isinstance(node, tvm.ir.Call):

@@ -7,17 +7,18 @@ from tvm import tirx
 
 from ..codegen.sm90.resources import Release
 from ..errors import ResourceError, ScheduleError
-from ..ir.arithmetic import round_up
+from ..ir.arithmetic import ceil_div, round_up
 from ..ir.definitions import Definition, shape_of
 from ..ir.loops import Nest, contains, mark, thread_tag
 from ..ir.stages import Contraction, RowStage, StageGraph
 from ..schedule import marks
+from .attention import attention_of
 from .chains import can_fuse, chain_size, result_block, transform_of
 from .footprint import TILE_ROWS, footprints
 from .plan import FusedPlan, GemmPlan, GlobalPlan, Pipelining, Plan
 from .row_analyzer import analyze_rows
 from .row_plans import RowPlan
-from .sizes import gemm_size
+from .sizes import gemm_size, score_depth
 
 _GRID, _CLUSTER, _SERIAL = "blockIdx", "cluster_bind", "a serial loop"
 _OWN_KERNEL = (marks.STAGING, marks.SWAPPED, marks.EVICT)
@@ -31,6 +32,8 @@ def plan_of(graph: StageGraph) -> Plan | RowPlan:
 
 def analyze(graph: StageGraph) -> Plan:
     """The plan of a scheduled chain. Raises ScheduleError if it is illegal or does not fit the device."""
+    if attention_of(graph):
+        return _attention(graph)
     first, last = graph.contractions[0].nests[0], graph.contractions[-1].nests[0]
     shared = [loop for loop in first.loops if last.is_under(loop)] if len(graph.contractions) == 2 else []
     holders = [nest for nest in graph.nests if mark(nest.block, marks.PLACE)]
@@ -155,6 +158,31 @@ def _fused(graph: StageGraph, shared: list[tirx.For], level: str | None) -> Fuse
     if cols.flag(marks.MULTICAST):
         raise ScheduleError("multicast: CTAs that split a fused chain's output columns load no common tile.")
     return _place(graph, plan, level)
+
+
+def _attention(graph: StageGraph) -> FusedPlan:
+    """The second product's loops say it all: each of its steps makes a tile of the scores."""
+    mix, (dots, _) = _gemm(graph, 1), (size := chain_size(graph))
+    is_plain = mix.cluster_cols * mix.splits * mix.turns == 1 and not (mix.staging or mix.swapped or mix.evict)
+    if not is_plain or mark(graph.contractions[1].nests[0].block, marks.TRANSFORM) != 1:
+        raise ScheduleError(
+            f"Attention's second product needs {marks.TRANSFORM}=1, and a CTA for each tile. Its cluster may share "
+            "the rows by multicast, and the keys by dsm_reduce_scatter."
+        )
+    plan = FusedPlan(
+        mix.rows,
+        mix.depth,
+        mix.cols,
+        score_depth(dots),
+        cluster_rows=mix.cluster_rows,
+        reducers=mix.reducers,
+        rounds=ceil_div(dots.cols, mix.reducers * mix.depth),
+        multicast_weights=mix.multicast_weights,
+        pipeline=mix.pipeline,
+        transforms=_transforms(graph),
+    )
+    footprints(size, plan)
+    return plan
 
 
 def _place(graph: StageGraph, plan: FusedPlan, level: str | None) -> FusedPlan:

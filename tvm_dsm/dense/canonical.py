@@ -3,13 +3,13 @@
 A product has the axes (batch, row, column, term), with no batch if it has only one. A reduction has (row, column).
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tvm
 from tvm import tirx
 
 from ..ir.definitions import Definition, function_of, shape_of
-from ..ir.expressions import cast, dtype_of, flatten, substitute, unflatten
+from ..ir.expressions import cast, dtype_of, flatten, substitute, unflatten, with_loads
 from ..ir.layouts import Ranges, analyzer_for
 from ..ir.loops import Buffer, Expr, contains
 from ..ir.operands import Matrix, Weights, first_rows
@@ -22,9 +22,13 @@ def canonical_function(stages: Sequence[Contraction | RowStage]) -> tuple[tirx.P
     """Each stage but the first takes the one before as its input. It also gives the array of each parameter."""
     writer, inner = _Writer(stages[0]), [stage.writes[0] for stage in stages[:-1]]
     results: list[Buffer] = []
-    for stage in stages:
+    for i, stage in enumerate(stages):
         is_last = stage is stages[-1]
-        results = writer.rows(stage) if isinstance(stage, RowStage) else writer.product(stage, results, is_last)
+        results = (
+            writer.rows(stage, dict(zip(inner[i - 1 : i], results, strict=False)))
+            if isinstance(stage, RowStage)
+            else writer.product(stage, results, is_last)
+        )
     inputs = list(dict.fromkeys(each for stage in stages for each in stage.reads if not contains(inner, each)))
     func = function_of([*inputs, *results], writer.blocks)
     return func.with_attr(CANONICAL, True), [*inputs, *stages[-1].writes]
@@ -34,19 +38,29 @@ class _Writer:
     def __init__(self, stage: Contraction | RowStage) -> None:
         self._at, self.blocks = stage.at, list[Definition]()
 
-    def rows(self, stage: RowStage) -> list[Buffer]:
+    def rows(self, stage: RowStage, before: Mapping[Buffer, Buffer]) -> list[Buffer]:
+        """`before` has our own array for the product whose rows it takes, if any."""
         at, known = self._at, list[tuple[Expr, Expr]]()
+
+        def own(load: Expr) -> Expr:
+            if (ours := before.get(load.source)) is None:
+                return load
+            return ours[(*unflatten(at.row, shape_of(ours)[:-1]), at.col)]
+
+        def spelled(value: Expr, *more: tuple[Expr, Expr]) -> Expr:
+            return substitute(with_loads(value, own), [*known, *more])
+
         for each in stage.passes:
             if not isinstance(each, Reduced):
-                known.append((each.var, substitute(each.value, known)))
+                known.append((each.var, spelled(each.value)))
                 continue
             reduction = each.reduction
             total = self._array(each.block.name, [stage.rows], dtype_of(reduction.total))[at.row]
-            update = substitute(reduction.update, [*known, (reduction.total, total)])
+            update = spelled(reduction.update, (reduction.total, total))
             self._add(total.source, [(at.row, stage.rows)], update, [(at.col, stage.cols)], reduction.init)
             known.append((each.var, total))
         return [
-            self._result(store, [(at.row, stage.rows), (at.col, store.to.cols)], substitute(store.value, known))
+            self._result(store, [(at.row, stage.rows), (at.col, store.to.cols)], spelled(store.value))
             for store in stage.stores
         ]
 

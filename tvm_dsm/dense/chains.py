@@ -1,9 +1,12 @@
-"""The graphs that one plan covers: perhaps work along rows, then a product, and perhaps a second."""
+"""The graphs that one plan covers: perhaps work along rows, then a product, and perhaps a second, or attention."""
+
+from dataclasses import replace
 
 from ..errors import PatternError
 from ..ir.definitions import Definition
 from ..ir.loops import Nest
 from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph
+from .attention import attention_of
 from .sizes import ChainSize, gemm_size
 
 ELEMENTWISE_ALONE = "it is elementwise work alone"
@@ -16,9 +19,11 @@ def check_chain(graph: StageGraph) -> StageGraph:
     products = graph.contractions
     if not 1 <= len(products) <= 2:
         raise PatternError(f"it has {len(products)} matrix products, and a chain has one or two")
-    if list(graph.stages) != [*filter(None, [transform_of(graph)]), *products]:
+    attention = attention_of(graph)
+    core = [attention.dots, attention.softmax, attention.mix] if attention else products
+    if list(graph.stages) != [*filter(None, [transform_of(graph)]), *core]:
         raise PatternError("it has work that is neither a product's input nor its epilogue")
-    if products[1:] and not can_follow(graph, products[0], products[1]):
+    if products[1:] and not attention and not can_follow(graph, products[0], products[1]):
         raise PatternError("its second product is gated, or is not alone in taking the first one's result")
     return graph
 
@@ -46,6 +51,9 @@ def can_fuse(graph: StageGraph) -> bool:
 def chain_size(graph: StageGraph) -> ChainSize:
     (first, *rest), transform = graph.contractions, transform_of(graph)
     sizes = [gemm_size(first, transform, input_is_ours=bool(transform))]
+    if attention := attention_of(graph):
+        seen = band.share(attention.scores) if (band := attention.band) else 1.0
+        return replace(sizes[0], seen=seen), replace(gemm_size(rest[0], input_is_ours=True), softmax=True, seen=seen)
     return (*sizes, *(gemm_size(stage, input_is_ours=can_fuse(graph)) for stage in rest))
 
 

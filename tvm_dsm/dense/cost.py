@@ -243,6 +243,8 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
     footprint = fused_footprint(size, plan)
     first, second = footprint.rings
     cols, tiles = up.branches // plan.branch_ctas * plan.hidden, plan.rounds * plan.strip
+    x_steps = first.steps // plan.rounds if down.softmax else first.steps
+    depths = round(first.steps * plan.depth * up.seen), round(second.steps * plan.hidden * up.seen)
     return _Work(
         plan,
         footprint,
@@ -252,16 +254,15 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
             stage.weight_bytes * min(1, plan.pipeline.prefetch / ring.steps)
             for stage, ring in zip(size, footprint.rings, strict=True)
         ),
-        intake_bytes=2 * (first.steps * plan.depth * (plan.rows + cols) + second.steps * plan.hidden * plan.cols),
+        intake_bytes=2 * (x_steps * plan.depth * plan.rows + depths[0] * cols + depths[1] * plan.cols),
         preloaded=0,
-        mma_cycles=_mma_cycles(plan.rows, cols, first.steps * plan.depth)
-        + _mma_cycles(plan.rows, plan.cols, second.steps * plan.hidden),
+        mma_cycles=_mma_cycles(plan.rows, cols, depths[0]) + _mma_cycles(plan.rows, plan.cols, depths[1]),
         boxes=first.steps * _boxes(up, plan.hidden, plan.depth, 1)
         + second.steps * _boxes(down, plan.cols, plan.hidden, 0),
         store_bytes=plan.col_steps * _store_bytes(down, plan) + tiles * plan.rows * cols,
         partial_bytes=4 * down.sums * plan.splits,
         gathered_bytes=up.gathered * 2 * first.steps * plan.rows * plan.depth,
-        **_transform_work(up, plan, first.steps),
+        **_transform_work(up, plan, x_steps),
     )
 
 

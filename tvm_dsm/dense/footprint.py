@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..codegen.cta import BARRIER_BYTES
-from ..codegen.sm90 import transforms
+from ..codegen.sm90 import online_softmax, transforms
 from ..codegen.sm90.exchanges import AllExchange, HeldTiles, ReduceScatter
 from ..codegen.sm90.gathers import Gathered
 from ..codegen.sm90.mainloop import overread_bytes
@@ -71,11 +71,13 @@ def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
     first, second = up.branches * plan.hidden // 2, plan.cols // 2
     fragments = plan.hidden // 4 if plan.placement == "register" else 0
     live = second + first + fragments // 2 if plan.rounds > 1 else max(first + fragments // 2, second + fragments)
+    live = second + first + fragments // 2 + online_softmax.REGISTERS if down.softmax else live
     readers = ceil_div(up.cols, plan.hidden) * plan.branch_ctas * repeats
     inputs = up.input_bytes * readers, plan.reducers * plan.shufflers if plan.multicast_input else 1
+    first_weights, x_bytes = _weight_loads(up.weight_bytes * repeats * rows, plan), Tile(plan.rows, plan.depth).bytes
     parts = [
         Consumers.needs(plan.rows, live),
-        Pipeline.needs(inputs, _weight_loads(up.weight_bytes * repeats * rows, plan)),
+        Pipeline.needs(first_weights) if down.softmax else Pipeline.needs(inputs, first_weights),
         Pipeline.needs(_weight_loads(down.weight_bytes * rows, plan)),
         _loader_needs(up, plan, repeats * plan.splits * plan.cluster // plan.cluster_rows),
         AllExchange.needs(
@@ -83,12 +85,16 @@ def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
         ),
         Needs(shared=overread_bytes(plan.rows)),
     ]
+    if down.softmax:
+        queries = Pipeline.needs((up.input_bytes * repeats * plan.reducers, 1))
+        parts += [queries, Needs(shared=x_bytes * ceil_div(up.depth, plan.depth))]
+        parts.append(online_softmax.OnlineSoftmax.needs(plan.rows, plan.reducers))
     if plan.placement != "register":
         elements = up.sums // up.branches * repeats * joiners
         parts.append(HeldTiles.needs(Tile(plan.rows, plan.hidden), plan.shufflers, plan.strip, plan.rounds, elements))
     steps = plan.rounds * plan.strip * ceil_div(up.depth, plan.depth * plan.exchangers)
     rings = [
-        (steps, Tile(plan.rows, plan.depth).bytes + Tile(branches * plan.hidden, plan.depth).bytes),
+        (steps, x_bytes * (not down.softmax) + Tile(branches * plan.hidden, plan.depth).bytes),
         (plan.rounds * plan.col_steps * slices, Tile(plan.cols, plan.hidden).bytes),
     ]
     return _fit(plan, down, grid, rings, parts, plan.col_steps)

@@ -12,6 +12,7 @@ from ..ir.expressions import substitute
 from ..ir.loops import Buffer
 from ..ir.operands import Matrix, Stack
 from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph
+from .attention import attention_into
 from .canonical import canonical_function
 from .chains import ELEMENTWISE_ALONE, can_follow
 from .names import in_words
@@ -58,13 +59,25 @@ def partition(graph: StageGraph, cost: Cost) -> list[Part]:
     graph = _with_stacks(graph)
     sources = {stage: graph.row_source_of(stage) for stage in graph.contractions}
     before = {stage: source for stage, source in sources.items() if source and can_follow(graph, source, stage)}
+    attentions = list(filter(None, (attention_into(graph, stage) for stage in graph.contractions)))
+    ends = {stage for each in attentions for stage in (each.dots, each.mix)}
+    before = {b: a for b, a in before.items() if isinstance(a, RowStage) or not {a, b} & ends}
+    before |= {each.softmax: each.dots for each in attentions}
     parts, inner = [], set(before.values())
     for last in (stage for stage in graph.stages if stage not in inner):
         path: list[Stage] = [last]
         while path[0] in before:
             path.insert(0, before[path[0]])
-        parts += _cheapest(path, cost)
+        parts += (
+            _fused_or_not(path, cost) if any(isinstance(each, RowStage) for each in path[1:]) else _cheapest(path, cost)
+        )
     return sorted(parts, key=lambda part: graph.stages.index(part.stages[-1]))
+
+
+def _fused_or_not(attention: list[Stage], cost: Cost) -> list[Part]:
+    """One kernel makes the scores again for each tile of its result, which does not pay if there are many."""
+    ways = [Part(tuple(attention))], [Part(tuple(attention[:-2])), Part(tuple(attention[-2:]))]
+    return min(ways, key=lambda parts: sum(cost(part.func) for part in parts))
 
 
 def _cheapest(path: list[Stage], cost: Cost) -> list[Part]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tvm
 
-from ..ir.arithmetic import ceil_div
+from ..ir.arithmetic import ceil_div, round_up
 from ..ir.definitions import size_of
 from ..ir.expressions import bytes_of, dtype_of
 from ..ir.loops import Expr, find, uses
@@ -56,6 +56,10 @@ class GemmSize:
     """Whether its results are anything but one matrix, stored row by row."""
     transform: RowSize | None = None
     """The work along rows that gives its input."""
+    softmax: bool = False
+    """Whether its input is a softmax of the product before."""
+    seen: float = 1.0
+    """The share of its arithmetic that no mask hides."""
 
     @property
     def sums(self) -> int:
@@ -63,7 +67,7 @@ class GemmSize:
 
     @property
     def flops(self) -> int:
-        return 2 * self.sums * self.depth
+        return round(2 * self.sums * self.depth * self.seen)
 
     @property
     def input_bytes(self) -> int:
@@ -90,6 +94,11 @@ class GemmSize:
 
 
 ChainSize = tuple[GemmSize, ...]
+
+
+def score_depth(size: GemmSize) -> int:
+    """The terms in a step of attention's first product: all of a usual head."""
+    return 16 if size.depth <= 16 else min(128, round_up(size.depth, 32))
 
 
 def is_transposed(stage: Contraction) -> bool:

@@ -34,7 +34,13 @@ BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.GE: np.greater_equal,
     tirx.And: np.logical_and,
     tirx.Or: np.logical_or,
+    tirx.BitwiseAnd: np.bitwise_and,
+    tirx.BitwiseOr: np.bitwise_or,
+    tirx.BitwiseXor: np.bitwise_xor,
+    tirx.LShift: np.left_shift,
+    tirx.RShift: np.right_shift,
 }
+UNARY: dict[type, Callable[[Any], Any]] = {tirx.Not: np.logical_not, tirx.BitwiseNot: np.invert}
 
 _SAME_IN_NUMPY = (
     "ceil copysign cos cosh exp exp2 fabs floor fmod hypot isnan log log10 log1p log2 sin sinh sqrt tan tanh trunc"
@@ -42,9 +48,6 @@ _SAME_IN_NUMPY = (
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
-    **{f"bitwise_{name}": getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
-    "shift_left": np.left_shift,
-    "shift_right": np.right_shift,
     "erf": scipy.special.erf,
     "exp10": lambda x: 10.0**x,
     "if_then_else": np.where,
@@ -140,15 +143,17 @@ def evaluate(expr: Expr, values: Mapping[Any, Any]) -> Any:
             # A load that its condition guards may be out of bounds where it is not used.
             flat = value(flat_index(node.source, node.indices))
             loaded = np.take(values[node.source], flat, mode="clip")
-            return loaded.astype(np.float64 if is_float(dtype_of(node)) else np.int64)
+            return loaded.astype(
+                np.float64 if is_float(dtype := dtype_of(node)) else bool if dtype == "bool" else np.int64
+            )
         if isinstance(node, tirx.Cast):
             dtype = dtype_of(node)
             result = value(node.value).astype(np.float64 if dtype == "float32" else numpy_dtype(dtype))
             return result.astype(np.float64) if is_float(dtype) else result
         if type(node) in BINARY:
             return BINARY[type(node)](value(node.a), value(node.b))
-        if isinstance(node, tirx.Not):
-            return np.logical_not(value(node.a))
+        if type(node) in UNARY:
+            return UNARY[type(node)](value(node.a))
         if isinstance(node, tirx.Select):
             return np.where(value(node.condition), value(node.true_value), value(node.false_value))
         if isinstance(node, tvm.ir.Call) and function_name(node) in FUNCTIONS:

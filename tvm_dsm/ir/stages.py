@@ -190,10 +190,15 @@ class StageGraph:
                 found.setdefault(buffer, []).append(stage)
         return found
 
+    def only_reader(self, buffer: Buffer) -> Stage | None:
+        """Of a temporary."""
+        readers = self._readers.get(buffer, [])
+        return readers[0] if len(readers) == 1 and buffer not in self._params else None
+
     def source_of(self, stage: Contraction) -> Contraction | RowStage | None:
         """The stage whose one result is this one's input, and is needed for nothing else."""
         x = stage.x.buffer
-        if x in self._params or contains(stage.others, x) or self._readers[x] != [stage]:
+        if self.only_reader(x) is not stage or contains(stage.others, x):
             return None
         source = self._writers[x]
         return None if isinstance(source, OtherStage) or len(source.stores) > 1 else source

@@ -43,6 +43,14 @@ class Epilogue:
         for i in range(count):
             cta.touch(results[i])
 
+    def in_place(self, sums: Accumulator, row: Expr, col: Expr, tail: Expr | None) -> None:
+        """Replaces the sums of the tile at (row, col) by their results, and by any `tail` beyond the last column."""
+        with self._cta.loop("i", 4 * sums.groups, unroll=True) as i:
+            value, _, at = self._value(sums, row, col, i // 4, i % 4)
+            self._cta.store(
+                sums.registers, i, value if tail is None else tirx.Select(at < self._stage.cols, value, tail)
+            )
+
     def pack(self, words: Buffer, sums: Accumulator, row: Expr, col: Expr, *, zero_tail: bool = False) -> None:
         """The results of the tile at (row, col) as pairs of 16-bit values, two words for each group."""
         with self._cta.loop("word", 2 * sums.groups, unroll=True) as word:

@@ -65,14 +65,25 @@ class Inbox:
                 for slot, quad in quads:
                     cta.ptx(SEND, remote + u32(slot * self.slot_bytes), *quad, signal)
 
-    def add_up(self, into: Buffer, first: Expr, senders: range, slot: Expr) -> None:
-        """What the same thread of each sent. Always in the senders' order, so that every run gives the same bits."""
-        cta = self.cta
-        parts = cta.registers("parts", 4 * len(senders))
+    def broadcast(self, quads: list[tuple[Expr, list[Expr]]], use: Expr) -> None:
+        """Sends them to every member, and waits for theirs."""
+        group = self.group
+        with self.cta.loop("turn", group.size) as turn:
+            self.send((group.index + turn + 1) % group.size, quads)
+        self.mailbox.receive(use, (group.size - 1) * len(quads) * self.slot_bytes)
+
+    def read(self, senders: range, slot: Expr) -> Buffer:
+        """The quad that the same thread of each sent."""
+        parts = self.cta.registers("parts", 4 * len(senders))
         for n, sender in enumerate(senders):
-            cta.ptx("ld.shared.v4.f32", *(parts[4 * n + i] for i in range(4)), u32(self.address(sender, slot)))
+            self.cta.ptx("ld.shared.v4.f32", *(parts[4 * n + i] for i in range(4)), u32(self.address(sender, slot)))
+        return parts
+
+    def add_up(self, into: Buffer, first: Expr, senders: range, slot: Expr) -> None:
+        """Always in the senders' order, so that every run gives the same bits."""
+        parts = self.read(senders, slot)
         for i in range(4):
-            cta.store(into, first + i, sum((parts[4 * n + i] for n in range(1, len(senders))), parts[i]))
+            self.cta.store(into, first + i, sum((parts[4 * n + i] for n in range(1, len(senders))), parts[i]))
 
     def release(self) -> None:
         # A signal is ordered only within its own CTA, so a peer's next quads could overtake our loads.
@@ -154,9 +165,7 @@ class AllExchange:
         cta, group, mailbox = inbox.cta, inbox.group, inbox.mailbox
         with cta.when(use > 0):
             mailbox.acquire(use - 1)
-        with cta.loop("turn", group.size) as turn:
-            inbox.send((group.index + turn + 1) % group.size, [(slot, sums.quad(slot)) for slot in range(slots)])
-        mailbox.receive(use, (group.size - 1) * slots * inbox.slot_bytes)
+        inbox.broadcast([(slot, sums.quad(slot)) for slot in range(slots)], use)
         totals = Accumulator.new(cta, "totals", sums.groups, sums.branches * self._halves)
         senders = group.size // self._halves
         for half in range(self._halves):

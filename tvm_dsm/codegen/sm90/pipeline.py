@@ -1,6 +1,7 @@
 """The TMA ring: one producer thread keeps stages of operand tiles filled ahead of the consumers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -84,9 +85,16 @@ class Pipeline:
         return Needs(warps=1, l2=sum(each // sharers for each, sharers in loads), landed=sum(each for each, _ in loads))
 
     def __init__(
-        self, cta: Cta, operands: Sequence[Operand], size: PipelineSize, consumer_warps: int, prefetch: int
+        self,
+        cta: Cta,
+        operands: Sequence[Operand],
+        size: PipelineSize,
+        consumer_warps: int,
+        prefetch: int,
+        may_be_short: bool = False,
     ) -> None:
-        """The steps may be known only at run time, if they are no fewer than the stages."""
+        """The steps may be known only at run time, and with `may_be_short` fewer than the stages."""
+        self._may_be_short = may_be_short
         self.cta, self.operands, self.size, self._prefetch = cta, operands, size, prefetch
         self.memory = cta.allocate(size.bytes)
         self._shared = [operand.sharers for operand in operands if operand.sharers.size > 1]
@@ -118,7 +126,7 @@ class Pipeline:
         for operand in self.operands:
             for source in operand.sources:
                 cta.ptx("prefetch.tensormap", T.address_of(source.tensor_map))
-        with cta.loop("stage", stages) as stage:
+        with self._first_stages() as stage:
             self._expect(stage)
             self._load(stage, settled=True)
         for operand in self.operands:
@@ -137,7 +145,7 @@ class Pipeline:
 
     def produce(self) -> None:
         cta, stages = self.cta, self.size.stages
-        with cta.loop("stage", stages) as stage:
+        with self._first_stages() as stage:
             self._load(stage, settled=False)
         with cta.loop("step", self.size.steps, start=stages) as step:
             self._empty.wait(step % stages, step // stages - 1)
@@ -165,6 +173,12 @@ class Pipeline:
             for group in self._shared:
                 with cta.when(tirx.Not(self._loads(group, stage))):
                     self._empty.arrive_at(stage, group.rank(stage % group.size))
+
+    @contextmanager
+    def _first_stages(self) -> Iterator[Expr]:
+        with self.cta.loop("stage", self.size.stages) as stage:
+            with self.cta.when(not self._may_be_short or stage < self.size.steps):
+                yield stage
 
     @staticmethod
     def _loads(group: Group, stage: Expr) -> Expr | bool:

@@ -9,7 +9,7 @@ from ..cta import Cta
 from .pipeline import Pipeline
 from .resources import MMA_ROWS, Needs, Release
 
-_CONSUMER_BARRIER = 1
+_CONSUMER_BARRIER, _WARPGROUP_BARRIER = 1, 2
 _ADDRESS_REGISTERS = 30  # what a consumer needs beside its accumulators, read from ptxas
 
 
@@ -44,15 +44,22 @@ class Consumers:
     def sync(self) -> None:
         self.cta.sync(_CONSUMER_BARRIER, self.holders)
 
+    def sync_all(self) -> None:
+        """With the warps that have no rows."""
+        self.cta.sync(_WARPGROUP_BARRIER, 32 * self.warps)
+
 
 @contextmanager
-def specialise(consumers: Consumers, release: Release, others: Callable[[], None]) -> Iterator[None]:
-    """Starts the CTA. The body is the consumers' work, and `others` that of the remaining warps."""
+def specialise(
+    consumers: Consumers, release: Release, others: Callable[[], None], common: Callable[[], None] = lambda: None
+) -> Iterator[None]:
+    """Starts the CTA. After the `common` work, the body is the consumers', and `others` that of the remaining warps."""
     cta = consumers.cta
     if release == Release.AT_START:
         cta.release_next_launch()
         cta.releases_early = True
     cta.start()
+    common()
     with cta.when(cta.warp >= consumers.warps):
         others()
     with cta.otherwise():

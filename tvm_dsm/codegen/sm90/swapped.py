@@ -9,8 +9,6 @@ from .pipeline import Pipeline
 from .resources import MMA_ROWS, Needs
 from .roles import Consumers
 
-_WARPGROUP_BARRIER = 2
-
 
 class Swapped:
     """The sums come back through shared memory to the usual layout, so that nothing after them differs."""
@@ -58,4 +56,4 @@ class Swapped:
         return u32(self._memory + (group * self._consumers.holders + holder) * 16)
 
     def _sync(self) -> None:
-        self._cta.sync(_WARPGROUP_BARRIER, 32 * self._consumers.warps)
+        self._consumers.sync_all()

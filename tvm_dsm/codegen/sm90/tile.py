@@ -60,6 +60,10 @@ class Tile:
         piece = (term % self.width // 8) ^ (row * self.width // 64 % (self.width // 8))
         return term // self.width * self._panel_bytes + row * 2 * self.width + piece * 16 + term % 8 * 2
 
+    def unswizzled(self, row: Expr, term: Expr) -> Expr:
+        """Where an element of a transposed tile would be with no swizzle, which keeps it within its line."""
+        return row // self.width * self._panel_bytes + term * 2 * self.width + row % self.width * 2
+
     @property
     def descriptor_bits(self) -> tuple[int, int]:
         """The two words of a wgmma descriptor, less the address. Strides count 16 bytes."""

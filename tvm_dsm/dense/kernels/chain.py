@@ -11,6 +11,7 @@ from ...ir.definitions import size_of
 from ...ir.operands import Matrix
 from ...ir.patches import Patches
 from ...ir.stages import Contraction, RowStage, StageGraph
+from ..attention import attention_of
 from ..chains import can_fuse, chain_size, transform_of
 from ..footprint import footprints
 from ..names import kernel_name
@@ -37,8 +38,11 @@ def launch_chain(host: Host, graph: StageGraph, plan: Plan) -> None:
         for stage in stages
     ]
     if isinstance(plan, FusedPlan):
-        output = Output(host, stages[1], plan)
-        fused_kernel(host, stages, x, weights, output, plan, sizes[0], kernel_name([*inside, *stages]))
+        output, name = Output(host, stages[1], plan), kernel_name([*inside, *stages])
+        if attention := attention_of(graph):
+            name = kernel_name([*inside, attention.dots, attention.softmax, attention.mix])
+            stages = [attention.scores, attention.mix]
+        fused_kernel(host, stages, x, weights, output, plan, sizes[0], name, attention)
         output.finish()
         return
     if stages[1:]:

@@ -1,24 +1,30 @@
 """One kernel for a whole chain: each CTA makes tiles of the hidden layer, and multiplies them into the output."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+
+from tvm import tirx
 
 from ...codegen.cta import Cta
 from ...codegen.emit import all_of, equal
 from ...codegen.host import Host
+from ...codegen.sm90.bands import VisibleTiles
 from ...codegen.sm90.epilogue import Epilogue
 from ...codegen.sm90.exchanges import AllExchange, HeldTiles
 from ...codegen.sm90.launch import Input, batch_of, launch, loader_of, sources, tile_index
 from ...codegen.sm90.mainloop import Accumulator, Left, accumulate, left_in_registers, left_in_shared, overread_bytes
+from ...codegen.sm90.online_softmax import OnlineSoftmax
 from ...codegen.sm90.pipeline import Loader, Operand, Pipeline, Source
-from ...codegen.sm90.resources import Footprint
+from ...codegen.sm90.resources import Footprint, PipelineSize
 from ...codegen.sm90.roles import Consumers, feed, specialise
 from ...codegen.sm90.tile import Tile
 from ...codegen.sm90.tile_schedulers import TileScheduler
 from ...ir.loops import Buffer, Expr
 from ...ir.operands import Weights
 from ...ir.stages import Contraction
+from ..attention import Attention
 from ..plan import FusedPlan
 from ..sizes import is_transposed
 from .output import Output
@@ -33,7 +39,9 @@ def fused_kernel(
     plan: FusedPlan,
     size: Footprint,
     name: str,
+    attention: Attention | None,
 ) -> None:
+    """With `attention`, the hidden layer is a softmax of the first stage's results."""
     up, down = stages
     tiles = (
         Tile(plan.rows, plan.depth),
@@ -50,46 +58,78 @@ def fused_kernel(
     }
     settled = [all(host.is_settled(part.buffer) for each in own for part in each.parts) for own in weights]
     with launch(host, name, TileScheduler(x, plan, size, up.batch).grid, size, cluster) as cta:
-        walk = _Walk(cta, plan, size)
+        band = attention.band if attention else None
+        is_skipping = band and (plan.rounds > 1 or band.is_read)
+        visible = VisibleTiles(host, cta, up, band, plan.hidden, cta.group("sum")) if band and is_skipping else None
+        walk, consumers = _Walk(cta, plan, size, visible), Consumers(cta, plan.rows)
         up_operands, down_operands = walk.operands(tiles, maps, loader_of(x), settled)
-        consumers = Consumers(cta, plan.rows)
-        up_ring = Pipeline(cta, up_operands, size.rings[0], consumers.warps, plan.pipeline.prefetch)
+        # Queries are loaded once. A chain's input is too deep for that, and streams beside the weights.
+        rings = [walk.resident(up_operands.pop(0), consumers)] if attention else []
+        rings.append(up_ring := walk.ring(0, up_operands, consumers))
         output.attach(consumers, size, up_ring, plan.col_steps)
-        down_ring = Pipeline(cta, down_operands, size.rings[1], consumers.warps, plan.pipeline.prefetch)
-        hidden = _Hidden(host, up, consumers, walk, up_ring)
+        rings.append(down_ring := walk.ring(1, down_operands, consumers))
+        softmax = OnlineSoftmax(consumers, cta.group("sum"), attention.least_peak) if attention else None
+        hidden = _Hidden(host, up, consumers, walk, (rings[0], up_ring), softmax)
         cta.allocate(overread_bytes(plan.rows), 16)
-        release = plan.pipeline.release
-        with specialise(consumers, release, lambda: feed(consumers, [up_ring, down_ring], release)):
+        release, once = plan.pipeline.release, plan.rounds == 1 and not visible
+        with specialise(consumers, release, lambda: feed(consumers, rings, release), walk.start):
             sums = Accumulator.new(cta, "sums", plan.cols // 8)
-            with cta.when(plan.rounds > 1):
+
+            def write(step: Expr) -> None:
+                if softmax:
+                    softmax.finish(sums)
+                output.write(sums, walk.row, walk.first_col + step * plan.cols, step)
+
+            hidden.start()
+            with cta.when(not once):
                 sums.clear(cta)
-            with cta.loop("round", plan.rounds) as turn:
-                left = hidden.make(turn)
+            with cta.loop("round", walk.rounds) as turn:
+                left = hidden.make(turn, None if once else sums)
                 with cta.loop("col_step", plan.col_steps) as step:
-                    with cta.when(plan.rounds == 1):
+                    with cta.when(once):
                         sums.clear(cta)
                     first = (turn * plan.col_steps + step) * walk.slices
+                    if visible and visible.band.is_read:
+                        visible.clear_beyond(consumers, down_ring, first)
                     accumulate(cta, sums, left, down_ring, first, walk.slices, down.x.dtype)
                     hidden.release(equal(step, plan.col_steps - 1))
-                    with cta.when(plan.rounds == 1):
-                        output.write(sums, walk.row, walk.first_col + step * plan.cols, step)
-            with cta.when(plan.rounds > 1):
-                output.write(sums, walk.row, walk.first_col)
+                    if once:
+                        write(step)
+            if not once:
+                write(0)
             hidden.drain()
 
 
 class _Walk:
     """Which tiles a CTA visits, at each step of its two rings."""
 
-    def __init__(self, cta: Cta, plan: FusedPlan, size: Footprint) -> None:
-        self._cta, self.plan = cta, plan
+    def __init__(self, cta: Cta, plan: FusedPlan, size: Footprint, visible: VisibleTiles | None) -> None:
+        self._cta, self.plan, self._size, self._visible = cta, plan, size, visible
         self.slices = plan.shufflers * plan.strip
         """The tiles of the hidden layer that it multiplies in a round."""
         self.up_steps = size.rings[0].steps // (plan.rounds * plan.strip)
         self.row = tile_index(cta, "row") * plan.rows
-        self._first_slice = (cta.in_grid["split"] * plan.reducers + cta.in_cluster["sum"]) * plan.rounds * self.slices
+        sharer = cta.in_grid["split"] * plan.reducers + cta.in_cluster["sum"]
+        self.rounds: Expr = visible.count if visible else plan.rounds
+        self._first_slice = visible.first if visible else sharer * plan.rounds * self.slices
         holder = cta.in_grid["col"] * plan.cluster_cols + cta.group("shuffle", "branch", "depth").index
         self.first_col = holder * plan.col_steps * plan.cols
+
+    def start(self) -> None:
+        if self._visible:
+            rows = self.plan.cluster_rows * self.plan.rows
+            self._visible.find(self._cta.in_grid["row"] * rows, rows)
+
+    def ring(self, index: int, operands: Sequence[Operand], consumers: Consumers) -> Pipeline:
+        size, prefetch = self._size.rings[index], self.plan.pipeline.prefetch
+        if self._visible:
+            size = replace(size, steps=size.steps // self.plan.rounds * self.rounds)
+            operands = [replace(each, prefetches=False) for each in operands]
+        return Pipeline(self._cta, operands, size, consumers.warps, prefetch, may_be_short=bool(self._visible))
+
+    def resident(self, x: Operand, consumers: Consumers) -> Pipeline:
+        size = PipelineSize(self.up_steps, x.tile.bytes, self.up_steps, self.up_steps * x.tile.bytes)
+        return Pipeline(self._cta, [x], size, consumers.warps, 0)
 
     def hidden_col(self, tile: Expr) -> Expr:
         plan, first_of_round = self.plan, self._first_slice + tile // self.plan.strip * self.slices
@@ -129,9 +169,19 @@ class _Walk:
 class _Hidden:
     """Makes a round's tiles of the hidden layer, and keeps them at the plan's level."""
 
-    def __init__(self, host: Host, stage: Contraction, consumers: Consumers, walk: _Walk, ring: Pipeline) -> None:
+    def __init__(
+        self,
+        host: Host,
+        stage: Contraction,
+        consumers: Consumers,
+        walk: _Walk,
+        rings: tuple[Pipeline, Pipeline],
+        softmax: OnlineSoftmax | None,
+    ) -> None:
+        """`rings` bring the input and the weights, and may be the same."""
+        (self._input, ring), self._softmax = rings, softmax
         self._host, self._stage, self._consumers, self._walk, self._ring = host, stage, consumers, walk, ring
-        self._cta, self._plan, self._branches = consumers.cta, walk.plan, ring.operands[1].tile.parts
+        self._cta, self._plan, self._branches = consumers.cta, walk.plan, ring.operands[-1].tile.parts
         plan, joiners = walk.plan, consumers.cta.group("branch", "depth")
         self._exchange, self._held = None, None
         if joiners.size > 1:
@@ -140,12 +190,20 @@ class _Hidden:
         if plan.placement != "register":
             self._held = HeldTiles(consumers, self._cta.group("shuffle"), Tile(plan.rows, plan.hidden), plan.strip)
 
-    def make(self, turn: Expr) -> Left:
+    def start(self) -> None:
+        if self._softmax:
+            self._softmax.start()
+        if self._input is not self._ring:
+            with self._cta.loop("step", self._walk.up_steps) as step:
+                self._input.wait(step)
+
+    def make(self, turn: Expr, so_far: Accumulator | None) -> Left:
+        """`so_far` has the second product's sums of the rounds before."""
         cta, held, consumers = self._cta, self._held, self._consumers
         if held is None:
-            return left_in_registers(cta, self._tile(turn))
+            return left_in_registers(cta, self._tile(turn, so_far))
         with cta.loop("tile", self._plan.strip) as tile:
-            words = self._tile(turn * self._plan.strip + tile)
+            words = self._tile(turn * self._plan.strip + tile, so_far)
             with consumers.holding():
                 with cta.when(all_of(turn > 0, equal(tile, 0))):
                     held.acquire(turn - 1)
@@ -164,17 +222,24 @@ class _Hidden:
             with self._consumers.holding():
                 self._held.acquire(self._plan.rounds - 1)
 
-    def _tile(self, tile: Expr) -> Buffer:
+    def _tile(self, tile: Expr, so_far: Accumulator | None) -> Buffer:
         cta, plan, walk, ring = self._cta, self._plan, self._walk, self._ring
         sums = Accumulator.new(cta, "hidden", plan.hidden // 8, self._branches)
         sums.clear(cta)
         first = tile * walk.up_steps
-        left = left_in_shared(self._consumers, ring.operands[0].tile, lambda k: ring.tile_address(0, first + k))
+        left = left_in_shared(
+            self._consumers, self._input.operands[0].tile, lambda k: self._input.tile_address(0, first + k)
+        )
         accumulate(cta, sums, left, ring, first, walk.up_steps, self._stage.x.dtype)
         words = cta.registers("words", plan.hidden // 4, "uint32")
+        (store,), origin = self._stage.stores, (walk.row, walk.hidden_col(tile))
+        overhangs = plan.splits * plan.reducers * plan.rounds * walk.slices * plan.hidden > self._stage.cols
         with self._consumers.holding():
             sums = self._exchange(sums, tile) if self._exchange else sums
-            overhangs = plan.splits * plan.reducers * plan.rounds * walk.slices * plan.hidden > self._stage.cols
-            epilogue = Epilogue(self._host, self._consumers, self._stage, self._stage.stores[0])
-            epilogue.pack(words, sums, walk.row, walk.hidden_col(tile), zero_tail=overhangs)
+            epilogue = Epilogue(self._host, self._consumers, self._stage, store)
+            if self._softmax:
+                epilogue.in_place(sums, *origin, tirx.const(-math.inf, "float32") if overhangs else None)
+                self._softmax.step(sums, words, store.to.dtype, so_far)
+            else:
+                epilogue.pack(words, sums, *origin, zero_tail=overhangs)
         return words

@@ -25,7 +25,7 @@ from ...ir.expressions import (
 )
 from ...ir.graph import MAX_ELEMENTS, Graph
 from ...ir.layouts import Ranges, analyzer_for, count_of, in_digits, merged
-from ...ir.loops import Buffer, Expr, contains, find, uses
+from ...ir.loops import Buffer, Expr, contains, find, thread_tag, uses
 from ...ir.operands import TMA_ALIGNMENT, Matrix, Stack, Weights
 from ...ir.patches import Patches, read_patches
 from ...ir.stages import Coordinates
@@ -76,6 +76,9 @@ class Factoring:
         if last & (by_a - by_b) or (by_a < by_b and not last & (by_b - by_a)):
             a, b, by_a, by_b = b, a, by_b, by_a
         batch = [axis for axis in in_order if axis[0] in by_a & by_b]
+        if batch and not any(var not in by_b for var, _ in in_order) and (split := _by_sharers(block, batch[-1], b)):
+            self._graph.replace(block, split)
+            return self.of(split)
         cols = [axis for axis in in_order if axis[0] in by_b - by_a]
         return self._with_operands(block, (batch, [axis for axis in in_order if axis[0] not in by_b], cols), a, b)
 
@@ -204,6 +207,22 @@ def _factors(block: Definition) -> tuple[Expr, Expr] | None:
             reads_itself = contains([load.source for load in find(term, tvm.ir.TensorLoad)], block.buffer)
             if tvm_ffi.structural_equal(total, block.element) and isinstance(term, tirx.Mul) and not reads_itself:
                 return term.a, term.b
+    return None
+
+
+def _by_sharers(block: Definition, axis: tuple[Expr, int], weights: Expr) -> Definition | None:
+    """Splits a batch of single rows, so that those with the same weights, as heads that share keys, become a matrix."""
+    var, extent = axis
+    if block.nest and any(map(thread_tag, block.nest.loops)):
+        return None
+    for sharers in (n for n in range(extent // 2, 1, -1) if extent % n == 0):
+        group, member = (tvm.ir.Var(name, dtype_of(var)) for name in ("group", "member"))
+        own, whole = [(group, extent // sharers), (member, sharers)], [(var, group * sharers + member)]
+        axes = [new for each in block.axes for new in (own if each[0].same_as(var) else [each])]
+        analyzer = analyzer_for([*axes, *block.summed])
+        if not uses(analyzer.simplify(substitute(weights, whole)), member):
+            indices = [substitute(each, whole) for each in block.indices]
+            return replace(block, axes=axes, indices=indices, value=substitute(block.value, whole))
     return None
 
 

@@ -1,0 +1,178 @@
+"""Attention as one kernel: a chain with an online softmax between its products."""
+
+import random
+import re
+
+import graphs
+import numpy as np
+import pytest
+import scipy.special
+import tvm
+from graphs import Function, Value
+from programs import HOPPER
+from tvm import te
+
+import tvm_dsm
+from tvm_dsm.dense.attention import attention_of
+from tvm_dsm.dense.lowering import Call
+from tvm_dsm.dense.partition import partition
+from tvm_dsm.dense.recognition import read_stages
+from tvm_dsm.runtime.nvrtc import compile_with_log
+
+LOWEST = float(np.finfo("float32").min)
+
+
+def hiding(scores, sees, hidden=LOWEST):
+    """`sees` takes a row and a column, in TE and in NumPy."""
+    rows, cols = np.indices(scores.shape[-2:])
+    other = tvm.tirx.const(hidden, "float32")
+    tensor = te.compute(scores.shape, lambda *at: te.if_then_else(sees(*at[-2:]), scores.tensor(*at), other))
+    return Value(tensor, np.where(sees(rows, cols), scores.array, hidden))
+
+
+def filled(f, scores, lengths=None):
+    batch, keys = scores.shape[0], scores.shape[-1]
+    array = np.array(lengths or [keys // 3 + 1, 0][:batch], "int32")
+    f.params.append(Value(ends := te.placeholder((batch,), "int32", "Filled"), array))
+    tensor = te.compute(scores.shape, lambda *at: te.if_then_else(at[-1] < ends[at[0]], scores.tensor(*at), LOWEST))
+    return Value(tensor, np.where(np.arange(keys) < array[:, None, None, None], scores.array, LOWEST))
+
+
+def capped(f, scores):
+    return Value(tvm.topi.tanh(scores.tensor / 5.0) * 5.0, 5 * np.tanh(scores.array / 5))
+
+
+MASKS = {
+    "none": lambda f, s: s,
+    "causal": lambda f, s: hiding(s, lambda i, j: j <= i),
+    "causal from the end": lambda f, s: hiding(s, lambda i, j: j <= i + s.shape[-1] - s.shape[-2]),
+    "window": lambda f, s: hiding(s, lambda i, j: (j <= i + 7) & (j > i - 40)),
+    "stripes": lambda f, s: hiding(s, lambda i, j: (i + j) % 3 < 2),
+    "filled": filled,
+    "leading -inf": lambda f, s: hiding(s, lambda i, j: j >= s.shape[-1] * 2 // 3, -np.inf),
+    "blind rows": lambda f, s: hiding(s, lambda i, j: j < i - 3),
+    "bias": lambda f, s: f.add(s, f.input(*s.shape[1:], scale=3.0)),
+    "padding": lambda f, s: f.add(s, f.input(s.shape[0], 1, 1, s.shape[-1], scale=50.0, dtype="float32")),
+    "soft cap": capped,
+}
+
+
+def shared(x, group):
+    tensor = te.compute((x.shape[0], x.shape[1] * group, *x.shape[2:]), lambda b, h, *at: x.tensor(b, h // group, *at))
+    return Value(tensor, x.array.repeat(group, 1))
+
+
+def attention(f, batch=1, heads=2, group=1, queries=70, keys=200, depth=64, width=None, mask="none", scale=1.0):
+    q = f.input(batch, heads * group, queries, depth)
+    k, v = (shared(f.input(batch, heads, keys, each), group) for each in (depth, width or depth))
+    scores = MASKS[mask](f, f.times(f.product(q, k), scale * depth**-0.5))
+    return f.returning(f.rounded(f.product(f.rounded(f.softmax(scores)), v, transposed=True)))
+
+
+def sample(seed):
+    rng = random.Random(seed)
+    sizes = {
+        "batch": rng.choice([1, 2]),
+        "heads": rng.choice([1, 2]),
+        "group": rng.choice([1, 1, 3]),
+        "queries": rng.choice([1, 5, 33, 64, 130]),
+        "keys": rng.choice([9, 64, 100, 197, 256, 521]),
+        "depth": rng.choice([16, 32, 40, 64, 64, 80, 128, 256]),
+        "width": rng.choice([None, None, None, 24, 208]),
+        "scale": rng.choice([1.0, 60.0]),  # scores of over 100 overflow a plain exp
+    }
+    return attention(Function(seed, rng.choice(["float16", "bfloat16"])), mask=list(MASKS)[seed % len(MASKS)], **sizes)
+
+
+def fused(f, seed, **pins):
+    (part,) = partition(graph := read_stages(f.mod["main"]), lambda func: 1)
+    plan, sch = graphs.random_plan(tvm.IRModule({"main": part.func}), seed, **pins)
+    print(part, plan, sep="\n")
+    return [Call(sch.mod["main"], [list(graph.params).index(each) for each in part.arrays])]
+
+
+def built(f, seed, **pins):
+    return tvm_dsm.build(graphs.with_parts(f.mod, fused(f, seed, **pins)), HOPPER)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_any_mask_stays_in_one_part_whose_schedule_keeps_its_meaning(mask):
+    f = attention(Function(), batch=2, heads=1, group=2, queries=9, keys=40, depth=16, mask=mask)
+    f.check_calls_on_cpu(fused(f, 0))
+
+
+@pytest.mark.parametrize("depth", [64, 128])
+def test_it_is_tuned_to_one_kernel_with_no_scratch_and_no_spill(depth):
+    f = attention(Function(), heads=4, group=2, queries=256, keys=512, depth=depth, mask="causal")
+    source = tvm_dsm.tune(f.mod, HOPPER, max_trials=0).build().source
+    assert set(re.findall(r"\bdsm_\w+", source)) == {f"dsm_batched_gemm_softmax_batched_gemm_2048x{depth}x512x{depth}"}
+    assert not re.search(r"serialized|[1-9]\d* bytes (stack|spill)", compile_with_log(source, "sm_90a")[1])
+
+
+@pytest.mark.parametrize(
+    ("mask", "share"),
+    [("causal", 0.5), ("window", 0.18), ("filled", 1), ("stripes", None), ("bias", None), ("leading -inf", 0.34)],
+)
+def test_a_mask_that_leaves_a_band_is_known_as_one(mask, share):
+    found = attention_of(read_stages(attention(Function(), queries=256, keys=256, mask=mask).mod["main"]))
+    assert (found.band and found.band.share(found.scores)) == (share and pytest.approx(share, abs=0.02))
+
+
+def test_heads_that_share_keys_are_the_rows_of_one_tile_for_a_new_token():
+    f = attention(Function(), batch=2, heads=2, group=7, queries=1, mask="filled")
+    assert [(each.batch, each.rows) for each in read_stages(f.mod["main"]).contractions] == [(4, 7)] * 2
+    f.check_calls_on_cpu(fused(f, 0))
+
+
+def test_scores_that_are_needed_elsewhere_are_stored():
+    f = Function()
+    scores = f.product(f.input(20, 32), f.input(48, 32))
+    mixed = f.product(f.rounded(f.softmax(scores)), f.input(48, 32), transposed=True)
+    f.returning(f.rounded(mixed), f.rounded(scores))
+    parts = partition(read_stages(f.mod["main"]), lambda func: 1)
+    assert all(len(part.stages) < 3 for part in parts)
+
+
+def test_a_softmax_down_the_columns_is_not_taken_for_attention():
+    f = Function()
+    scores = f.product(f.input(48, 32), f.input(48, 32))
+    weights = Value(tvm.topi.nn.softmax(scores.tensor, axis=0), scipy.special.softmax(scores.array, 0))
+    f.returning(f.rounded(f.product(f.rounded(weights), f.input(48, 32), transposed=True)))
+    f.check_calls_on_cpu(f.random_calls(0))
+    assert len(partition(read_stages(f.mod["main"]), lambda func: 1)) > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.digest(seed=range(4))
+@pytest.mark.parametrize("seed", range(200))
+def test_any_plan_is_right_on_the_gpu(seed):
+    f = sample(seed)
+    f.check_kernel(kernel := built(f, seed), tvm.cuda())
+    if seed < len(MASKS):
+        graphs.check_with_late_operands(f, kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(8))
+def test_what_lies_beyond_the_filled_length_never_counts(seed):
+    f, lengths = Function(), [1, 64, 201, 300, 2**31 - 1]
+    q, k = f.input(5, 8, 1, 64), f.input(5, 2, 304, 64)
+    v = f.input(5, 2, 64, 304) if seed % 2 else f.input(5, 2, 304, 64)
+    weights = f.rounded(f.softmax(filled(f, f.product(q, shared(k, 4)), lengths)))
+    f.returning(f.rounded(f.product(weights, shared(v, 4), transposed=not seed % 2)))
+    for b, length in enumerate(lengths):
+        values = f.params[2].array.swapaxes(2, 3) if seed % 2 else f.params[2].array
+        f.params[1].array[b, :, length:] = values[b, :, length:] = np.nan
+    f.check_kernel(built(f, seed), tvm.cuda())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reducers", [1, 4])
+def test_a_nan_or_a_row_of_minus_infinity_gives_nan_in_that_row_alone(reducers):
+    f = Function()
+    q, k, v, bias = f.input(8, 64), f.input(256, 64), f.input(256, 64), f.input(8, 256, dtype="float32")
+    f.returning(f.rounded(f.product(f.rounded(f.softmax(f.add(f.product(q, k), bias))), v, transposed=True)))
+    arrays = f.arrays
+    arrays[3][2], arrays[3][5, 200] = -np.inf, np.nan
+    built(f, 0, reducers=reducers)(*(tensors := [tvm.runtime.tensor(each, tvm.cuda()) for each in arrays]))
+    assert list(np.isnan(tensors[-1].numpy()).sum(1)) == [0, 0, 64, 0, 0, 64, 0, 0]

@@ -1,0 +1,102 @@
+"""A softmax whose scores pass through an accumulator tile by tile, as FlashAttention's do."""
+
+from collections.abc import Callable
+
+import numpy as np
+from tvm import tirx
+
+from ...ir.arithmetic import round_up
+from ...ir.expressions import cast
+from ...ir.loops import Buffer, Expr
+from ..cta import TILE_ALIGNMENT, Group
+from .exchanges import Inbox
+from .mainloop import Accumulator
+from .resources import Needs
+from .roles import Consumers
+from .runs import pack_pair
+
+REGISTERS = 8
+_LOWEST = float(np.finfo("float32").min)
+
+
+class OnlineSoftmax:
+    """Each thread keeps the peak of its two rows so far, and its own part of their totals.
+
+    The weights that it gives are relative to that peak. So the sums that they have made shrink whenever it rises, and
+    are divided by the total at the end.
+    """
+
+    @staticmethod
+    def needs(rows: int, members: int) -> Needs:
+        if members == 1:
+            return Needs()
+        return Needs(shared=round_up(32 * rows * members, TILE_ALIGNMENT), exchanges=1, sent=32 * rows * (members - 1))
+
+    def __init__(self, consumers: Consumers, group: Group, least_peak: float) -> None:
+        """The CTAs of `group` share the rows, and each has other columns."""
+        self._consumers, self._cta = consumers, consumers.cta
+        self._inbox = Inbox(self._cta, group, consumers.holders, 1) if group.size > 1 else None
+        # A finite peak lets a row start with tiles of -inf.
+        self._least_peak = tirx.const(max(least_peak, _LOWEST), "float32")
+
+    def start(self) -> None:
+        self._peaks, self._totals = self._cta.registers("peaks", 2), self._cta.registers("totals", 2)
+        for half in range(2):
+            self._cta.store(self._peaks, half, self._least_peak)
+            self._cta.store(self._totals, half, 0)
+
+    def step(self, scores: Accumulator, words: Buffer, dtype: str, sums: Accumulator | None) -> None:
+        """Packs a tile's weights into `words`, and brings the `sums` of the tiles before to its peak."""
+        cta, peaks, totals = self._cta, self._peaks, self._totals
+        for half in range(2):
+            before = cta.let("before", peaks[half])
+            with cta.loop("group", scores.groups, unroll=True) as group:
+                cta.store(peaks, half, tirx.max(peaks[half], tirx.max(*scores.quad(group)[2 * half : 2 * half + 2])))
+            self._across_row(peaks, half, tirx.max)
+            shrink = cta.let("shrink", _exp(before - peaks[half]))
+            cta.store(totals, half, totals[half] * shrink)
+            with cta.loop("group", scores.groups, unroll=True) as group:
+                pair = [cta.let("weight", _exp(each - peaks[half])) for each in scores.quad(group)[2 * half :][:2]]
+                cta.store(totals, half, totals[half] + (pair[0] + pair[1]))
+                pack_pair(cta, words[2 * group + half], pair[0], pair[1], dtype)
+            if sums:
+                self._scale(sums, half, shrink)
+
+    def finish(self, sums: Accumulator) -> None:
+        """After this, the sums of the group's CTAs add up to the result."""
+        cta, totals = self._cta, self._totals
+        scales = cta.registers("scales", 2)
+        for half in range(2):
+            self._across_row(totals, half, tirx.Add)
+            cta.store(scales, half, cast("float32", 1) / totals[half])
+        if self._inbox:
+            with self._consumers.holding():
+                self._merge(self._inbox, scales)
+        for half in range(2):
+            self._scale(sums, half, scales[half])
+
+    def _merge(self, inbox: Inbox, scales: Buffer) -> None:
+        cta, members = self._cta, inbox.group.size
+        inbox.broadcast([(0, [self._peaks[0], self._peaks[1], self._totals[0], self._totals[1]])], 0)
+        states = inbox.read(range(members), 0)
+        for half in range(2):
+            peak = states[half]
+            for member in range(1, members):
+                peak = tirx.max(peak, states[4 * member + half])
+            peak = cta.let("peak", peak)
+            parts = [states[4 * m + 2 + half] * _exp(states[4 * m + half] - peak) for m in range(members)]
+            cta.store(scales, half, _exp(self._peaks[half] - peak) / sum(parts[1:], parts[0]))
+
+    def _across_row(self, values: Buffer, half: int, combine: Callable[[Expr, Expr], Expr]) -> None:
+        """Four neighbouring lanes hold a row."""
+        for distance in (1, 2):
+            self._cta.store(values, half, combine(values[half], self._cta.from_lane_across(values[half], distance)))
+
+    def _scale(self, sums: Accumulator, half: int, factor: Expr) -> None:
+        with self._cta.loop("i", 2 * sums.groups, unroll=True) as i:
+            at = i // 2 * 4 + 2 * half + i % 2
+            self._cta.store(sums.registers, at, sums.registers[at] * factor)
+
+
+def _exp(x: Expr) -> Expr:
+    return tirx.call_pure_extern("float32", "__expf", x)
