@@ -11,8 +11,6 @@ import time
 
 import torch
 import transformers
-from tvm import relax
-from tvm.relax.frontend.torch import from_exported_program
 
 import tvm_dsm.torch
 from tvm_dsm.runtime.timing import replayed_us
@@ -36,8 +34,8 @@ class HiddenStates(torch.nn.Module):
         super().__init__()
         self.model = transformers.AutoModel.from_config(MODELS[name](use_cache=False)).eval()
 
-    def forward(self, ids, mask=None):
-        return self.model(ids, attention_mask=mask).last_hidden_state
+    def forward(self, ids):
+        return self.model(ids).last_hidden_state
 
 
 def error_of(got, want):
@@ -60,18 +58,15 @@ def through_compile(name, tokens):
 
 def through_relax(name, tokens, trials):
     """The time is the host's, for calls back to back."""
-    model = HiddenStates(name)
-    inputs = torch.randint(1000, (1, tokens)), torch.full((1, 1, tokens, tokens), -1e9).triu(1)
-    mod = from_exported_program(torch.export.export(model, inputs))
-    mod = relax.transform.FoldConstant()(relax.transform.ToMixedPrecision(out_dtype="float32")(mod))
-    result, (ids, mask) = tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=trials), (each.cuda() for each in inputs)
-    built, times = result.build(), []
+    model, ids = HiddenStates(name).bfloat16(), torch.randint(1000, (1, tokens))
+    result = tvm_dsm.tune(tvm_dsm.relax.from_torch(model, (ids,)), "cuda -arch=sm_90a", max_trials=trials)
+    built, times, ids = result.build(), [], ids.cuda()
     for _ in range(7):
         started = time.perf_counter()
-        outputs = [built(ids, mask) for _ in range(10)]
+        outputs = [built(ids) for _ in range(10)]
         torch.cuda.synchronize()
         times.append(1e5 * (time.perf_counter() - started))
-    error = error_of(outputs[-1], model.cuda().double()(ids, mask.double()))
+    error = error_of(outputs[-1], model.cuda().double()(ids))
     print(f"{name}, {tokens} tokens: {statistics.median(times):.0f} us, of which ours {result.time_us:.0f}")
     print(f"Relative error {error:.1e}", flush=True)
 

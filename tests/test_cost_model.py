@@ -47,7 +47,7 @@ def test_the_shipped_model_is_not_stale(tables):
 def test_a_changed_knob_or_estimate_makes_it_stale(tables, monkeypatch):
     table = next(each for each in tables if each.name.op == "SpMM" and each.name.device == "gpu")
     prints = [pretrain.fingerprint([table])]
-    monkeypatch.setattr("tvm_dsm.sparse.gpu_cost._LOAD_US", 0.6)
+    monkeypatch.setattr("tvm_dsm.sparse.gpu.cost._LOAD_US", 0.6)
     prints.append(pretrain.fingerprint([table]))
     monkeypatch.setitem(table.space.sketches["csr"], "threads", (32, 64))
     assert len({*prints, pretrain.fingerprint([table])}) == 3

@@ -107,11 +107,9 @@ def test_from_torch():
 
 
 def test_models():
-    from tvm.relax.frontend.torch import from_exported_program
-
     x, module = torch.randn(4, 8), torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8))
     names = {name: getattr(tvm_dsm.relax, name) for name in ("UseSparseWeights", "FuseChains", "ApplyDatabase")}
-    names |= {"from_exported_program": from_exported_program, "module": module, "example": (x,), "x": x}
+    names |= {"module": module, "example": (x,), "x": x}
     builder, b = relax.BlockBuilder(), relax.Var("b", relax.TensorType((40, 64), "float32"))
     with builder.function("main", [b]):
         found = run("models", names | {"target": "llvm", "builder": builder, "a": A, "b": b}, {HOPPER: "llvm"})
@@ -155,6 +153,10 @@ def test_overlap():
 def test_functions():
     found = run("functions", {}, {HOPPER: HOPPER, "256": "64"})
     assert [task.fallback_reason for task in found.result.tasks] == [None] * 2
+
+
+def test_attention():
+    assert "H in registers" in str(run("attention", {}, {HOPPER: HOPPER, "4096": "256"}).result)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -134,20 +134,18 @@ def attention(
     scores, hidden = b.emit(op.multiply(scores, b.cast(scale, dtype))), b.cast(-math.inf, dtype)
     if is_causal:
         scores = b.emit(op.where(b.compute("causal", shape[-2:], lambda i: i[1] <= i[0]), scores, hidden))
-    if attn_mask is None:
-        weights = b.emit(op.nn.softmax(scores))
-    else:
+    hidden_rows = None
+    if attn_mask is not None:
         mask = b.aligned(attn_mask, shape)
         if is_float(dtype_of(mask)):
             scores = b.emit(op.add(scores, b.cast(mask, dtype)))
         else:
             scores = b.emit(op.where(mask, scores, hidden))
-        weights = b.emit(op.nn.softmax(scores))
         if mask not in b.hidden_rows:
             b.hidden_rows[mask] = _hidden_rows(b, mask)
-        if (hidden_rows := b.hidden_rows[mask]) is not None:
-            weights = b.emit(op.where(hidden_rows, b.cast(0, dtype), weights))
-    return b.cast(_sums(b, b.cast(weights, b.dtype), value, b.shape), b.dtype)
+        hidden_rows = b.hidden_rows[mask]
+    mixed = _sums(b, b.cast(b.emit(op.nn.softmax(scores)), b.dtype), value, b.shape)
+    return b.cast(mixed if hidden_rows is None else b.emit(op.where(hidden_rows, b.cast(0, dtype), mixed)), b.dtype)
 
 
 def _hidden_rows(b: Builder, mask: Tensor) -> Tensor | None:
