@@ -118,6 +118,21 @@ def test_a_mask_that_leaves_a_band_is_known_as_one(mask, share):
     assert (found.band and found.band.share(found.scores)) == (share and pytest.approx(share, abs=0.02))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_pytorchs_operator_is_one_part_and_its_causal_mask_a_band(masked):
+    torch = pytest.importorskip("torch")
+
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, mask):
+            options = {"attn_mask": mask} if masked else {"is_causal": True}
+            return torch.nn.functional.scaled_dot_product_attention(q, k, k, enable_gqa=True, **options)
+
+    inputs = torch.zeros(2, 4, 130, 64).half(), torch.zeros(2, 2, 130, 64).half(), torch.ones(130, 130).bool()
+    result = tvm_dsm.tune(tvm_dsm.relax.from_torch(Attend(), inputs), HOPPER, max_trials=0)
+    (found,) = filter(None, (attention_of(read_stages(task.schedule.mod["main"])) for task in result.tasks))
+    assert (found.band is None) == masked
+
+
 def test_heads_that_share_keys_are_the_rows_of_one_tile_for_a_new_token():
     f = attention(Function(), batch=2, heads=2, group=7, queries=1, mask="filled")
     assert [(each.batch, each.rows) for each in read_stages(f.mod["main"]).contractions] == [(4, 7)] * 2

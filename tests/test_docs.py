@@ -109,7 +109,7 @@ def test_from_torch():
 def test_models():
     x, module = torch.randn(4, 8), torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8))
     names = {name: getattr(tvm_dsm.relax, name) for name in ("UseSparseWeights", "FuseChains", "ApplyDatabase")}
-    names |= {"module": module, "example": (x,), "x": x}
+    names |= {"module": module, "example_inputs": (x,), "x": x}
     builder, b = relax.BlockBuilder(), relax.Var("b", relax.TensorType((40, 64), "float32"))
     with builder.function("main", [b]):
         found = run("models", names | {"target": "llvm", "builder": builder, "a": A, "b": b}, {HOPPER: "llvm"})

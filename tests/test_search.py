@@ -1,5 +1,7 @@
 """The strategy, on made-up devices: its parts, and the whole of it under MetaSchedule's scheduler."""
 
+import sys
+import types
 import zlib
 from unittest import mock
 
@@ -169,7 +171,9 @@ def test_a_stock_cost_model_has_the_last_word_on_our_plans(tmp_path):
     assert (result.trials, result.measured) == (3, True)
 
 
-def test_our_rules_strategy_and_model_run_in_stock_tune_tir(tmp_path):
+def test_our_rules_strategy_and_model_run_in_stock_tune_tir(tmp_path, monkeypatch):
+    # Our rules need none of these, and beside PyTorch's and transformers' modules their import takes minutes.
+    monkeypatch.setitem(sys.modules, name := "tvm.s_tir.tensor_intrin", types.ModuleType(name))
     mod, target = spmv(), parse_target("llvm")
     space = ms.space_generator.PostOrderApply(None, [SparseFormats(mod)], [VerifyPlan()], {})
     parts = {"space": space, "strategy": DQNAnnealing(), "cost_model": MultimodalModel()}

@@ -51,6 +51,7 @@ def band_of(scores: Contraction) -> Band | None:
         condition, yes, no = value.args
     else:
         return None
+    condition = _unwrapped(condition)
     if _is_hidden(yes):
         condition, yes, no = tirx.Not(condition), no, yes
     is_plain = not any(uses(yes, var) for var in at) and not find(yes, tvm.ir.TensorLoad)
@@ -79,6 +80,13 @@ def band_of(scores: Contraction) -> Band | None:
 
 def _is_hidden(value: Expr) -> bool:
     return isinstance(value, tirx.FloatImm) and value.value <= _HIDDEN
+
+
+def _unwrapped(condition: Expr) -> Expr:
+    """TVM's `where` tests a boolean as `0 < int(condition)`."""
+    is_test = isinstance(condition, tirx.LT) and isinstance(condition.a, tirx.IntImm) and condition.a.value == 0
+    is_wrapped = is_test and isinstance(condition.b, tirx.Cast) and dtype_of(condition.b.value) == "bool"
+    return condition.b.value if is_wrapped else condition
 
 
 def _conjuncts(condition: Expr) -> list[Expr]:
