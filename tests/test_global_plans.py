@@ -85,11 +85,13 @@ def test_a_persistent_kernel_needs_fixed_rows_and_an_input_that_is_a_matrix():
 
 def test_each_tile_is_made_once():
     size, plan = GemmSize(rows=300, cols=1000, depth=64), GemmPlan(64, 48, cluster_rows=2, cluster_cols=2, turns=3)
-    tour, made = TileScheduler(Matrix(0, 300, 64, 64), plan, gemm_footprint(size, plan)), []
-    for row, col, down, across, turn in itertools.product(*map(range, (tour.grid["row"], tour.grid["col"], 2, 2, 3))):
+    scheduler, made = TileScheduler(Matrix(0, 300, 64, 64), plan, gemm_footprint(size, plan)), []
+    for row, col, down, across, turn in itertools.product(
+        *map(range, (scheduler.grid["row"], scheduler.grid["col"], 2, 2, 3))
+    ):
         places = {"in_grid": (row, col), "in_cluster": (down, across), "cluster": (2, 2)}
-        stop = tour.stop(SimpleNamespace(**{k: {"row": v[0], "col": v[1]} for k, v in places.items()}), turn)
-        made += [(stop.row, stop.col)] * (stop.row < size.rows and stop.col < size.cols)
+        tile = scheduler.work_tile(SimpleNamespace(**{k: {"row": v[0], "col": v[1]} for k, v in places.items()}), turn)
+        made += [(tile.row, tile.col)] * (tile.row < size.rows and tile.col < size.cols)
     assert sorted(made) == list(itertools.product(range(0, 300, 64), range(0, 1000, 48)))
 
 

@@ -112,7 +112,7 @@ FUNCTIONS = {
     "batched_chain": (batched_chain, ["batched gemm + batched gemm"]),
     "work_before": (lambda f: [f.linear(f.rounded(f.activated(f.input(50, 88))), 40)], ["elementwise + gemm"]),
     "transposed": (lambda f: [f.transposed(f.rounded(f.linear(f.input(50, 88), 40)))], ["gemm"]),
-    "attention": (attention, ["stacked gemm", "batched gemm", "softmax + batched gemm", "gemm"]),
+    "attention": (attention, ["stacked gemm", "batched gemm + softmax + batched gemm", "gemm"]),
     "made_weights": (made_weights, ["gemm", "gemm + gemm"]),
     "with_float32": (with_float32, ["gemm", "float32 by float32", "gemm"]),
     "with_scan": (with_scan, None),
@@ -190,8 +190,8 @@ def test_equal_parts_are_tuned_once():
 
 
 def test_a_decision_holds_for_each_part_that_has_it():
-    result = tvm_dsm.tune(function("attention").mod, HOPPER, max_trials=0, space={"transform": 1})
-    assert ["worked out in the kernel" in str(task.plan) for task in result.tasks] == [False, False, True, False]
+    result = tvm_dsm.tune(function("attention").mod, HOPPER, max_trials=0, space={"hidden": 16})
+    assert ["x16x32 tiles of H" in str(task.plan) for task in result.tasks] == [False, True, False]
     with pytest.raises(OptionError, match="'colour' is not a decision"):
         tvm_dsm.tune(function("lora").mod, HOPPER, max_trials=0, space={"colour": 1})
 

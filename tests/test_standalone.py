@@ -37,7 +37,7 @@ def parameter_sizes(source):
     def size(param):
         return 8 if "*" in param or "int64_t" in param else 128 if "CUtensorMap" in param else 4
 
-    declared = re.findall(r"__global__ void .*?(\w+_kernel\w*)\((.*?)\)", source)
+    declared = re.findall(r"__global__ void .*?\b(dsm_\w+)\((.*?)\)", source)
     return {name: " ".join(str(size(param)) for param in params.split(",")) for name, params in declared}
 
 
