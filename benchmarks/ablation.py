@@ -10,10 +10,10 @@ import chain_cases
 
 import tvm_dsm
 from tvm_dsm.codegen.compiler import generate
-from tvm_dsm.dense.kernels.chain import lower_chain
 from tvm_dsm.meta_schedule_rules import FuseChain
 from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
+from tvm_dsm.tuner.building import lower
 from tvm_dsm.tuner.measure.bench import new_bench
 
 TARGET = parse_target("cuda -arch=sm_90a")
@@ -29,12 +29,12 @@ VARIANTS = {
 
 def times_us(name, trials):
     """Each variant is tuned from nothing, and then all are timed together."""
-    mod, plans = chain_cases.module(name), []
+    mod, schedules = chain_cases.module(name), []
     for options in VARIANTS.values():
         with tempfile.TemporaryDirectory() as empty:
-            plans.append(tvm_dsm.tune(mod, TARGET, **{"max_trials": trials} | options, work_dir=empty).plan)
+            schedules.append(tvm_dsm.tune(mod, TARGET, **{"max_trials": trials} | options, work_dir=empty).schedule)
     family = FuseChain().family(mod, TARGET, Options())
-    binaries = [generate(lower_chain(family.space.chain, plan), TARGET) for plan in plans]
+    binaries = [generate(lower(each.mod["main"], TARGET), TARGET) for each in schedules]
     return list(map(new_bench(family.problem, 0).time_us, binaries))
 
 

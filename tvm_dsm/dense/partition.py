@@ -58,7 +58,7 @@ def partition(graph: StageGraph, cost: Cost) -> list[Part]:
     """In an order in which they can run. Where a run of products can be cut in several ways, `cost` decides."""
     graph = _with_stacks(graph)
     sources = {stage: graph.row_source_of(stage) for stage in graph.contractions}
-    before = {stage: source for stage, source in sources.items() if source and can_follow(graph, source, stage)}
+    before: dict[Stage, Stage] = {b: a for b, a in sources.items() if a and can_follow(graph, a, b)}
     attentions = list(filter(None, (attention_into(graph, stage) for stage in graph.contractions)))
     ends = {stage for each in attentions for stage in (each.dots, each.mix)}
     before = {b: a for b, a in before.items() if isinstance(a, RowStage) or not {a, b} & ends}
