@@ -96,10 +96,9 @@ def test_projections_of_one_input_run_as_one_product():
     module, x = Attention(), tokens(2, 5)
     mod = imported(module, x, half=True)
     assert [name.split(",")[0] for name in layers(mod)] == [
-        "batched gemm",
+        "batched gemm + softmax + batched gemm",
         "elementwise + stacked gemm",
         "gemm",
-        "softmax + batched gemm",
     ]
     assert_close(tvm_dsm.tune(mod, "llvm").build()(x), module(x), 3e-3)
 
@@ -126,11 +125,10 @@ def test_each_linear_layer_of_distilbert_is_found_at_batch_2():
     config = hf.DistilBertConfig(vocab_size=9, n_layers=1, dim=WIDTH, hidden_dim=160, n_heads=2)
     mod = tvm_dsm.relax.from_torch(hf.DistilBertModel(config).half().eval(), (torch.ones(2, 5, dtype=torch.int64),))
     assert sorted({name.split(",")[0] for name in layers(mod)}) == [
-        "batched gemm",
+        "batched gemm + softmax + batched gemm",
         "gemm",
         "gemm + gemm",
         "norm",
-        "softmax + batched gemm",
         "stacked gemm",
     ]
 
