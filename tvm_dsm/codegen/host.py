@@ -12,7 +12,7 @@ from tvm.script import tirx as T
 
 from ..errors import ResourceError
 from ..ir.definitions import shape_of
-from ..ir.expressions import bytes_of, cast, dtype_of
+from ..ir.expressions import bytes_of, cast, dtype_of, flat_index
 from ..ir.graph import MAX_ELEMENTS
 from ..ir.loops import Buffer, Expr, contains
 from ..ir.operands import Matrix
@@ -73,6 +73,10 @@ class Host:
 
     def array_of(self, buffer: Buffer) -> Buffer:
         return self._bound.get(buffer, buffer)
+
+    def element(self, load: Expr, zero: Expr) -> Expr:
+        """What a load of the function reads, with `Cta.zero_after_wait` added to its index."""
+        return self.array_of(load.source)[cast("int32", flat_index(load.source, load.indices)) + zero]
 
     def is_settled(self, buffer: Buffer) -> bool:
         """Whether the next launch may read it before it waits, as no launch that is still running can write it."""

@@ -11,7 +11,7 @@ from ..ir.expressions import cast, dtype_of, flat_index, substitute, with_loads
 from ..ir.layouts import linear_form
 from ..ir.loops import Expr, contains, find
 from ..ir.masks import Band, band_of
-from ..ir.operands import Matrix, Stack
+from ..ir.operands import Matrix, Stack, in_row_order
 from ..ir.row_states import Fold
 from ..ir.stages import Contraction, RowStage, StageGraph, Store
 
@@ -80,9 +80,8 @@ def _peak_of(stage: RowStage) -> Fold | None:
 def _in_place(dots: Contraction, softmax: RowStage) -> bool:
     """Whether each score reads only the product's element of the same row and column."""
     made, at, rows, cols = dots.stores[0].to, dots.at, dots.rows, dots.cols
-    in_order = Matrix(made.buffer, rows, cols, cols, batch=((dots.batch, rows * cols),) * (dots.batch > 1))
     loads = (load for value in softmax.values for load in find(value, tvm.ir.TensorLoad))
     offsets = (flat_index(each.source, each.indices) for each in loads if contains(dots.writes, each.source))
     ranges = [(at.row, softmax.rows), (at.col, cols)]
-    is_same = (made.layouts, cols) == (in_order.layouts, softmax.cols)
+    is_same = cols == softmax.cols and in_row_order(made, dots.batch, rows, cols)
     return is_same and all(linear_form(each - at.row * cols - at.col, ranges) == [0, 0, 0] for each in offsets)

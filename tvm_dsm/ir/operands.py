@@ -149,6 +149,11 @@ Weights = Matrix | Stack
 SEAM_UNIT = 16  # the narrowest tile that weights of either layout allow
 
 
+def in_row_order(array: Matrix | Permuted, batch: int, rows: int, cols: int) -> bool:
+    """Whether it is a batch of matrices that follow one another, row by row with no gap."""
+    return array.layouts == Matrix(array.buffer, rows, cols, cols, batch=((batch, rows * cols),) * (batch > 1)).layouts
+
+
 def first_rows(weights: Weights) -> list[int]:
     return list(itertools.accumulate((part.rows for part in weights.parts[:-1]), initial=0))
 

@@ -9,7 +9,7 @@ import tvm
 
 from .definitions import Block, Definition
 from .loops import Buffer, Expr, Nest, contains, find
-from .operands import Matrix, Permuted, Weights
+from .operands import Matrix, Permuted, Weights, in_row_order
 from .patches import Patches
 from .row_states import Reduction, RowState
 from .transforms import VECTOR, Fetches, Run
@@ -211,9 +211,8 @@ class StageGraph:
         made = source.stores[0].to
         if isinstance(source, Contraction):
             return source if made.layouts == x.layouts else None
-        in_order = Matrix(x.buffer, x.rows, x.cols, x.cols, batch=((stage.batch, x.rows * x.cols),) * (stage.batch > 1))
         is_same = (made.rows, made.cols, source.cols) == (stage.batch * x.rows, x.cols, x.cols)
-        return source if is_same and x.layouts == in_order.layouts else None
+        return source if is_same and in_row_order(x, stage.batch, x.rows, x.cols) else None
 
 
 def _loaded(values: Sequence[Expr]) -> tuple[Buffer, ...]:

@@ -4,7 +4,7 @@ import functools
 
 from tvm import tirx
 
-from ...ir.expressions import cast, flat_index, substitute, with_loads
+from ...ir.expressions import cast, substitute, with_loads
 from ...ir.loops import Expr
 from ...ir.masks import Band
 from ...ir.stages import Contraction
@@ -62,11 +62,9 @@ class VisibleTiles:
         cta, at = self._cta, self._scores.at
         zero = cta.zero_after_wait() if self.band.is_read else 0
 
-        def load(node: Expr) -> Expr:
-            return self._host.array_of(node.source)[cast("int32", flat_index(node.source, node.indices)) + zero]
-
         def here(bound: Expr) -> Expr:
-            return with_loads(substitute(bound, [(at.row, row), (at.batch, batch_of(cta))]), load)
+            placed = substitute(bound, [(at.row, row), (at.batch, batch_of(cta))])
+            return with_loads(placed, lambda load: self._host.element(load, zero))
 
         first = functools.reduce(tirx.max, map(here, self.band.firsts))
         return cta.let("first", first), cta.let("end", functools.reduce(tirx.min, map(here, self.band.ends)))

@@ -1,5 +1,6 @@
 """Applies a stage's elementwise tail to sums in registers, and stores the result."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,7 +8,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ...ir.arithmetic import ceil_div
-from ...ir.expressions import HALVES, cast, flat_index, substitute
+from ...ir.expressions import HALVES, cast, substitute
 from ...ir.loops import Buffer, Expr
 from ...ir.stages import Contraction, Store
 from ..elementwise import before_rounding, in_float32
@@ -25,11 +26,7 @@ class Epilogue:
 
     def __init__(self, host: Host, consumers: Consumers, stage: Contraction, store: Store) -> None:
         self._host, self._consumers, self._cta, self._stage, self._store = host, consumers, consumers.cta, stage, store
-        zero = self._cta.zero_after_wait()
-
-        def load(node: Expr) -> Expr:
-            return host.array_of(node.source)[cast("int32", flat_index(node.source, node.indices)) + zero]
-
+        load = functools.partial(host.element, zero=self._cta.zero_after_wait())
         widened = in_float32(before_rounding(store.value), load, approximate=store.to.dtype in HALVES)
         self._expr = cast("float32", widened)
 
