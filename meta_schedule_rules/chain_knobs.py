@@ -36,7 +36,7 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
         "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
         "cluster_cols": (1,) if size.gathered else upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
         "reducers": upto((1, 2, 3, 4, 5, 6, 8), ceil_div(size.depth, 32)),
-        "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32) if size.batch == 1 else 1),
+        "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32) if size.batch * size.head == 1 else 1),
         "turns": tuple(range(1, 33)) if is_tall or is_wide or "turns" in named else (1,),
         "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if stages else (0,),
         "swapped": (0, 1) if not size.transposed and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named) else (0,),

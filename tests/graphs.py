@@ -159,16 +159,16 @@ class Function:
             kernel(*(arrays[n].reshape(param.shape) for n, param in zip(call.arrays, kernel.params, strict=True)))
         self.check([arrays[i] for i in range(len(self.params) + len(self.outputs))])
 
-    def random_calls(self, seed):
+    def random_calls(self, seed, cost=None, **pins):
         """A random partition, with a random legal plan for each part."""
         rng, graph = random.Random(seed), read_stages(self.mod["main"])
         numbers, calls = {buffer: i for i, buffer in enumerate(graph.params)}, []
-        for part in partition(graph, lambda func: rng.random()):
+        for part in partition(graph, cost or (lambda func: rng.random())):
             mod = tvm.IRModule({"main": part.func})
             if part.reason:
                 sch = stock_schedule(mod, parse_target(HOPPER))
             elif (own := read_stages(part.func)).contractions:
-                sch = random_plan(mod, rng)[1]
+                sch = random_plan(mod, rng, **pins)[1]
             else:
                 space = RowSpace(own.stages[0], {})
                 sch = apply(space, rng.choice(space.starts()), Schedule(private_copy(mod)))
@@ -247,7 +247,7 @@ def check_with_late_operands(f, kernel):
     for late, param in enumerate(f.params):
         tensors = [tvm.runtime.tensor(each, tvm.cuda()) for each in f.arrays]
         right = tvm.runtime.tensor(param.array, tvm.cuda())
-        tensors[late].copyfrom(np.full_like(param.array, 0 if param.array.dtype.kind == "i" else np.nan))
+        tensors[late].copyfrom(np.full_like(param.array, 0 if param.array.dtype.kind in "ib" else np.nan))
         kernel(*tensors)
         write_late((1,), (1024,), (tensors[late].data_ptr(), right.data_ptr(), param.array.nbytes))
         kernel(*tensors)

@@ -14,7 +14,6 @@ from tvm import te
 
 import tvm_dsm
 from tvm_dsm.dense.attention import attention_of
-from tvm_dsm.dense.lowering import Call
 from tvm_dsm.dense.partition import partition
 from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.runtime.nvrtc import compile_with_log
@@ -38,6 +37,26 @@ def filled(f, scores, lengths=None):
     return Value(tensor, np.where(np.arange(keys) < array[:, None, None, None], scores.array, LOWEST))
 
 
+def by_array(f, scores, holes, added=False):
+    """Each row sees a span of its own. With `holes` some do not see all of it, and one sees nothing."""
+    batch, _, rows, cols = scores.shape
+    rng, col = np.random.default_rng(rows + cols), np.arange(cols)
+    first = cols // 4 + rng.integers(cols // 8 + 1, size=(batch, 1, rows, 1))
+    sees = (col >= first) & (col <= first + cols // 2)
+    if holes:
+        sees[0, 0, :40] &= (col % 5 > 0) | (col == first[0, 0, :40])
+        sees[-1, 0, -1] &= rows < 3
+    if added:
+        bias = f.input(*sees.shape, dtype="float32")
+        f.params[-1].array[...] = bias.array[...] = np.where(sees, 0, LOWEST)
+        return f.add(scores, bias)
+    f.params.append(Value(mask := te.placeholder(sees.shape, "bool", "Mask"), sees))
+    tensor = te.compute(
+        scores.shape, lambda b, h, *at: te.if_then_else(mask(b, 0, *at), scores.tensor(b, h, *at), LOWEST)
+    )
+    return Value(tensor, np.where(sees, scores.array, LOWEST))
+
+
 def capped(f, scores):
     return Value(tvm.topi.tanh(scores.tensor / 5.0) * 5.0, 5 * np.tanh(scores.array / 5))
 
@@ -54,6 +73,9 @@ MASKS = {
     "bias": lambda f, s: f.add(s, f.input(*s.shape[1:], scale=3.0)),
     "padding": lambda f, s: f.add(s, f.input(s.shape[0], 1, 1, s.shape[-1], scale=50.0, dtype="float32")),
     "soft cap": capped,
+    "array of spans": lambda f, s: by_array(f, s, holes=False),
+    "array with holes": lambda f, s: by_array(f, s, holes=True),
+    "added array": lambda f, s: by_array(f, s, holes=True, added=True),
 }
 
 
@@ -85,10 +107,10 @@ def sample(seed):
 
 
 def fused(f, seed, **pins):
-    (part,) = partition(graph := read_stages(f.mod["main"]), lambda func: 1)
-    plan, sch = graphs.random_plan(tvm.IRModule({"main": part.func}), seed, **pins)
-    print(part, plan, sep="\n")
-    return [Call(sch.mod["main"], [list(graph.params).index(each) for each in part.arrays])]
+    """One kernel, after any summary of its mask."""
+    calls = f.random_calls(seed, lambda func: 1, **pins)
+    assert len(calls) - 1 == sum("mask_holes" in str(call.func) for call in calls[:-1])
+    return calls
 
 
 def built(f, seed, **pins):
@@ -133,6 +155,26 @@ def test_pytorchs_operator_is_one_part_and_its_causal_mask_a_band(masked):
     assert (found.band is None) == masked
 
 
+@pytest.mark.parametrize("mask", ["array of spans", "added array"])
+def test_a_mask_that_is_an_array_gets_a_band_from_one_summary_for_all_its_uses(mask):
+    f = Function()
+    q, k = f.input(2, 3, 20, 16), f.input(2, 3, 136, 16)
+    first = MASKS[mask](f, f.product(q, k))
+    bias, other = f.params[-1], f.product(f.rounded(f.times(q, 0.5)), k)
+    if mask == "added array":
+        second = f.add(other, bias)
+    else:
+        tensor = te.compute(
+            other.shape, lambda b, h, *at: te.if_then_else(bias.tensor(b, 0, *at), other.tensor(b, h, *at), LOWEST)
+        )
+        second = Value(tensor, np.where(bias.array, other.array, LOWEST))
+    f.returning(*(f.rounded(f.product(f.rounded(f.softmax(each)), k, transposed=True)) for each in (first, second)))
+    summary, *parts = partition(read_stages(f.mod["main"]), lambda func: 1)
+    assert (summary.stages[0].rows, len(parts)) == (40, 2)
+    assert all(attention_of(read_stages(part.func)).band.is_read for part in parts)
+    f.check_calls_on_cpu(f.random_calls(0, lambda func: 1))
+
+
 def test_heads_that_share_keys_are_the_rows_of_one_tile_for_a_new_token():
     f = attention(Function(), batch=2, heads=2, group=7, queries=1, mask="filled")
     assert [(each.batch, each.rows) for each in read_stages(f.mod["main"]).contractions] == [(4, 7)] * 2
@@ -158,7 +200,7 @@ def test_a_softmax_down_the_columns_is_not_taken_for_attention():
 
 
 @pytest.mark.gpu
-@pytest.mark.digest(seed=range(4))
+@pytest.mark.digest(seed=[0, 1, 2, 3, 5, 11])
 @pytest.mark.parametrize("seed", range(200))
 def test_any_plan_is_right_on_the_gpu(seed):
     f = sample(seed)

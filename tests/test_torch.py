@@ -28,9 +28,9 @@ def rewritten_on_cpu(module, served, whole=True, graphs=None, **options):
 
     def serve(layers):
         served.extend(map(str, layers))
-        for call in calls_in_pytorch(layers[0], lambda shape, dtype: torch.zeros(shape, dtype=dtype), 1):
-            call()
-        return inference_op(tvm_dsm.tune(layers[0].func, "llvm").build())
+        if layers[0].products and not layers[0].part.reason:
+            calls_in_pytorch(layers[0], lambda shape, dtype: torch.zeros(shape, dtype=dtype), 1)[0]()
+        return tvm_dsm.tune(layers[0].func, "llvm")
 
     def inner(graph, examples, **_):
         replace_layers(graph, serve)
@@ -66,12 +66,12 @@ def test_stacked_projections_and_a_shown_hidden_layer_with_sizes_that_vary():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
-def test_a_norm_joins_its_product_unless_inductor_can_add_a_residual_in_it(dynamic):
+def test_a_norm_joins_its_product_and_a_residual_the_one_before(dynamic):
     norms = torch.nn.RMSNorm(48), torch.nn.LayerNorm(48)
     module = torch.nn.Sequential(norms[0], torch.nn.Linear(48, 48), Block(), norms[1], torch.nn.Linear(48, 16)).half()
     x, served = tokens(2, 5).half(), []
     assert_close(rewritten_on_cpu(module, served, dynamic=dynamic)(x), module(x), 3e-3)
-    assert [name.split(",")[0] for name in served] == ["norm + gemm", "gemm + gemm", "gemm"]
+    assert [name.split(",")[0] for name in served] == ["norm + gemm", "gemm + gemm", "norm + gemm"]
 
 
 def test_what_it_cannot_serve_runs_in_pytorch_and_is_reported():
@@ -90,7 +90,7 @@ def test_an_operator_tells_apart_parameters_of_one_name_and_gives_several_result
     kernel = tvm_dsm.tune(te.create_prim_func([a, b, a - b, a * b]), "llvm").build()
     x, y, out = torch.arange(4.0), torch.full((4,), 2.0), torch.empty(2, 16)[:, :4]
     for _ in range(2):
-        torch.testing.assert_close(inference_op(kernel)(x, y), (x - y, x * y))
+        torch.testing.assert_close(inference_op(kernel)([x, y]), (x - y, x * y))
         assert len(kernel(x, y, *out)) == 2
     with pytest.raises(tvm_dsm.errors.ArgumentError, match="overlaps"):
         kernel(x, y, out[0], out[0])

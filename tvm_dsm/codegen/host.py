@@ -39,12 +39,17 @@ class Program:
     signature: Signature
     name: str = "kernel"
     """What its kernels compute, where their launches do not say."""
+    has_waited: bool = True
+    """Whether the next launch starts only when all before the call have ended."""
 
 
-def params_of(arrays: Sequence[Buffer], outputs: Sequence[Buffer], shapes: Sequence[Shape] = ()) -> list[Param]:
+def params_of(
+    arrays: Sequence[Buffer], outputs: Sequence[Buffer], shapes: Sequence[Shape] = (), updated: Sequence[Buffer] = ()
+) -> list[Param]:
     """`shapes` replace those of the arrays, and may name extents that are known only at the call."""
+    roles: dict[Buffer, Any] = dict.fromkeys(outputs, "output") | dict.fromkeys(updated, "inout")
     return [
-        Param(str(array.name), shape, dtype_of(array), "output" if contains(outputs, array) else "input")
+        Param(str(array.name), shape, dtype_of(array), roles.get(array, "input"))
         for array, shape in zip(arrays, shapes or map(shape_of, arrays), strict=True)
     ]
 
@@ -56,6 +61,8 @@ class Host:
         """Whether the driver must run all CTAs of a launch at once. TVM applies it to each launch of a function."""
         self.has_waited = False
         """Whether the last launch waits for all before it, before it lets the next one start."""
+        self.settled: list[Buffer] = []
+        """The inputs that no launch before the call can still be writing."""
         self._params, self._scratch = tuple(params), list[Param]()
         self._buffers: list[Buffer] = []
         self._extents: dict[str, Expr] = {}
@@ -80,7 +87,7 @@ class Host:
 
     def is_settled(self, buffer: Buffer) -> bool:
         """Whether the next launch may read it before it waits, as no launch that is still running can write it."""
-        return self.has_waited and contains(self._inputs, self.array_of(buffer))
+        return contains(self._inputs if self.has_waited else self.settled, self.array_of(buffer))
 
     def scratch(self, name: str, elements: int, dtype: str) -> Buffer:
         if elements > MAX_ELEMENTS:
@@ -112,7 +119,8 @@ class Host:
         flags = [STARTS_EARLY] * starts_early + [COOPERATES] * self.cooperates
         attrs = {"global_symbol": "main", **({LAUNCH_PARAMS: flags} if flags else {})}
         func = tirx.PrimFunc(self._buffers, self.code.body()).with_attr(attrs)
-        return Program(func, PIPELINE, Signature(self._params, tuple(self._scratch), HOPPER, _ALIGNMENT))
+        signature = Signature(self._params, tuple(self._scratch), HOPPER, _ALIGNMENT)
+        return Program(func, PIPELINE, signature, has_waited=self.has_waited)
 
     def _extent(self, extent: int | str) -> Expr:
         if isinstance(extent, int):

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 import tvm
 from tvm import tirx
 
-from ..ir.definitions import Definition, function_of, shape_of
+from ..ir.definitions import Block, Definition, Scatter, function_of, shape_of
 from ..ir.expressions import cast, dtype_of, flatten, substitute, unflatten, with_loads
+from ..ir.heads import Partner
 from ..ir.layouts import Ranges, analyzer_for
 from ..ir.loops import Buffer, Expr, contains
 from ..ir.operands import Matrix, Weights, first_rows
@@ -36,7 +37,7 @@ def canonical_function(stages: Sequence[Contraction | RowStage]) -> tuple[tirx.P
 
 class _Writer:
     def __init__(self, stage: Contraction | RowStage) -> None:
-        self._at, self.blocks = stage.at, list[Definition]()
+        self._at, self.blocks = stage.at, list[Block]()
 
     def rows(self, stage: RowStage, before: Mapping[Buffer, Buffer]) -> list[Buffer]:
         """`before` has our own array for the product whose rows it takes, if any."""
@@ -81,18 +82,45 @@ class _Writer:
             sums.append(total)
 
         def value(store: Store) -> Expr:
-            shifted = (substitute(each, [(at.col, at.col + store.first_col)]) for each in sums)
-            own = substitute(store.value, list(zip(stage.sums, shifted, strict=True)))
-            return own if batch else substitute(own, [(at.batch, 0)])
+            def sums_at(col: Expr) -> list[Expr]:
+                return [substitute(each, [(at.col, col + store.first_col)]) for each in sums]
 
-        if stage.stores[1:]:
-            return [self._permuted(store, value(store)) for store in stage.stores]
+            known, width = list(zip(stage.sums, sums_at(at.col), strict=True)), store.heads.width
+            for each in store.heads.taken:
+                if isinstance(each, Partner):
+                    known.append((each.var, sums_at(self._by_heads(at.col + each.value, store))[0]))
+                    continue
+                heads = [*axes[:-1], (at.col, store.to.cols // width)]
+                total = self._array("head_sum", [n for _, n in heads], "float32")[tuple(var for var, _ in heads)]
+                term = substitute(substitute(each.value, known), [(at.col, at.col * width + at.term), *unbatched])
+                self._add(total.source, heads, total + term, [(at.term, width)], tirx.const(0, "float32"))
+                known.append((each.var, substitute(total, [(at.col, at.col // width)])))
+            return substitute(substitute(store.value, known), unbatched)
+
+        unbatched = [] if batch else [(at.batch, 0)]
+        if not stage.has_one_plain_result:
+            return [self._scattered(store, self._permuted(store, value(store))) for store in stage.stores]
         (store,) = stage.stores
         result = self._result(store, axes, value(store))
         strides = [stride for layout in store.to.layouts for _, stride in layout]
         if not is_last or strides == sorted(strides, reverse=True):
             return [result]
         return [self._permuted(store, result[tuple(var for var, _ in axes)])]
+
+    def _by_heads(self, col: Expr, store: Store) -> Expr:
+        """The same column, as simply as it can be said. TVM divides by zero on `c + (c % 8 + 4) % 8 - c % 8`."""
+        own, width = self._at.col, store.heads.width
+        head, within = (tvm.ir.Var(name, dtype_of(own)) for name in ("head", "within"))
+        analyzer = analyzer_for([(head, store.to.cols // width), (within, width)])
+        simple = analyzer.simplify(substitute(col, [(own, head * width + within)]), 3)
+        return substitute(simple, [(head, own // width), (within, own % width)])
+
+    def _scattered(self, store: Store, result: Buffer) -> Buffer:
+        if not (old := store.scatter):
+            return result
+        out = self._array(str(old.buffer.name), shape_of(old.buffer), store.to.dtype)
+        self.blocks.append(Scatter.of(str(out.name), out, old.axes, old.indices, result))
+        return out
 
     def _input(self, stage: Contraction) -> Expr:
         at, x = self._at, stage.x

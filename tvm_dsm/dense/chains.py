@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..errors import PatternError
 from ..ir.definitions import Definition
-from ..ir.loops import Nest
+from ..ir.loops import Nest, contains
 from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph
 from .attention import attention_of
 from .sizes import ChainSize, gemm_size
@@ -33,7 +33,8 @@ def can_follow(graph: StageGraph, first: Stage, second: Contraction) -> bool:
     if isinstance(first, RowStage):
         return graph.row_source_of(second) is first
     is_single = all(len(weights.parts) == 1 for each in (first, second) for weights in getattr(each, "weights", ()))
-    return graph.source_of(second) is first and is_single and len(second.weights) == 1
+    is_plain = not any(each.heads.taken or each.scatter for each in second.stores) and len(second.weights) == 1
+    return graph.source_of(second) is first and is_single and is_plain
 
 
 def transform_of(graph: StageGraph) -> RowStage | None:
@@ -51,6 +52,8 @@ def can_fuse(graph: StageGraph) -> bool:
 def chain_size(graph: StageGraph) -> ChainSize:
     (first, *rest), transform = graph.contractions, transform_of(graph)
     sizes = [gemm_size(first, transform, input_is_ours=bool(transform))]
+    if all(contains(graph.settled, part.buffer) for each in first.weights for part in each.parts):
+        sizes[0] = replace(sizes[0], settled=True)
     if attention := attention_of(graph):
         seen = band.share(attention.scores) if (band := attention.band) else 1.0
         return replace(sizes[0], seen=seen), replace(gemm_size(rest[0], input_is_ours=True), softmax=True, seen=seen)
@@ -59,6 +62,8 @@ def chain_size(graph: StageGraph) -> ChainSize:
 
 def result_block(graph: StageGraph, stage: Contraction) -> Nest | None:
     """The elementwise block that holds a stage's one result in the product's own order, if there is such a block."""
+    if not stage.has_one_plain_result:
+        return None
     blocks = {nest.block.body.buffer: nest for nest in graph.nests}
     readers = [each for each in graph.contractions if graph.row_source_of(each) is stage]
     if readers:

@@ -17,6 +17,7 @@ from .sizes import ChainSize, GemmSize
 from .traffic import floor_us
 
 _HIDDEN_US = 0.6
+_SOFTMAX_CYCLES = 4.5  # for a column of scores: a warp's 16 rows of exp, at 4 a cycle, and the rest
 _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
 
 
@@ -216,7 +217,7 @@ def _overlap(footprint: Footprint, before: Footprint) -> float:
 
 @cached_per_gpu(1 << 16)
 def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
-    footprint = gemm_footprint(size, plan)
+    footprint, second = gemm_footprint(size, plan), second or size.settled
     (ring,) = footprint.rings
     cols = size.branches * plan.cols
     weight_share = cols / (cols + plan.rows)
@@ -245,10 +246,13 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
     cols, tiles = up.branches // plan.branch_ctas * plan.hidden, plan.rounds * plan.strip
     x_steps = first.steps // plan.rounds if down.softmax else first.steps
     depths = round(first.steps * plan.depth * up.seen), round(second.steps * plan.hidden * up.seen)
+    load = _ctas_per_sm(footprint, plan.cluster)
+    # Another warpgroup's products hide most of a softmax.
+    exposed = 1.0 if plan.rows <= MMA_ROWS and min(load, footprint.per_sm) == 1 else 0.4
     return _Work(
         plan,
         footprint,
-        _ctas_per_sm(footprint, plan.cluster),
+        load,
         up.weight_bytes + down.weight_bytes,
         prefetchable=sum(
             stage.weight_bytes * min(1, plan.pipeline.prefetch / ring.steps)
@@ -256,7 +260,9 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
         ),
         intake_bytes=2 * (x_steps * plan.depth * plan.rows + depths[0] * cols + depths[1] * plan.cols),
         preloaded=0,
-        mma_cycles=_mma_cycles(plan.rows, cols, depths[0]) + _mma_cycles(plan.rows, plan.cols, depths[1]),
+        mma_cycles=_mma_cycles(plan.rows, cols, depths[0])
+        + _mma_cycles(plan.rows, plan.cols, depths[1])
+        + down.softmax * exposed * _SOFTMAX_CYCLES * depths[1],
         boxes=first.steps * _boxes(up, plan.hidden, plan.depth, 1)
         + second.steps * _boxes(down, plan.cols, plan.hidden, 0),
         store_bytes=plan.col_steps * _store_bytes(down, plan) + tiles * plan.rows * cols,

@@ -162,7 +162,11 @@ def _fit(
         raise ResourceError(f"The cluster has {plan.cluster} CTAs, and at most {most} fit. Shrink it.")
     if plan.splits > 1 and out.batch > 1:
         raise ScheduleError("inter_cluster_reduce takes no batch of products. Split the sum by dsm_reduce_scatter.")
-    scatter = ReduceScatter.needs(plan.rows, plan.cols, out.branches, plan.reducers, tiles, out.sums * plan.splits)
+    if plan.splits > 1 and out.head > 1:
+        raise ScheduleError("inter_cluster_reduce takes no epilogue over heads. Split the sum by dsm_reduce_scatter.")
+    scatter = ReduceScatter.needs(
+        plan.rows, plan.cols, out.branches, plan.reducers, tiles, out.sums * plan.splits, out.head
+    )
     own = Needs(shared=BARRIER_BYTES, l2=out.result_bytes)
     needs = Needs.total(*parts, own, scatter, PartialSums.needs(plan, out.branches, out.sums))
     _check_registers(needs.warps, registers := max(needs.registers, transforms.REGISTERS if plan.transforms else 0))

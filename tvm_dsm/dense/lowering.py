@@ -49,12 +49,16 @@ def lower_dense(func: tirx.PrimFunc, target: Target) -> Program:
         )
     if is_marked and (parts := mark(func.body.block, marks.PARTS)):
         calls = [Call(tvm.ir.load_json(part), arrays) for part, arrays in json.loads(parts)]
-        host = Host(params_of(func.params, read_graph(func).outputs))
+        whole = read_graph(func)
+        host = Host(params_of(whole.params, whole.outputs, updated=whole.updated))
         _launch_parts(host, calls, host.arrays, target)
         return host.program()
     if not (graph := _ours(func, is_marked) if architecture == HOPPER else None):
         return lower_stock(func, target)
-    host = Host(params_of(graph.params, graph.outputs))
+    host = Host(params_of(graph.params, graph.outputs, updated=graph.updated))
+    host.settled = [
+        array for array, param in zip(host.arrays, graph.params, strict=True) if contains(graph.settled, param)
+    ]
     _launch(host, graph, host.arrays)
     return host.program()
 

@@ -6,6 +6,7 @@ import tvm
 from tvm import tirx
 
 from ..ir.expressions import function_name
+from ..ir.heads import HeadSum, Partner
 from ..ir.loops import find
 from ..ir.operands import Stack
 from ..ir.patches import Patches
@@ -45,10 +46,17 @@ def _kind(stage: Contraction | RowStage) -> str:
             "gated": len(stage.weights) > 1,
             "stacked": isinstance(stage.weights[0], Stack),
         }
+        taken = {type(each) for store in stage.stores for each in store.heads.taken}
+        after = {
+            "headnorm": HeadSum in taken,
+            "rotary": Partner in taken,
+            "scatter": any(s.scatter for s in stage.stores),
+        }
         return " ".join(
             [
                 *(word for word, applies in words.items() if applies),
                 "implicit gemm" if isinstance(stage.x, Patches) else "gemm",
+                *(word for word, applies in after.items() if applies),
             ]
         )
     functions = {function_name(call) for value in stage.values for call in find(value, tvm.ir.Call)}

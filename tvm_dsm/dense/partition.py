@@ -10,11 +10,12 @@ from tvm import tirx
 from ..ir.definitions import function_of
 from ..ir.expressions import substitute
 from ..ir.loops import Buffer
-from ..ir.operands import Matrix, Stack
-from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph
+from ..ir.operands import Matrix, Stack, seam
+from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph, heads_fit
 from .attention import attention_into
 from .canonical import canonical_function
 from .chains import ELEMENTWISE_ALONE, can_follow
+from .mask_summaries import with_mask_summaries
 from .names import in_words
 from .recognition.cutting import in_order
 
@@ -56,7 +57,7 @@ class Part:
 
 def partition(graph: StageGraph, cost: Cost) -> list[Part]:
     """In an order in which they can run. Where a run of products can be cut in several ways, `cost` decides."""
-    graph = _with_stacks(graph)
+    graph = with_mask_summaries(_with_stacks(graph))
     sources = {stage: graph.row_source_of(stage) for stage in graph.contractions}
     before: dict[Stage, Stage] = {b: a for b, a in sources.items() if a and can_follow(graph, a, b)}
     attentions = list(filter(None, (attention_into(graph, stage) for stage in graph.contractions)))
@@ -113,15 +114,18 @@ def _is_stackable(first: Contraction, second: Contraction) -> bool:
     is_plain = (
         isinstance(first.x, Matrix) and len(first.weights) + len(second.weights) == 2 and first.batch == second.batch
     )
-    return is_plain and Stack((*first.weights[0].parts, *second.weights[0].parts)).is_readable
+    if not (is_plain and Stack((*first.weights[0].parts, *second.weights[0].parts)).is_readable):
+        return False
+    return heads_fit((both := _stacked(first, second)).stores, seam(both.weights[0]))
 
 
 def _stacked(first: Contraction, second: Contraction) -> Contraction:
     weights = Stack((*first.weights[0].parts, *second.weights[0].parts))
     sums = list(zip(second.sums, first.sums, strict=True))
     moved = (
-        replace(each, value=substitute(each.value, sums), first_col=first.cols + each.first_col)
+        replace(each.mapped(lambda value: substitute(value, sums)), first_col=first.cols + each.first_col)
         for each in second.stores
     )
     blocks, products = (*first.blocks, *second.blocks), (*first.products, *second.products)
-    return replace(first, blocks=blocks, stores=(*first.stores, *moved), weights=(weights,), products=products)
+    stores = tuple(sorted((*first.stores, *moved), key=lambda each: not each.scatter))
+    return replace(first, blocks=blocks, stores=stores, weights=(weights,), products=products)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ..ir.definitions import shape_of, size_of
+from ..ir.definitions import Scatter, in_range, shape_of, size_of
 from ..ir.expressions import BINARY, HALVES, dtype_of, evaluate, numpy_dtype
+from ..ir.heads import Partner
 from ..ir.loops import Buffer, contains
 from ..ir.operands import Matrix
 from ..ir.patches import Patches
@@ -26,9 +27,10 @@ def reference(graph: StageGraph, arrays: Sequence[np.ndarray]) -> dict[int, np.n
         assert isinstance(stage, Contraction | RowStage)
         own = values | (_sums(stage, values) if isinstance(stage, Contraction) else _passes(stage, values))
         for store in stage.stores:
-            exact[store.to.buffer] = result = _stored(stage, store, own)
+            result = _stored(stage, store, own)
+            exact[store.buffer] = result = _scattered(store.scatter, result, values) if store.scatter else result
             with np.errstate(over="ignore"):
-                values[store.to.buffer] = result.astype(numpy_dtype(store.to.dtype))
+                values[store.buffer] = result.astype(numpy_dtype(store.to.dtype))
     return {i: exact[param] for i, param in enumerate(graph.params) if contains(graph.outputs, param)}
 
 
@@ -70,12 +72,29 @@ def _stored(stage: Contraction | RowStage, store: Store, values: Values) -> np.n
     values = values | dict(zip(stage.at[:3], at, strict=True))
     if isinstance(stage, Contraction):
         values |= {var: values[var][..., store.first_col : store.first_col + to.cols] for var in stage.sums}
+    for each in store.heads.taken:
+        value = np.broadcast_to(evaluate(each.value, values), [axis.size for axis in at])
+        if isinstance(each, Partner):
+            values[each.var] = np.take_along_axis(values[stage.sums[0]], (at[2] + value) % to.cols, 2)  # type: ignore[union-attr]
+        else:
+            values[each.var] = (
+                value.reshape(*value.shape[:2], -1, store.heads.width).sum(3).repeat(store.heads.width, 2)
+            )
     expr = expr.value if isinstance(expr, tirx.Cast) and dtype_of(expr) in HALVES else expr
     digits = [digit for layout in to.layouts for digit in layout]
     result = np.empty(size_of(to.buffer))
     view = np.lib.stride_tricks.as_strided(result, [n for n, _ in digits], [8 * stride for _, stride in digits])
     view[...] = np.broadcast_to(evaluate(expr, values), [each.size for each in at]).reshape(view.shape)
     return result.reshape(shape_of(to.buffer))
+
+
+def _scattered(scatter: Scatter, source: np.ndarray, values: Values) -> np.ndarray:
+    shape, result = [extent for _, extent in scatter.axes], values[scatter.buffer].astype(np.float64)
+    values = values | dict(zip((var for var, _ in scatter.axes), np.indices(shape, sparse=True), strict=True))
+    conditions = (in_range(scatter.buffer, scatter.indices), *scatter.indices)
+    inside, *indices = (np.broadcast_to(evaluate(each, values), shape) for each in conditions)
+    result[tuple(each[inside.astype(bool)] for each in indices)] = source.reshape(shape)[inside.astype(bool)]
+    return result
 
 
 def _view(matrix: Matrix, values: Values) -> np.ndarray:

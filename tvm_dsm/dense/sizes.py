@@ -11,7 +11,7 @@ from ..ir.expressions import bytes_of, dtype_of
 from ..ir.loops import Expr, find, uses
 from ..ir.operands import TMA_ALIGNMENT, Matrix, seam
 from ..ir.patches import Patches
-from ..ir.stages import Contraction, Placed, RowStage
+from ..ir.stages import Contraction, Placed, RowStage, head_unit
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class GemmSize:
     """Whether its input is a softmax of the product before."""
     seen: float = 1.0
     """The share of its arithmetic that no mask hides."""
+    head: int = 1
+    """The columns that its epilogue needs together."""
+    settled: bool = False
+    """Whether its weights may be loaded while the launch before still runs, though it is the call's first."""
 
     @property
     def sums(self) -> int:
@@ -89,8 +93,8 @@ class GemmSize:
 
     @property
     def col_unit(self) -> int:
-        """A tile's columns are a multiple of this: wgmma's 8, or the narrowest swizzled row."""
-        return 16 if self.transposed else 8
+        """A tile's columns are a multiple of this: wgmma's 8 or the narrowest swizzled row, and whole heads."""
+        return math.lcm(16 if self.transposed else 8, self.head)
 
 
 ChainSize = tuple[GemmSize, ...]
@@ -127,7 +131,8 @@ def gemm_size(stage: Contraction, transform: RowStage | None = None, *, input_is
         gathered=gathered,
         batch=stage.batch,
         weight_sharers=stage.batch // stage.weights[0].parts[0].distinct,
-        scattered=not is_plain or len(stage.stores) > 1 or stage.batch > 1,
+        scattered=not (is_plain and stage.has_one_plain_result) or stage.batch > 1,
+        head=head_unit(stage.stores),
         transform=row_size(transform) if transform else None,
     )
 

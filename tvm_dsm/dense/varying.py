@@ -100,8 +100,9 @@ class _Outline:
         self.text = [self._stage(stage) for stage in stages]
 
     def _stage(self, stage: Contraction | RowStage) -> list[object]:
-        values = stage.values if isinstance(stage, RowStage) else [store.value for store in stage.stores]
-        text: list[object] = [stage.cols, *(self._value(stage, each) for each in values)]
+        if any(store.scatter for store in stage.stores):
+            raise PatternError("its rows vary, and it writes where an array says")
+        text: list[object] = [stage.cols, *(self._value(stage, each) for each in stage.values)]
         text += [(self._rows_of(store.to), store.first_col) for store in stage.stores]
         if isinstance(stage, Contraction):
             parts = [part for weights in stage.weights for part in weights.parts]

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -11,9 +12,9 @@ from tvm import s_tir, tirx
 
 from ..errors import PatternError
 from .coverage import check_coverage
-from .expressions import cast, dtype_of, flat_index, function_name, substitute, unwidened
+from .expressions import cast, dtype_of, flat_index, flatten, function_name, substitute, unflatten, unwidened
 from .layouts import Ranges, count_of, linear_form
-from .loops import Buffer, Expr, Nest, contains, find
+from .loops import Buffer, Expr, Nest, contains, find, uses
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,27 +97,13 @@ class Definition:
 
     def statement(self) -> tirx.Stmt:
         """The block in plain loops, less the regions that it reads and writes."""
-        kinds = [tirx.IterVar.DataPar] * len(self.axes) + [tirx.IterVar.CommReduce] * len(self.summed)
-        ranges = [(var, tirx.const(0, dtype_of(var)), cast(dtype_of(var), n)) for var, n in self._ranges]
-        own = [tvm.ir.Var(var.name, dtype_of(var)) for var, _ in self._ranges]
-        loops = [tvm.ir.Var(var.name, dtype_of(var)) for var in own]
-        axes = [
-            tirx.IterVar(tvm.ir.Range(a, b), v, kind) for v, (_, a, b), kind in zip(own, ranges, kinds, strict=True)
-        ]
-        renamed = [(old, new) for (old, _), new in zip(self._ranges, own, strict=True)]
-        indices = [substitute(index, renamed) for index in self.indices]
-        init = tirx.BufferStore(self.buffer, self.init, indices) if self.summed else None
-        body = tirx.BufferStore(self.buffer, substitute(self.value, renamed), indices)
-        detect = {"tirx.script_parsing_detect_access": tirx.const(3)}
-        block = s_tir.SBlock(axes, [], [], self.name, body, init, annotations=detect)
-        stmt = s_tir.SBlockRealize(loops, True, block)
-        for loop, (_, start, extent) in reversed(list(zip(loops, ranges, strict=True))):
-            stmt = tirx.For(loop, start, extent, tirx.ForKind.SERIAL, stmt)
-        return stmt
 
-    @property
-    def _ranges(self) -> Ranges:
-        return [*self.axes, *self.summed]
+        def stores(own: Callable[[Expr], Expr]) -> tuple[tirx.Stmt, tirx.Stmt | None]:
+            indices = list(map(own, self.indices))
+            init = tirx.BufferStore(self.buffer, self.init, indices) if self.summed else None
+            return tirx.BufferStore(self.buffer, own(self.value), indices), init
+
+        return _in_loops(self.name, self.axes, self.summed, stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +118,58 @@ class Opaque:
 
     def statement(self) -> tirx.Stmt:
         return self.stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Opaque):
+    """`buffer[indices] = value` at each point of `axes`, as into a cache. The rest of the array stays as it was.
+
+    An index that is read from an array may be out of range, and then nothing is written.
+    """
+
+    axes: Ranges
+    indices: Sequence[Expr]
+    source: Buffer
+    """It has the value at each point of the axes, in order."""
+
+    @staticmethod
+    def of(name: str, buffer: Buffer, axes: Ranges, indices: Sequence[Expr], source: Buffer) -> "Scatter":
+        at = flatten([var for var, _ in axes], [extent for _, extent in axes])
+        is_alike = shape_of(source) == tuple(extent for _, extent in axes)
+        value = source[tuple([var for var, _ in axes] if is_alike else unflatten(at, shape_of(source)))]
+        stmt = _in_loops(name, axes, (), lambda own: (guarded(buffer, list(map(own, indices)), own(value)), None))
+        reads = tuple(dict.fromkeys([source, *(load.source for load in find(list(indices), tvm.ir.TensorLoad))]))
+        return Scatter(name, stmt, reads, (buffer,), f"block {name} writes where an array says", axes, indices, source)
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.writes[0]
+
+    @property
+    def keeps_runs(self) -> bool:
+        """Whether each 8 neighbours in the source stay so, and aligned."""
+        (var, extent), width = self.axes[-1], shape_of(self.buffer)[-1]
+        is_alone = var.same_as(self.indices[-1]) and not any(uses(each, var) for each in self.indices[:-1])
+        return is_alone and extent % 8 == width % 8 == 0
+
+    def indices_of(self, place: Expr) -> list[Expr]:
+        """Of the source's element at a flat index."""
+        at = zip((var for var, _ in self.axes), unflatten(place, [extent for _, extent in self.axes]), strict=True)
+        values = list(at)
+        return [substitute(each, values) for each in self.indices]
+
+
+def in_range(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    """Whether those that are read from an array are."""
+    pairs = zip(indices, shape_of(buffer), strict=True)
+    read = [(cast("int64", index), extent) for index, extent in pairs if find(index, tvm.ir.TensorLoad)]
+    return functools.reduce(
+        tirx.And, (tirx.And(index >= 0, index < extent) for index, extent in read), tirx.const(True)
+    )
+
+
+def guarded(buffer: Buffer, indices: Sequence[Expr], value: Expr) -> tirx.Stmt:
+    return tirx.IfThenElse(in_range(buffer, indices), tirx.BufferStore(buffer, value, list(indices)), None)
 
 
 Block = Definition | Opaque
@@ -152,6 +191,21 @@ def function_of(params: Sequence[Buffer], blocks: Sequence[Block]) -> tirx.PrimF
     func = tirx.PrimFunc(list(params), s_tir.SBlockRealize([], True, root))
     func = func.with_attr({"global_symbol": "main", "tirx.noalias": True, "s_tir": True})
     return s_tir.renew_defs(tvm.get_global_func("script.Complete")(func, [], True))
+
+
+def _in_loops(name: str, spatial: Ranges, summed: Ranges, make: Callable[[Callable[[Expr], Expr]], Any]) -> tirx.Stmt:
+    """`make` gives the block's body and its init, from a function that puts an expression in the block's own axes."""
+    kinds, every = [tirx.IterVar.DataPar] * len(spatial) + [tirx.IterVar.CommReduce] * len(summed), [*spatial, *summed]
+    ranges = [(tirx.const(0, dtype_of(var)), cast(dtype_of(var), n)) for var, n in every]
+    own, loops = ([tvm.ir.Var(var.name, dtype_of(var)) for var, _ in every] for _ in range(2))
+    axes = [tirx.IterVar(tvm.ir.Range(*each), var, kind) for var, each, kind in zip(own, ranges, kinds, strict=True)]
+    renamed = [(old, new) for (old, _), new in zip(every, own, strict=True)]
+    detect = {"tirx.script_parsing_detect_access": tirx.const(3)}
+    block = s_tir.SBlock(axes, [], [], name, *make(lambda expr: substitute(expr, renamed)), annotations=detect)
+    stmt = s_tir.SBlockRealize(loops, True, block)
+    for loop, (start, extent) in reversed(list(zip(loops, ranges, strict=True))):
+        stmt = tirx.For(loop, start, extent, tirx.ForKind.SERIAL, stmt)
+    return stmt
 
 
 def _only_picks(value: Expr) -> bool:

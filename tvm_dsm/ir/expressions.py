@@ -87,6 +87,13 @@ def unwidened(expr: Expr) -> Expr:
     return expr
 
 
+def as_choice(expr: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """Its condition and its two values, in either spelling."""
+    if isinstance(expr, tirx.Select):
+        return expr.condition, expr.true_value, expr.false_value
+    return tuple(expr.args) if isinstance(expr, tvm.ir.Call) and function_name(expr) == "if_then_else" else None
+
+
 def bytes_of(dtype: str) -> int:
     return numpy_dtype(dtype).itemsize
 
@@ -106,6 +113,12 @@ tvm_ffi.register_error(f"{PatternError.__module__}.{PatternError.__name__}", Pat
 
 def with_loads(expr: Expr, replace: Callable[[Expr], Expr]) -> Expr:
     return tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, replace))
+
+
+def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
+    """With `new` for each part that equals `old`."""
+    same = type(old), lambda node: new if tvm_ffi.structural_equal(node, old) else node
+    return tvm_ffi.structural_map(expr, same)
 
 
 def flatten(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:

@@ -6,16 +6,22 @@ import tvm
 import tvm_ffi
 
 from ..errors import PatternError
-from .definitions import Block, Definition
+from .definitions import Block, Definition, Scatter
 from .loops import Buffer, Expr, Nest
 
 MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 
 
 class Graph:
-    def __init__(self, params: Sequence[Buffer], blocks: Sequence[Block], nests: Sequence[Nest] = ()) -> None:
+    def __init__(
+        self,
+        params: Sequence[Buffer],
+        blocks: Sequence[Block],
+        nests: Sequence[Nest] = (),
+        settled: Sequence[Buffer] = (),
+    ) -> None:
         """The outputs are the parameters that a block writes. Raises PatternError if it changes an array twice."""
-        self.params, self.nests = list(params), nests
+        self.params, self.nests, self.settled = list(params), nests, settled
         self.writers: dict[Buffer, Block] = {}
         inputs = set(params) - {buffer for block in blocks for buffer in block.writes}
         for block in blocks:
@@ -25,6 +31,8 @@ class Graph:
                 if self.writers.setdefault(buffer, block) is not block:
                     raise PatternError(f"two blocks write {buffer.name}")
         self.outputs = [param for param in params if param in self.writers]
+        self.updated = [param for param in self.outputs if isinstance(self.writers[param], Scatter)]
+        """The outputs that keep a part of what they held."""
         self._places: dict[Block, tuple[int, ...]] = {block: (i,) for i, block in enumerate(blocks)}
 
     def definition(self, buffer: Buffer) -> Definition | None:
@@ -54,6 +62,6 @@ class Graph:
     def in_order(self, blocks: Iterable[Block]) -> list[Block]:
         return sorted(blocks, key=self._places.__getitem__)
 
-    def replace(self, old: Block, *new: Definition) -> None:
+    def replace(self, old: Block, *new: Block) -> None:
         self._places |= {block: (*self._places[old], i) for i, block in enumerate(new)}
-        self.writers |= {block.buffer: block for block in new}
+        self.writers |= {buffer: block for block in new for buffer in block.writes}

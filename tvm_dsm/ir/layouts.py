@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from .expressions import dtype_of, evaluate, substitute, unflatten
+from .expressions import dtype_of, evaluate, substitute, unflatten, with_loads
 from .loops import Expr, find
 
 Ranges = Sequence[tuple[Expr, int]]
@@ -33,6 +33,11 @@ def analyzer_for(ranges: Ranges) -> tvm.sym.Analyzer:
     for var, extent in ranges:
         analyzer.bind(var, tvm.ir.Range(tirx.const(0, dtype_of(var)), tirx.const(extent, dtype_of(var))))
     return analyzer
+
+
+def with_simple_indices(expr: Expr, analyzer: tvm.sym.Analyzer) -> Expr:
+    """The rest stays as it is, since TVM would simplify floats as if they were real numbers."""
+    return with_loads(expr, lambda load: tirx.BufferLoad(load.source, list(map(analyzer.simplify, load.indices))))
 
 
 def linear_form(expr: Expr, ranges: Ranges) -> list[int] | None:

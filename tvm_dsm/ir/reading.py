@@ -1,19 +1,26 @@
 """Reads a TensorIR function, scheduled or not, as a graph of blocks."""
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from ..errors import PatternError
-from .definitions import Block, Definition, Opaque, size_of
+from .coverage import check_coverage
+from .definitions import Block, Definition, Opaque, Scatter, guarded, size_of
+from .expressions import dtype_of
 from .graph import MAX_ELEMENTS, Graph
-from .loops import Buffer, contains, find, leaves, nests
+from .loops import Buffer, Nest, contains, find, leaves, nests
+
+SETTLED = "tvm_dsm.settled"
+"""An attribute of a model's layer: the positions of `StageGraph.settled`."""
 
 
 def read_graph(func: tirx.PrimFunc) -> Graph:
     """Raises PatternError for a function whose shapes vary, or that changes an array after it has written it."""
     reader, body = _Reader(func), func.body.block.body
     blocks = [block for stmt in (body.seq if isinstance(body, tirx.SeqStmt) else [body]) for block in reader.read(stmt)]
-    return Graph(reader.params, blocks, list(reader.nests.values()))
+    settled = [reader.params[int(i)] for i in func.attrs.get(SETTLED, ())]
+    return Graph(reader.params, blocks, list(reader.nests.values()), settled)
 
 
 class _Reader:
@@ -33,12 +40,33 @@ class _Reader:
             found = list(leaves(stmt))
             if not all(isinstance(leaf, s_tir.SBlockRealize) for leaf, _ in found):
                 raise PatternError("it has statements outside of blocks")
+            if not found[1:] and (scatter := self._scatter(self.nests[found[0][0]])):
+                return scatter
             blocks = [Definition.of(self.nests[leaf]) for leaf, _ in found]
             for block in blocks:
                 self._check_whole_sums(block, blocks)
             return list(blocks)
         except PatternError as error:
             return [self._opaque(stmt, str(error))]
+
+    def _scatter(self, nest: Nest) -> list[Block]:
+        """If the block puts what the function has worked out at places that an array names, in a parameter."""
+        body = nest.block.body
+        store = body.then_case if isinstance(body, tirx.IfThenElse) else body
+        if not isinstance(store, tirx.BufferStore) or nest.reduced or nest.block.match_buffers:
+            return []
+        indices, out, axes = list(store.indices), store.buffer, [(each.var, each.dom.extent) for each in nest.spatial]
+        sources = [load.source for load in find([store.value, *indices], tvm.ir.TensorLoad)]
+        is_plain = body.same_as(store) or tvm_ffi.structural_equal(body, guarded(out, indices, store.value))
+        is_closed = all(var in self._buffers or contains(dict(axes), var) for var in find(store, tvm.ir.Var))
+        is_update = find(indices, tvm.ir.TensorLoad) and contains(self.params, out) and not contains(sources, out)
+        if not (is_plain and is_closed and is_update and axes) or all(contains(self.params, each) for each in sources):
+            return []
+        check_coverage(nest)
+        axes = [(var, int(extent)) for var, extent in axes]
+        values = tirx.decl_buffer([each.dom.extent for each in nest.spatial], dtype_of(out), out.name, layout=None)
+        dense = Definition(f"{nest.name}_values", values, axes, [var for var, _ in axes], store.value)
+        return [dense, Scatter.of(nest.name, out, axes, indices, values)]
 
     def _check_whole_sums(self, reader: Definition, blocks: list[Definition]) -> None:
         if not all(buffer in self._buffers for buffer in (*reader.reads, reader.buffer)):

@@ -1,15 +1,17 @@
 """A function as a graph of stages: contractions, work along rows, and whatever else it has."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import tvm
 
-from .definitions import Block, Definition
+from .definitions import Block, Definition, Scatter
+from .heads import WIDEST_HEAD, Heads
 from .loops import Buffer, Expr, Nest, contains, find
-from .operands import Matrix, Permuted, Weights, in_row_order
+from .operands import SEAM_UNIT, Matrix, Permuted, Weights, in_row_order
 from .patches import Patches
 from .row_states import Reduction, RowState
 from .transforms import VECTOR, Fetches, Run
@@ -24,6 +26,9 @@ class Coordinates(NamedTuple):
     term: Expr
 
 
+_NO_HEADS = Heads()
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """One result of a stage."""
@@ -32,6 +37,31 @@ class Store:
     value: Expr
     first_col: int = 0
     """The stage's column that is this result's column 0."""
+    heads: Heads = _NO_HEADS
+    scatter: Scatter | None = None
+    """With one, `to` is never stored: its elements go straight to their places in another array."""
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.scatter.buffer if self.scatter else self.to.buffer
+
+    @property
+    def values(self) -> list[Expr]:
+        return [*(each.value for each in self.heads.taken), self.value, *(self.scatter.indices if self.scatter else ())]
+
+    def mapped(self, function: Callable[[Expr], Expr]) -> "Store":
+        return replace(self, value=function(self.value), heads=self.heads.mapped(function))
+
+
+def head_unit(stores: Sequence[Store]) -> int:
+    """A tile of a multiple of so many columns holds whole heads."""
+    return math.lcm(*(each.heads.width for each in stores))
+
+
+def heads_fit(stores: Sequence[Store], seam: int) -> bool:
+    unit = head_unit(stores)
+    is_aligned = all(each.first_col % each.heads.width == 0 for each in stores)
+    return is_aligned and seam % unit == 0 and math.lcm(unit, SEAM_UNIT) <= WIDEST_HEAD
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +77,13 @@ class _Planned(_Stage):
     at: Coordinates
     rows: int
     stores: tuple[Store, ...]
+    """Any with a scatter come first."""
     live_rows: Expr
     """Fewer than `rows`, where their number is known only at run time."""
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(store.to.buffer for store in self.stores)
+        return tuple(store.buffer for store in self.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +109,18 @@ class Contraction(_Planned):
         return not (all(w.row_major for w in self.weights) or all(w.col_major for w in self.weights))
 
     @property
+    def has_one_plain_result(self) -> bool:
+        return len(self.stores) == 1 and not (self.stores[0].heads.taken or self.stores[0].scatter)
+
+    @property
+    def values(self) -> list[Expr]:
+        return [value for store in self.stores for value in store.values]
+
+    @property
     def others(self) -> tuple[Buffer, ...]:
         """What it reads beside its input: the weights, and then what its epilogue loads."""
         weights = (part.buffer for each in self.weights for part in each.parts)
-        return tuple(dict.fromkeys((*weights, *_loaded([store.value for store in self.stores]))))
+        return tuple(dict.fromkeys((*weights, *_loaded(self.values))))
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -165,10 +204,17 @@ class StageGraph:
     """Each comes after those that it reads."""
     nests: Sequence[Nest] = ()
     """The function's blocks, with their loops and annotations."""
+    settled: Sequence[Buffer] = ()
+    """The parameters that no launch can still be writing when the function is called."""
 
     @property
     def outputs(self) -> list[Buffer]:
         return [param for param in self.params if param in self._writers]
+
+    @property
+    def updated(self) -> list[Buffer]:
+        """The outputs that keep a part of what they held."""
+        return [block.buffer for stage in self.stages for block in stage.blocks if isinstance(block, Scatter)]
 
     @property
     def contractions(self) -> list[Contraction]:
@@ -190,6 +236,9 @@ class StageGraph:
                 found.setdefault(buffer, []).append(stage)
         return found
 
+    def writer_of(self, buffer: Buffer) -> Stage | None:
+        return self._writers.get(buffer)
+
     def only_reader(self, buffer: Buffer) -> Stage | None:
         """Of a temporary."""
         readers = self._readers.get(buffer, [])
@@ -201,7 +250,9 @@ class StageGraph:
         if self.only_reader(x) is not stage or contains(stage.others, x):
             return None
         source = self._writers[x]
-        return None if isinstance(source, OtherStage) or len(source.stores) > 1 else source
+        if isinstance(source, Contraction):
+            return source if source.has_one_plain_result else None
+        return source if isinstance(source, RowStage) and len(source.stores) == 1 else None
 
     def row_source_of(self, stage: Contraction) -> Contraction | RowStage | None:
         """That stage, if a row of this one needs only the same row of it."""

@@ -12,12 +12,14 @@ from tvm import s_tir, tirx
 from ..codegen.stock.blocks import Block, read_steps
 from ..errors import PatternError
 from ..ir.definitions import Definition
-from ..ir.expressions import cast, dtype_of, is_float, with_loads
+from ..ir.expressions import cast, check_arithmetic, dtype_of, function_name, is_float, with_loads
 from ..ir.graph import MAX_ELEMENTS
 from ..ir.loops import Buffer, Expr, contains, find
 
 PROBE = 24
 """The number of rows at which a graph is partitioned if they vary."""
+_EXACT = ("bool", "int32", "int64")  # of masks and positions
+_COSTLY = ("sin", "cos", "tan")  # every layer would work out a rotary embedding's table again
 
 
 def array(name: str, shape: Sequence[Any], dtype: str) -> Buffer:
@@ -36,7 +38,7 @@ class Operator:
 
 
 def read_operator(func: tirx.PrimFunc, outputs: int = 1) -> Operator | None:
-    """None unless it is elementwise work, moves, products and reductions along the last axis, of floats."""
+    """None unless it is elementwise work, moves, products and reductions of floats along the last axis."""
     root = func.body.block if isinstance(func.body, s_tir.SBlockRealize) else None
     if root is None or root.match_buffers or func.attrs.get("tirx.is_scheduled"):
         return None
@@ -98,7 +100,8 @@ class _Reader:
     def add(self, block: Any) -> None:
         _require(isinstance(block, Block) and block.guard is None)
         out, sums = self.array(block.output), block.reduction
-        _require(is_float(dtype_of(out)) or (dtype_of(out) == "bool" and not sums))
+        _require(is_float(dtype_of(out)) or (dtype_of(out) in _EXACT and not sums))
+        _require(sums or not any(function_name(each) in _COSTLY for each in find(block.value, tvm.ir.Call)))
         leading = block.axes[: len(self._leading) * contains(self.with_rows, out)]
         axes, summed = block.axes[len(leading) :], sums.axes if sums else ()
         _require(all(_is_fixed([axis.extent]) and dtype_of(axis.var) == "int64" for axis in (*axes, *summed)))
@@ -123,7 +126,8 @@ class _Reader:
         ranges = [(self._row, PROBE)] * bool(leading) + [(axis.var, int(axis.extent)) for axis in axes]
         name, at = str(out.name), indices(block.output, block.indices)
         if not sums:
-            self.blocks.append(Definition(name, out, ranges, at, cast(dtype_of(out), translated(block.value))))
+            check_arithmetic(value := translated(block.value))
+            self.blocks.append(Definition(name, out, ranges, at, cast(dtype_of(out), value)))
             return
         is_along_rows = len(summed) == 1 and any(
             load.indices and load.indices[-1].same_as(sums.axes[0].var) for load in find(sums.term, tvm.ir.TensorLoad)

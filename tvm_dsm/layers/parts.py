@@ -1,6 +1,6 @@
 """The parts of a translated graph that get a function of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +13,10 @@ from ..dense.names import in_words
 from ..dense.partition import Part, partition
 from ..dense.recognition import stages_of
 from ..errors import PatternError
-from ..ir.definitions import Definition, Opaque, function_of, shape_of, size_of
+from ..ir.definitions import Block, Definition, Opaque, function_of, shape_of, size_of
 from ..ir.expressions import cast, dtype_of, with_loads
 from ..ir.loops import Buffer, Expr
-from ..ir.reading import read_graph
+from ..ir.reading import SETTLED, read_graph
 from ..ir.stages import Contraction
 from .operators import PROBE, array
 from .translation import Translation, Value
@@ -32,23 +32,26 @@ class Layer:
     part: Part
     products: list[Any]
     """Their origins."""
+    updated: dict[Value, Value]
+    """The outputs that it writes in place, each with the tensor that it is."""
 
     @property
     def weights(self) -> list[Value]:
-        stages = [stage for stage in self.part.stages if isinstance(stage, Contraction)]
-        buffers = {part.buffer for stage in stages for each in stage.weights for part in each.parts}
-        return [each for each in self.inputs if each.buffer in buffers]
+        return [each for each in self.inputs if each.buffer in _weights(self.part)]
 
     def __str__(self) -> str:
         return self.name
 
 
-def find_layers(translation: Translation, outputs: Sequence[Value]) -> list[Layer]:
-    """In order: the parts that our kernels take, other products, and what uses arrays that the framework lacks."""
+def find_layers(translation: Translation, outputs: Sequence[Value], is_settled: Callable[[Value], bool]) -> list[Layer]:
+    """In order: the parts that our kernels take, other products, and what uses arrays that the framework lacks.
+
+    Weights that no layer writes, and that the framework says are settled, are loaded while the launch before runs.
+    """
     graph = translation.graph(outputs)
     if not any(isinstance(block, Definition) and block.summed for block in graph.writers.values()):
         return []
-    found, functions = [], dict[Any, tirx.PrimFunc]()
+    found, functions, made = [], dict[Any, tirx.PrimFunc](), set[Buffer]()
     for part in partition(stages_of(graph), _stored_elements):
         blocks = [block for stage in part.stages for block in stage.blocks]
         if isinstance(blocks[0], Opaque):
@@ -57,15 +60,19 @@ def find_layers(translation: Translation, outputs: Sequence[Value]) -> list[Laye
         ends = [*part.stages[0].reads, *part.stages[-1].writes]
         if part.reason and not products and all(_value(translation, each).origin is not None for each in ends):
             continue
+        values, count = [_value(translation, each) for each in part.arrays], len(part.stages[-1].writes)
+        with_rows, weights = tuple(each in translation.with_rows for each in part.arrays), _weights(part) - made
+        settled = tuple(i for i, each in enumerate(values) if each.buffer in weights and is_settled(each))
         try:
-            with_rows = tuple(each in translation.with_rows for each in part.arrays)
-            if (key := (tvm_ffi.structural_hash(part.func), with_rows)) not in functions:
-                functions[key] = _function(part, with_rows, translation)
+            if (key := (tvm_ffi.structural_hash(part.func), with_rows, settled)) not in functions:
+                func = _function(part, with_rows, translation)
+                functions[key] = func.with_attr(SETTLED, settled) if settled and not any(with_rows) else func
         except PatternError:
             continue
-        values, count = [_value(translation, each) for each in part.arrays], len(part.stages[-1].writes)
-        name = _name(part, bool(products), any(with_rows))
-        found.append(Layer(name, functions[key], values[:-count], values[-count:], part, list(dict.fromkeys(products))))
+        made.update(part.stages[-1].writes)
+        inputs, results, name = values[:-count], values[-count:], _name(part, bool(products), any(with_rows))
+        updated = {each: translation.updated[each.buffer] for each in results if each.buffer in translation.updated}
+        found.append(Layer(name, functions[key], inputs, results, part, list(dict.fromkeys(products)), updated))
     return found
 
 
@@ -77,6 +84,11 @@ def runnable(layers: Sequence[Layer]) -> list[Layer]:
             kept.append(layer)
             made.update(each.buffer for each in layer.outputs)
     return kept
+
+
+def _weights(part: Part) -> set[Buffer]:
+    stages = [stage for stage in part.stages if isinstance(stage, Contraction)]
+    return {matrix.buffer for stage in stages for each in stage.weights for matrix in each.parts}
 
 
 def _value(translation: Translation, buffer: Buffer) -> Value:
@@ -103,12 +115,13 @@ def _name(part: Part, has_product: bool, varies: bool) -> str:
 
 def _function(part: Part, with_rows: Sequence[bool], translation: Translation) -> tirx.PrimFunc:
     """Raises PatternError if its rows vary, and are not the first axis of all that has them."""
+    blocks: list[Any]
     if part.reason:
-        params, blocks = list(part.arrays), [b for b in part.stages[0].blocks if isinstance(b, Definition)]
+        params, blocks = list(part.arrays), list(part.stages[0].blocks)
         varying = translation.with_rows
     else:
         graph = read_graph(part.func)
-        params, blocks = graph.params, [b for b in graph.writers.values() if isinstance(b, Definition)]
+        params, blocks = graph.params, list(graph.writers.values())
         varying = {param for param, flag in zip(params, with_rows, strict=True) if flag}
         varying |= {block.buffer for block in blocks if varying}
         if products := [stage for stage in part.stages if isinstance(stage, Contraction)]:
@@ -118,7 +131,7 @@ def _function(part: Part, with_rows: Sequence[bool], translation: Translation) -
     return function_of(params, blocks).with_attr(dict(part.func.attrs))
 
 
-def _unrounded(block: Definition, dtype: str) -> Definition:
+def _unrounded(block: Block, dtype: str) -> Block:
     """A framework rounds after each operator. A layer rounds only what it stores, and casts to other types."""
 
     def keep(outer: Expr) -> Expr:
@@ -126,7 +139,7 @@ def _unrounded(block: Definition, dtype: str) -> Definition:
         is_round_trip = isinstance(inner, tirx.Cast) and dtype_of(inner) == dtype
         return cast(dtype_of(outer), inner.value) if is_round_trip else outer
 
-    if block.summed or block.only_moves:
+    if not isinstance(block, Definition) or block.summed or block.only_moves:
         return block
     value = tvm_ffi.structural_map(in_float32(block.value), (tirx.Cast, keep))
     return replace(block, value=cast(dtype_of(block.buffer), value))

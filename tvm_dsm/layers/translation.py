@@ -1,6 +1,7 @@
 """A model's graph as blocks. An operator that it does not understand only has arrays that it reads and writes."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..ir.definitions import Block, Definition, Opaque, shape_of
-from ..ir.expressions import cast, dtype_of, flatten, unflatten, with_loads
+from ..ir.definitions import Block, Definition, Opaque, Scatter, shape_of, size_of
+from ..ir.expressions import cast, dtype_of, flatten, is_float, unflatten, with_loads
 from ..ir.graph import Graph
 from ..ir.loops import Buffer, Expr, contains
 from .operators import PROBE, Operator, array
@@ -53,6 +54,8 @@ class Translation:
         self.products: dict[Buffer, Any] = {}
         """The origin of each product's sums."""
         self.with_rows: set[Buffer] = set()
+        self.updated: dict[Buffer, Value] = {}
+        """For the result of a write in place, the tensor that it is."""
 
     def opaque(self, reads: Sequence[Value], origin: Any, shape: Sequence[Any], dtype: str, order: Order = ()) -> Value:
         """What the framework computes. It need not be a tensor, and then has no `dtype`."""
@@ -90,9 +93,17 @@ class Translation:
         return made
 
     def apply(
-        self, op: Operator, inputs: Sequence[Value], results: Sequence[tuple[Any, Sequence[Any]]], order: Order = ()
+        self,
+        op: Operator,
+        inputs: Sequence[Value],
+        results: Sequence[tuple[Any, Sequence[Any]]],
+        order: Order = (),
+        of: Any = None,
     ) -> list[Value]:
-        """`results` has the origin and the shape of each. Elementwise work on an image keeps its channels last."""
+        """`results` has the origin and the shape of each. Elementwise work on an image keeps its channels last.
+
+        `of` is the origin of its products, if not that of its first result.
+        """
         if any(each.order == CHANNELS_LAST and each.shape == tuple(results[0][1]) for each in inputs):
             order = CHANNELS_LAST
         made = [
@@ -115,7 +126,7 @@ class Translation:
                 with_loads(block.value, lambda x: element(x.source, x.indices)),
             )
             self._blocks.append(replace(block, buffer=own.source, indices=list(own.indices), value=value))
-        self.products |= {known[own][0]: results[0][0] for own in op.products}
+        self.products |= {known[own][0]: results[0][0] if of is None else of for own in op.products}
         return made
 
     def convolution(self, op: Operator, inputs: Sequence[Value], origin: Any, shape: Sequence[Any]) -> Value:
@@ -125,11 +136,38 @@ class Translation:
         blocks = [replace(each, summed=[*each.summed[turn:], *each.summed[:turn]]) for each in op.blocks]
         return self.apply(replace(op, blocks=blocks), [*images, *inputs[2:]], [(origin, shape)], CHANNELS_LAST)[0]
 
+    def scatter(self, old: Value, axis: int, places: Value, rows: Value, origin: Any) -> Value:
+        """`old` with `rows` written in place. `places` broadcasts to them, and has their indices along the axis."""
+        made, dense = self._value(origin, old.shape, old.dtype), array("rows", rows.shape, old.dtype)
+        axes = [(tvm.ir.Var("i", "int64"), extent) for extent in rows.shape]
+        at = [var for var, _ in axes]
+        self._blocks.append(Definition("rows", dense, axes, at, rows.buffer[tuple(_stored(at, rows.order))]))
+        own = [var if extent > 1 else cast("int64", 0) for var, extent in zip(at, places.shape, strict=True)]
+        place = cast("int64", places.buffer[tuple(_stored(own, places.order))])
+        self._blocks.append(Scatter.of("scatter", made.buffer, axes, [*at[:axis], place, *at[axis + 1 :]], dense))
+        self.updated[made.buffer] = old
+        return made
+
     def graph(self, outputs: Sequence[Value]) -> Graph:
         """What is opaque counts as an output too, since it may have effects."""
         needed = [each.buffer for each in outputs] + [b.writes[0] for b in self._blocks if isinstance(b, Opaque)]
+        needed += self._shared_sums()
         end = Opaque("end", None, tuple(dict.fromkeys(needed)), (array("end", [1], "uint8"),), "it is the end")
         return Graph([*self._inputs, *end.writes], [*self._blocks, end])
+
+    def _shared_sums(self) -> list[Buffer]:
+        """Such as that of a model's embeddings. The framework makes it as it makes its terms, for all of its users."""
+        definitions = [block for block in self._blocks if isinstance(block, Definition)]
+        users, ours, found = Counter(each for block in definitions for each in block.reads), set[Buffer](), []
+        terms: dict[Buffer, int] = {}
+        for block in definitions:
+            terms[block.buffer] = sum(terms.get(each, 1) for each in block.reads if size_of(each) > 1)
+            if block.summed or not ours.isdisjoint(block.reads):
+                ours.add(block.buffer)
+            elif min(terms[block.buffer], users[block.buffer]) > 1 and is_float(dtype_of(block.buffer)):
+                terms[block.buffer] = 1
+                found += [block.buffer] * (block.buffer in self.values)
+        return found
 
     def _as_image(self, x: Value) -> Value:
         if x.order != CHANNELS_LAST and x not in self._images:

@@ -1,14 +1,16 @@
-"""The `torch.compile` backend: our kernels for linear layers and chains, and Inductor for the rest."""
+"""The `torch.compile` backend: our kernels for linear layers and attention, and Inductor for the rest."""
 
-import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 import tvm
+import tvm_ffi
 from torch import fx
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch.utils._pytree import tree_leaves
 
 from ..errors import BuildError, OptionError, ScheduleError, TuningError
 from ..ir.expressions import HALVES
@@ -16,10 +18,10 @@ from ..layers.parts import Layer
 from ..layers.translation import Value
 from ..runtime.driver import can_run
 from ..runtime.target import HOPPER, parse_target
+from ..tuner.result import Result
 from ..tuner.settings import Settings
 from ..tuner.units import Unit
 from .comparison import compare
-from .operators import inference_op
 from .reading import op_name
 from .reports import Outcome, note
 from .rewriting import replace_layers
@@ -40,7 +42,8 @@ def backend(
         reason = None if how.get("is_inference") else "it is compiled for training"
         if any(op_name(node).startswith("as_strided") for node in graph.graph.nodes):
             reason = reason or "the graph has an as_strided, which depends on how results lie in memory"
-        replace_layers(graph, functools.partial(_serve, settings, reason))
+        contests = _Contests(settings, reason)
+        contests.report(replace_layers(graph, contests.serve))
         return compile_fx_inner(graph, examples, **how)
 
     patches = torch._inductor.list_mode_options(mode or "default") | options
@@ -49,31 +52,66 @@ def backend(
         return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=patches)
 
 
-def _serve(settings: Settings, reason: str | None, layers: Sequence[Layer]) -> Any:
-    reason = reason or next(filter(None, map(_obstacle, layers)), None)
-    operator, times = None, (None, None)
-    if reason is None:
-        with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.no_grad():
-            with torch.cuda.device(layers[0].products[0].meta["val"].device):
-                reason, operator, times = _contest(settings, layers[0])
-    note(Outcome(str(layers[0]), len(layers), reason, *times))
-    return None if reason else operator
+class _Contests:
+    """Each distinct layer is tuned once, and timed against PyTorch's own kernels."""
+
+    def __init__(self, settings: Settings, reason: str | None) -> None:
+        self._settings, self._reason = settings, reason
+        self._known: dict[int, tuple[Result | None, Outcome]] = {}
+
+    def serve(self, layers: Sequence[Layer]) -> Result | None:
+        if (key := tvm_ffi.structural_hash(layers[0].func)) not in self._known:
+            self._known[key] = None, Outcome(str(layers[0]), len(layers), self._reason)
+            if not self._reason:
+                self._known[key] = self._contest(layers, self._known[key][1])
+        result, outcome = self._known[key]
+        if reason := result and next(filter(None, map(_obstacle, layers)), None):
+            self._known[key] = None, replace(outcome, reason=reason)
+        return self._known[key][0]
+
+    def report(self, replaced: Sequence[Layer]) -> None:
+        counts = Counter(tvm_ffi.structural_hash(layer.func) for layer in replaced)
+        for key, (_, outcome) in self._known.items():
+            if counts[key] or outcome.reason:
+                note(replace(outcome, count=counts[key] or outcome.count))
+
+    def _contest(self, layers: Sequence[Layer], outcome: Outcome) -> tuple[Result | None, Outcome]:
+        if reason := next(filter(None, map(_obstacle, layers)), None):
+            return None, replace(outcome, reason=reason)
+        layer, settings = layers[0], self._settings
+        try:
+            with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.no_grad():
+                with torch.cuda.device(_device(layer)):
+                    target = parse_target(f"cuda -arch={HOPPER}")
+                    result = Unit.of(tvm.IRModule({"main": layer.func}), target, settings).tune(settings)
+                    if result.fallback_reason or not layer.products:
+                        return None if result.fallback_reason else result, replace(
+                            outcome, reason=result.fallback_reason
+                        )
+                    ours, theirs = compare(result.build(), layer)
+        except (BuildError, ScheduleError, TuningError, torch.OutOfMemoryError) as error:
+            return None, replace(outcome, reason=f"it could not be tuned: {error}")
+        outcome = replace(outcome, time_us=ours, torch_us=theirs)
+        return (result, outcome) if ours < theirs else (None, replace(outcome, reason="that is faster"))
+
+
+def _device(layer: Layer) -> torch.device:
+    nodes = [*layer.products, *(each.origin for each in (*layer.inputs, *layer.outputs))]
+    return next(tree_leaves(node.meta["val"])[0].device for node in nodes if node is not None)
 
 
 def _obstacle(layer: Layer) -> str | None:
-    example = layer.products[0].meta["val"]
-    device, dtype = example.device, str(example.dtype).removeprefix("torch.")
+    device = _device(layer)
     if device.type != "cuda" or not can_run(HOPPER, device.index):
         return f"{device} is not a Hopper GPU"
-    if dtype not in HALVES:
-        return f"it is {dtype}"
+    for dtype in (str(tree_leaves(node.meta["val"])[0].dtype).removeprefix("torch.") for node in layer.products):
+        if dtype not in HALVES:
+            return f"it is {dtype}"
     if layer.part.reason:
         return layer.part.reason
-    if any(each.origin is None for each in (*layer.inputs, *layer.outputs)):
-        return "an operand would first have to be copied to another layout"
-    if any(each.origin.meta["val"].device != device for each in layer.inputs):
+    if any(each.origin and each.origin.meta["val"].device != device for each in layer.inputs):
         return "its operands are on several devices"
-    if not all(map(_is_dense, layer.weights)):
+    if not all(_is_dense(each) for each in layer.weights if each.origin):
         return "its weights are strided, or a convolution's not channels_last, and would have to be copied"
     return None
 
@@ -82,16 +120,3 @@ def _is_dense(value: Value) -> bool:
     example = value.origin.meta["val"]
     with example.fake_mode:
         return bool((example.permute(value.order) if value.order else example).is_contiguous())
-
-
-def _contest(settings: Settings, layer: Layer) -> tuple[str | None, Any, Any]:
-    try:
-        target = parse_target(f"cuda -arch={HOPPER}")
-        result = Unit.of(tvm.IRModule({"main": layer.func}), target, settings).tune(settings)
-        if result.fallback_reason:
-            return result.fallback_reason, None, (None, None)
-        kernel = result.build()
-        ours, theirs = times = compare(kernel, layer)
-    except (BuildError, ScheduleError, TuningError, torch.OutOfMemoryError) as error:
-        return f"it could not be tuned: {error}", None, (None, None)
-    return (None, inference_op(kernel), times) if ours < theirs else ("that is faster", None, times)

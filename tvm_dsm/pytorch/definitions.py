@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import te, tirx, topi
 
@@ -20,9 +21,24 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
     return 0.5 * x * (1.0 + tirx.erf(x * 0.5**0.5))
 
 
+COMPARISONS = {name: getattr(tirx, name.upper()) for name in ("gt", "lt", "ge", "le")}
+EXACT: dict[str, Callable[..., Expr]] = {
+    **{"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "eq": tirx.EQ, "ne": tirx.NE},
+    **COMPARISONS,
+    **{f"{kind}_and": tirx.And for kind in ("bitwise", "logical")},
+    **{f"{kind}_or": tirx.Or for kind in ("bitwise", "logical")},
+    **{f"{kind}_not": tirx.Not for kind in ("bitwise", "logical")},
+}
+"""On positions, or for the last six on masks."""
 ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     **{name: getattr(tirx, name) for name in ("abs", "erf", "exp", "log", "rsqrt", "sigmoid", "sqrt", "tanh")},
-    **{"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "gt": tirx.GT, "lt": tirx.LT},
+    **{
+        "add": tirx.Add,
+        "sub": tirx.Sub,
+        "mul": tirx.Mul,
+        "div": tirx.Div,
+    },
+    **COMPARISONS,
     **{"maximum": tirx.Max, "clamp_min": tirx.Max, "minimum": tirx.Min, "clamp_max": tirx.Min},
     "pow": lambda x, y: tvm.ir.Call("tirx.pow", [x, y], ret_ty="float32"),  # tirx.pow prints a warning for a cube
     "neg": operator.neg,
@@ -46,14 +62,66 @@ def elementwise(name: str, dtype: str, shape: Shape, *args: Any, **options: Any)
     return te.compute(shape, element, name)
 
 
+def exact(name: str, shape: Shape, *args: Any) -> te.Tensor:
+    def element(*at: Expr) -> Expr:
+        return EXACT[name](*(_at(each, at) if isinstance(each, te.Tensor) else cast("int64", each) for each in args))
+
+    return te.compute(shape, element, name)
+
+
+def counting(shape: Shape, start: int, step: int) -> te.Tensor:
+    return te.compute(shape, lambda i: i * step + start, "iota")
+
+
+def wrapped(shape: Shape, index: te.Tensor, axis: int, extent: int) -> te.Tensor:
+    """The index along one of the axes. A negative one counts from the end."""
+    return te.compute(shape, lambda *at: tirx.Select((i := _at(index, [at[axis]])) < 0, i + extent, i), "places")
+
+
 def product(shape: Shape, *args: te.Tensor) -> te.Tensor:
-    """`mm`, or `addmm` with its bias first."""
+    """`mm`, `bmm`, or `addmm` with its bias first."""
     *bias, x, weights = args
-    k = te.reduce_axis((cast("int64", 0), x.shape[1]), "k")
-    sums = te.compute(shape, lambda i, j: te.sum(_wide(x[i, k]) * _wide(weights[k, j]), k), "product")
+    k = te.reduce_axis((cast("int64", 0), x.shape[-1]), "k")
+    sums = te.compute(
+        shape, lambda *at: te.sum(_wide(x(*at[:-1], k)) * _wide(weights(*at[:-2], k, at[-1])), k), "product"
+    )
     return te.compute(
         shape, lambda *at: cast(str(x.dtype), sum((_wide(_at(b, at)) for b in bias), sums(*at))), "linear"
     )
+
+
+def attention(
+    shape: Shape, q: te.Tensor, k: te.Tensor, v: te.Tensor, bias: te.Tensor | None, is_causal: bool, scale: float | None
+) -> te.Tensor:
+    """A row that sees nothing gives zeros."""
+    group, depth, keys = int(q.shape[1]) // int(k.shape[1]), int(q.shape[3]), k.shape[2]
+    rows, factor = list(q.shape[:3]), tirx.const(depth**-0.5 if scale is None else scale, "float32")
+
+    def reduced(name: str, shape: Shape, reducer: Any, extent: Expr, term: Callable[..., Expr]) -> te.Tensor:
+        j = te.reduce_axis((cast("int64", 0), extent), "j")
+        return te.compute(shape, lambda *at: reducer(term(*at, j.var), j), name)
+
+    def score(*at: Expr) -> Expr:
+        value = dots(*at) * factor if bias is None else dots(*at) * factor + _wide(_at(bias, at))
+        return tirx.Select(at[3] <= at[2], value, tirx.const(-math.inf, "float32")) if is_causal else value
+
+    def dot(b: Expr, h: Expr, i: Expr, j: Expr, d: Expr) -> Expr:
+        return _wide(q[b, h, i, d]) * _wide(k[b, h // group, j, d])
+
+    def share(b: Expr, h: Expr, i: Expr, d: Expr, j: Expr) -> Expr:
+        return _wide(weights[b, h, i, j]) * _wide(v[b, h // group, j, d])
+
+    dots = reduced("dots", [*rows, keys], te.sum, q.shape[3], dot)
+    scores = te.compute(dots.shape, score, "scores")
+    peak = reduced("peak", rows, te.max, keys, scores)
+    lowest = tirx.const(float(np.finfo("float32").min), "float32")
+    powers = te.compute(dots.shape, lambda *at: tirx.exp(scores(*at) - tirx.Max(peak(*at[:3]), lowest)), "powers")
+    total, one = reduced("total", rows, te.sum, keys, powers), tirx.const(1, "float32")
+    weights = te.compute(
+        dots.shape, lambda *at: cast(str(q.dtype), powers(*at) / tirx.Max(total(*at[:3]), one)), "weights"
+    )
+    mixed = reduced("mixed", shape, te.sum, keys, share)
+    return te.compute(shape, lambda *at: cast(str(q.dtype), mixed(*at)), "attention")
 
 
 def convolution(shape: Shape, x: te.Tensor, weights: te.Tensor, bias: te.Tensor | None, *steps: Any) -> te.Tensor:
@@ -89,8 +157,23 @@ def permuted(shape: Shape, x: te.Tensor, axes: Sequence[int]) -> te.Tensor:
     return te.compute(shape, lambda *at: x(*(at[places.index(i)] for i in range(len(at)))), "permuted")
 
 
-def columns(shape: Shape, x: te.Tensor, start: int) -> te.Tensor:
-    return te.compute(shape, lambda *at: x(*at[:-1], at[-1] + start), "columns")
+def sliced(shape: Shape, x: te.Tensor, axis: int, start: int, step: int = 1) -> te.Tensor:
+    """With one axis fewer than `x`, it is the slice at `start`."""
+
+    def element(*at: Expr) -> Expr:
+        if len(at) < len(x.shape):
+            return x(*at[:axis], cast("int64", start), *at[axis:])
+        return x(*at[:axis], at[axis] * step + start, *at[axis + 1 :])
+
+    return te.compute(shape, element, "sliced")
+
+
+def expanded(shape: Shape, x: te.Tensor) -> te.Tensor:
+    return te.compute(shape, lambda *at: _at(x, at), "expanded")
+
+
+def concatenated(shape: Shape, axis: int, *parts: te.Tensor) -> te.Tensor:
+    return topi.concatenate(parts, axis)
 
 
 def _wide(value: Any) -> Expr:

@@ -68,12 +68,23 @@ def custom_op(kernel: Kernel, name: str | None = None, **options: Any) -> Any:
         return _defined[name].operator
 
 
-def inference_op(kernel: Kernel) -> Any:
-    """For a graph that has been traced with no gradients. It spares each call autograd's turn through Python."""
-    name = f"_layer_{_digest(kernel)[:16]}"
+def inference_op(kernel: Kernel, workspace: int = 0) -> Any:
+    """For a graph that has been traced with no gradients. It spares each call autograd's turn through Python.
+
+    It takes a list of the inputs, and one of any arrays that are updated. So many last outputs are not returned.
+    """
+    outputs = [param for param in kernel.params if param.role == "output"]
+    allocate, count = _allocator([p for p in kernel.params if p.role == "input"], outputs), len(outputs) - workspace
+
+    def run(inputs: list[Any], updated: Sequence[Any] = ()) -> Any:
+        kernel(*inputs, *updated, *(made := allocate(inputs)))
+        return returned(made[:count])
+
+    updated = ", Tensor(a!)[] updated" * any(param.role == "inout" for param in kernel.params)
+    schema, name = f"(Tensor[] inputs{updated}) -> {_returns(count)}", f"_layers_{_digest(kernel)[:16]}"
     with _defining:
         if name not in _layers:
-            _layers[name] = _define(kernel, name)
+            _layers[name] = define(name, schema, run, lambda inputs, updated=(): returned(allocate(inputs)[:count]))
         return _layers[name]
 
 
@@ -111,8 +122,12 @@ def _define(kernel: Kernel, name: str) -> Any:
 
     arguments = [f"{_schema_type(param, i)} arg{i}" for i, param in enumerate(inputs)]
     arguments += ["Tensor? values=None"] * bool(with_values)
-    returns = "Tensor" if len(outputs) == 1 else f"({', '.join(['Tensor'] * len(outputs))})"
-    return define(name, f"({', '.join(arguments)}) -> {returns}", run, lambda *args: returned(allocate(args)))
+    schema = f"({', '.join(arguments)}) -> {_returns(len(outputs))}"
+    return define(name, schema, run, lambda *args: returned(allocate(args)))
+
+
+def _returns(count: int) -> str:
+    return "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
 
 
 def _allocator(inputs: list[Param], outputs: list[Param]) -> Callable[[Sequence[Any]], list[Any]]:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,14 +18,29 @@ from . import definitions
 
 _VIEWS = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias")
 _FLOATS = (*HALVES, "float32")
+_ATTENTIONS = tuple(
+    f"_scaled_dot_product_{kind}"
+    for kind in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
+)
 
 
-def layers_of(graph: fx.Graph) -> list[Layer]:
-    """Those with a product. Inductor fuses a lone norm or softmax with more of its neighbours."""
-    reader = _Reader()
+def layers_of(graph: fx.Graph, left: Collection[fx.Node] = ()) -> list[Layer]:
+    """The nodes that are `left` count as opaque."""
+    reader = _Reader(left)
     for node in graph.nodes:
         reader.add(node)
-    return [layer for layer in find_layers(reader.translation, []) if layer.products]
+    return find_layers(reader.translation, [], lambda weights: True)
+
+
+def is_attention(node: fx.Node) -> bool:
+    return op_name(node) in _ATTENTIONS
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    target: Any = node.target
+    declared = target._schema.arguments
+    given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
+    return {each.name: given.get(each.name, each.default_value) for each in declared}
 
 
 def op_name(node: Any) -> str:
@@ -36,20 +51,16 @@ def op_name(node: Any) -> str:
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.translation = Translation()
+    def __init__(self, left: Collection[fx.Node]) -> None:
+        self.translation, self._left = Translation(), left
         self._known: dict[fx.Node, Value] = {}
         self._tuples: dict[fx.Node, list[Value]] = {}
         self._viewed: dict[fx.Node, fx.Node] = {}
-        self._roots: dict[fx.Node, frozenset[fx.Node]] = {}
-        """The products and opaque nodes that a node is worked out from, less the graph's vectors."""
-        self._left: set[fx.Node] = set()
-        """Residuals and the work after them. Inductor adds one inside the next norm, with one rounding less."""
         self._operators: dict[str, Operator | None] = {}
         self._extent = functools.cache(lambda expr: tvm.ir.Var("extent", "int64"))
 
     def add(self, node: fx.Node) -> None:
-        made = self._understood(node)
+        made = None if node in self._left else self._understood(node)
         if isinstance(made, list):
             self._tuples[node] = made
         elif made:
@@ -57,11 +68,6 @@ class _Reader:
         else:
             reads = [self._known[self._base(each)] for each in node.all_input_nodes]
             self._known[node] = self.translation.opaque(reads, node, *_described(node.meta.get("val")), _order(node))
-        is_vector = node.op in ("placeholder", "get_attr") and len(_described(node.meta.get("val"))[0]) < 2
-        if made and op_name(node) not in ("mm", "addmm", "convolution"):
-            self._roots[node] = frozenset().union(*(self._roots[each] for each in node.all_input_nodes if _dtype(each)))
-        else:
-            self._roots[node] = frozenset([] if is_vector else [node])
 
     def _base(self, node: fx.Node) -> fx.Node:
         """PyTorch's views cost nothing, so only what they show is stored."""
@@ -71,49 +77,120 @@ class _Reader:
         name, args, (shape, dtype) = op_name(node), list[Any](node.args), _described(node.meta.get("val"))
         if name == "getitem" and args[0] in self._tuples:
             if args[0] in self._viewed:
-                self._viewed[node] = args[0]
+                self._viewed[node] = self._viewed[args[0]]
             return self.translation.named(self._tuples[args[0]][args[1]], node)
         is_unpacked = all(op_name(user) == "getitem" for user in node.users)
         used = node.all_input_nodes[:1] if name in _VIEWS else node.all_input_nodes
         if not (name and (dtype or is_unpacked) and all(map(_dtype, used))):
             return None
-        if name in ("mm", "addmm") and not node.kwargs:
-            return self._applied(node, definitions.product, args)
+        if name in ("mm", "bmm", "addmm") and not node.kwargs:
+            return self._applied(node, definitions.product, args) if name != "bmm" or dtype in HALVES else None
         if name == "convolution" and not node.kwargs and args[6::2] == [False, 1] and dtype in HALVES:
             is_plain = len(shape) == 4 and None not in shape
             return self._applied(node, definitions.convolution, args) if is_plain else None
+        if name in _ATTENTIONS:
+            return self._attention(node)
+        if name == "index_put":
+            return self._scatter(node)
         if made := self._view(node, name, args):
             self._viewed[node] = args[0]
-            self._left.update([node] * (args[0] in self._left))
             return made
+        if name in ("iota", "full", "scalar_tensor", "clone", "cat"):
+            return self._made(node, name, args, shape, dtype)
+        types = {_dtype(each) for each in node.all_input_nodes}
+        if name in definitions.EXACT and types == {"bool" if "_" in name else "int64"}:
+            is_plain = not node.kwargs and all(isinstance(each, fx.Node) or type(each) is int for each in args)
+            return self._applied(node, functools.partial(definitions.exact, name), args) if is_plain else None
         if name in definitions.ELEMENTWISE or name in ("mean", "sum", "amax", "var_mean"):
-            roots = {self._roots[each] for each in node.all_input_nodes} - {frozenset()}
-            if (name in ("add", "sub") and len(roots) > 1) or not self._left.isdisjoint(node.all_input_nodes):
-                self._left.add(node)
-                return None
             return self._arithmetic(node, name, args, dtype)
         return None
+
+    def _attention(self, node: fx.Node) -> list[Value] | None:
+        given, results = named_arguments(node), node.meta["val"]
+        tensors = [given["query"], given["key"], given["value"], given.get("attn_bias") or given.get("attn_mask")]
+        shapes = [_described(each.meta["val"])[0] for each in filter(None, tensors)]
+        is_fixed = all(None not in each for each in shapes) and len(shapes[0]) == 4 and shapes[1][:3] == shapes[2][:3]
+        if not (is_fixed and shapes[0][0] == shapes[1][0] and _dtype(tensors[0]) in HALVES) or given["dropout_p"]:
+            return None
+        # That operator's causal mask ends with the last key, where the others' starts with the first.
+        is_shifted = op_name(node) == _ATTENTIONS[0] and given["is_causal"] and shapes[0][2] != shapes[1][2]
+        is_boolean = tensors[3] and _dtype(tensors[3]) not in _FLOATS
+        if is_shifted or is_boolean or any(user.args[1] != 0 and user.users for user in node.users):
+            return None
+        made = self._applied(node, definitions.attention, [*tensors, given["is_causal"], given["scale"]], results[0])
+        if not isinstance(made, Value):
+            return None
+        moved = self._operator("moved", definitions.expanded, [results[0]], results[:1])
+        assert moved
+        unused = [self.translation.opaque([], None, (), "") for _ in results[1:]]
+        return [*self.translation.apply(moved, [made], [(None, made.shape)], _order_of(results[0])), *unused]
+
+    def _scatter(self, node: fx.Node) -> Value | None:
+        """Into an input of the graph, such as a cache, whose old values nothing else needs."""
+        old, indices, rows, accumulates = named_arguments(node).values()
+        axes, shape = [axis for axis, each in enumerate(indices) if each is not None], _described(node.meta["val"])[0]
+        is_stored = [user.args for user in old.users if user is not node and op_name(user) == "copy_"] == [(old, node)]
+        if accumulates or not (is_stored and len(old.users) == 2 and len(axes) == 1 and old.op == "placeholder"):
+            return None
+        (axis,), index, own = axes, indices[axes[0]], _described(rows.meta["val"])[0]
+        fits = _described(index.meta["val"]) == (own[axis : axis + 1], "int64") and None not in (*shape, *own)
+        is_alike = own == [*shape[:axis], *own[axis : axis + 1], *shape[axis + 1 :]] and _dtype(rows) == _dtype(old)
+        if not (fits and is_alike and old.meta["val"].is_contiguous()):
+            return None
+        along = [extent if i == axis else 1 for i, extent in enumerate(own)]
+        places = self._applied(node, definitions.wrapped, [index, axis, shape[axis]], index.meta["val"].view(along))
+        if not isinstance(places, Value):
+            return None
+        return self.translation.scatter(self._known[old], axis, places, self._known[rows], node)
+
+    def _made(
+        self, node: fx.Node, name: str, args: list[Any], shape: list[Any], dtype: str
+    ) -> Value | list[Value] | None:
+        if name in ("full", "scalar_tensor"):
+            is_number = not shape and dtype in _FLOATS and isinstance(args[-1], int | float)
+            return self.translation.number(args[-1], dtype, node) if is_number else None
+        if name == "iota":
+            steps = [node.kwargs["start"], node.kwargs["step"]]
+            is_plain = dtype == "int64" and None not in shape and not node.all_input_nodes
+            return self._applied(node, definitions.counting, steps) if is_plain else None
+        if name == "clone":
+            return self._applied(node, definitions.expanded, args)
+        parts = [each.meta["val"] for each in args[0]]
+        is_plain = None not in shape and all(x.dtype == node.meta["val"].dtype and x.numel() for x in parts)
+        axis = named_arguments(node)["dim"] % len(shape)
+        return self._applied(node, definitions.concatenated, [axis, *args[0]]) if is_plain and len(parts) < 4 else None
 
     def _view(self, node: fx.Node, name: str, args: list[Any]) -> Value | list[Value] | None:
         if not args or not isinstance(args[0], fx.Node) or not _dtype(args[0]) or node.kwargs:
             return None
-        x = self._known[args[0]]
+        x, shape = self._known[args[0]], _described(node.meta["val"])[0]
         if name in _VIEWS and node.target is not torch.ops.aten.view.dtype:
-            return self.translation.view(x, node, _described(node.meta["val"])[0])
+            return self.translation.view(x, node, shape)
         if name in ("t", "permute") and len(x.shape) > 1:
             return self._applied(node, definitions.permuted, [args[0], args[1] if args[1:] else (1, 0)])
-        is_last = x.shape and isinstance(x.shape[-1], int) and all(isinstance(n, int) for n in args[2:])
-        if name == "slice" and len(args) == 4 and is_last and args[1] in (-1, len(x.shape) - 1):
-            return self._applied(node, definitions.columns, [args[0], slice(args[2], None).indices(x.shape[-1])[0]])
-        if name in ("split", "split_with_sizes") and is_last and args[2:] in ([-1], [len(x.shape) - 1]):
-            widths = [int(part.shape[-1]) for part in node.meta["val"]]
+        if name == "expand" and None not in shape:
+            return self._applied(node, definitions.expanded, args[:1])
+        if name not in ("slice", "select", "split", "split_with_sizes") or node.all_input_nodes[1:] or not x.shape:
+            return None
+        given = named_arguments(node)
+        axis = given["dim"] % len(x.shape)
+        if not isinstance(extent := x.shape[axis], int):
+            return None
+        if name == "select":
+            return self._applied(node, definitions.sliced, [args[0], axis, given["index"] % extent])
+        if name == "slice":
+            start, _, step = slice(given["start"], None, given["step"]).indices(extent)
+            whole = args[0].args[0] if op_name(args[0]) == "constant_pad_nd" else None
+            if whole and not any(args[0].args[1][::2]) and (start, step) == (0, 1):  # PyTorch aligns a mask so
+                args[0] = whole if _described(whole.meta["val"])[0] == shape and None not in shape else args[0]
+            return self._applied(node, definitions.sliced, [args[0], axis, start, step])
+        widths = [int(part.shape[axis]) for part in node.meta["val"]]
 
-            def parts(_: Any, whole: te.Tensor, widths: list[int]) -> list[te.Tensor]:
-                shapes = ([*whole.shape[:-1], cast("int64", width)] for width in widths)
-                return [definitions.columns(shape, whole, sum(widths[:i])) for i, shape in enumerate(shapes)]
+        def parts(_: Any, whole: te.Tensor, axis: int, widths: list[int]) -> list[te.Tensor]:
+            shapes = ([*whole.shape[:axis], cast("int64", width), *whole.shape[axis + 1 :]] for width in widths)
+            return [definitions.sliced(shape, whole, axis, sum(widths[:i])) for i, shape in enumerate(shapes)]
 
-            return self._applied(node, parts, [args[0], widths])
-        return None
+        return self._applied(node, parts, [args[0], axis, widths])
 
     def _arithmetic(self, node: fx.Node, name: str, args: list[Any], dtype: str) -> Value | list[Value] | None:
         types = [_dtype(each) for each in args if isinstance(each, fx.Node)]
@@ -128,31 +205,38 @@ class _Reader:
             return self._applied(node, lambda _, x: definitions.along_rows(name, x), args[:1])
         args = args[:1] if name == "convert_element_type" else args
         is_plain = all(isinstance(each, fx.Node | int | float) for each in args) and (name == "gelu" or not node.kwargs)
-        if not is_plain or dtype not in (("bool",) if name in ("gt", "lt") else _FLOATS):
+        if not is_plain or dtype not in (("bool",) if name in definitions.COMPARISONS else _FLOATS):
             return None
         return self._applied(node, functools.partial(definitions.elementwise, name, dtype, **node.kwargs), args)
 
-    def _applied(self, node: fx.Node, define: Callable[..., Any], args: list[Any]) -> Value | list[Value] | None:
-        value, inputs = node.meta["val"], [each for each in args if isinstance(each, fx.Node)]
-        results = list(value) if isinstance(value, tuple | list) else [value]
-        described = fx.map_arg(args, lambda each: (each.meta["val"].shape, _dtype(each)))
-        if (key := repr((node.target, described, node.kwargs, results[0].dtype))) not in self._operators:
-            given = [
-                te.placeholder(self._shape(each.meta["val"]), _dtype(each), "x") if isinstance(each, fx.Node) else each
-                for each in args
-            ]
+    def _applied(
+        self, node: fx.Node, define: Callable[..., Any], args: list[Any], inner: Any = None
+    ) -> Value | list[Value] | None:
+        """With `inner`, it gives a tensor like that one, which the graph has no node for."""
+        value = node.meta["val"] if inner is None else inner
+        results, examples = list(value) if isinstance(value, tuple | list) else [value], fx.map_arg(args, _example)
+        if not (op := self._operator(f"{node.target}{node.kwargs}", define, examples, results)):
+            return None
+        values = [self._known[each] for each in args if isinstance(each, fx.Node)]
+        if op_name(node) == "convolution":
+            return self.translation.convolution(op, values, node, _described(value)[0])
+        if inner is not None:
+            return self.translation.apply(op, values, [(None, _described(value)[0])], of=node)[0]
+        if results[0] is value:
+            return self.translation.apply(op, values, [(node, _described(value)[0])], _order(node))[0]
+        return self.translation.apply(op, values, [(None, _described(each)[0]) for each in results])
+
+    def _operator(
+        self, name: str, define: Callable[..., Any], args: Sequence[Any], results: Sequence[Any]
+    ) -> Operator | None:
+        described = [(each.shape, each.dtype) if torch.is_tensor(each) else each for each in (*args, *results)]
+        if (key := repr((name, described))) not in self._operators:
+            given = [te.placeholder(self._shape(x), _described(x)[1], "x") if torch.is_tensor(x) else x for x in args]
             made = define(self._shape(results[0]), *given)
             tensors = [each for each in given if isinstance(each, te.Tensor)]
             func = te.create_prim_func([*tensors, *(made if isinstance(made, list) else [made])], "int64")
             self._operators[key] = read_operator(func, len(results))
-        if not (op := self._operators[key]):
-            return None
-        values = [self._known[each] for each in inputs]
-        if op_name(node) == "convolution":
-            return self.translation.convolution(op, values, node, _described(value)[0])
-        if results[0] is value:
-            return self.translation.apply(op, values, [(node, _described(value)[0])], _order(node))[0]
-        return self.translation.apply(op, values, [(None, _described(each)[0]) for each in results])
+        return self._operators[key]
 
     def _shape(self, value: torch.Tensor) -> list[Any]:
         pairs = zip(_described(value)[0], list[Any](value.shape), strict=True)
@@ -171,8 +255,15 @@ def _dtype(node: fx.Node) -> str:
     return _described(node.meta.get("val"))[1]
 
 
+def _example(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
 def _order(node: fx.Node) -> Order:
-    value = node.meta.get("val")
+    return _order_of(node.meta.get("val"))
+
+
+def _order_of(value: Any) -> Order:
     shape, dtype = _described(value)
     if not dtype or None in shape or not all(isinstance(each, int) for each in value.stride()) or value.is_contiguous():
         return ()

@@ -1,6 +1,7 @@
 """From Relax operators to calls of TensorIR functions, and from those to an executable."""
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from tvm.target import Target
 from ..codegen.stock.lowering import with_scratch
 from ..codegen.stock.scheduling import scheduled
 from ..errors import BuildError, Error
-from ..ir.expressions import dtype_of, substitute
+from ..ir.expressions import cast, dtype_of, substitute
 from ..ir.loops import Buffer, contains, find
 from ..runtime.binary import compiling_for
 from ..runtime.target import gpu_architecture
@@ -36,9 +37,9 @@ def legalized(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
             _passes.FuseOps(),
             _passes.FuseTIR(),
         ]
-        cleaning = [_passes.RewriteDataflowReshape(), _passes.DeadCodeElimination()]
         dispatch = cuda.pipeline.library_dispatch_passes(target)
-        return with_own_outputs(tvm.transform.Sequential([*dispatch, *fusion, *cleaning])(mod))
+        mod = tvm.transform.Sequential([*dispatch, *fusion, _passes.RewriteDataflowReshape()])(mod)
+        return with_own_outputs(_passes.DeadCodeElimination()(_with_outputs_as_views(mod)))
 
 
 def compiled(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
@@ -55,6 +56,25 @@ def compiled(mod: tvm.IRModule, target: Target) -> relax.VMExecutable:
                 mod[var] = with_scratch(_scheduled(func, target), target, lambda _: False)
         with compiling_for(architecture):
             return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(lowering))
+
+
+def _with_outputs_as_views(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM makes a view only of a reshape that is not its block's output."""
+
+    def is_reshape(call: relax.Expr) -> bool:
+        if op_name(call) != "call_tir" or len(call.args) != 2 or len(call.args[1].fields) != 1:
+            return False
+        shapes = (getattr(each.ty, "shape", None) for each in (call.args[1].fields[0], call))
+        sizes = [math.prod(each.values) for each in shapes if isinstance(each, relax.ShapeExpr)]
+        is_whole = len(sizes) == 2 and tvm.sym.Analyzer().can_prove_equal(*(cast("int64", each) for each in sizes))
+        return bool(is_whole and relax.analysis.has_reshape_pattern(mod[call.args[0]]))
+
+    def plan(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
+        outputs = (each for each in block.bindings if not isinstance(each.var, relax.DataflowVar))
+        calls = {each.var: each.value for each in outputs if is_reshape(each.value)}
+        return {var: functools.partial(relax.op.reshape, x.args[1].fields[0], x.ty.shape) for var, x in calls.items()}
+
+    return rewritten(mod, plan)
 
 
 @tirx.transform.prim_func_pass(opt_level=0)

@@ -13,6 +13,7 @@ from ..ir.expressions import dtype_of
 from ..layers.parts import Layer
 from ..layers.translation import Value
 from .meanings import with_exact_arithmetic
+from .outputs import after, updates_of
 from .reading import Operators, layers_of
 from .rewriting import OPAQUE, Replacements, is_constant, op_name, rewritten
 
@@ -27,8 +28,8 @@ def FuseChains() -> tvm.transform.Pass:
 
 def fuse_chains(mod: tvm.IRModule) -> tvm.IRModule:
     mod = rewritten(with_exact_arithmetic(mod), _shared_casts)
-    operators = Operators(mod)
-    return rewritten(mod, lambda builder, block: _Emitter(builder, layers_of(block, operators)).replacements())
+    operators, updates = Operators(mod), updates_of(mod["main"]) if "main" in mod else set()
+    return rewritten(mod, lambda builder, block: _Emitter(builder, layers_of(block, operators, updates)).replacements())
 
 
 def _shared_casts(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
@@ -51,8 +52,10 @@ class _Emitter:
         return {each.origin: functools.partial(self._restored, each) for each in values if each.origin is not None}
 
     def _restored(self, value: Value) -> relax.Expr:
-        if not value.order:  # TVM makes a view only of a reshape that is not its block's output
-            return self._builder.emit(relax.op.reshape(self._stored(value), value.origin.ty.shape))
+        if value in self._writers[value.buffer][0].updated:
+            return self._stored(value)
+        if not value.order:
+            return relax.op.reshape(self._stored(value), value.origin.ty.shape)
         return relax.op.permute_dims(relax.op.reshape(self._stored(value), shape_of(value.buffer)), value.restoring)
 
     def _stored(self, value: Value) -> relax.Expr:
@@ -70,9 +73,10 @@ class _Emitter:
         return self._builder.emit(relax.op.permute_dims(value.origin, value.order))
 
     def _call(self, layer: Layer) -> list[relax.Expr]:
-        builder, args = self._builder, [self._stored(each) for each in layer.inputs]
+        builder, olds = self._builder, [each.origin for each in layer.updated.values()]
+        args = [*(self._stored(each) for each in layer.inputs), *olds]
         leading = next(
-            (list(x.ty.shape.values)[:-1] for x, each in zip(args, layer.inputs, strict=True) if each.varies), [1]
+            (list(x.ty.shape.values)[:-1] for x, each in zip(args, layer.inputs, strict=False) if each.varies), [1]
         )
 
         def shape(param: Any) -> list[Any]:
@@ -90,4 +94,5 @@ class _Emitter:
                 builder.add_func(func, "layer"), list(map(shaped, args, params)), types if types[1:] else types[0]
             )
         )
-        return [builder.emit(call[i]) for i in range(len(types))] if types[1:] else [call]
+        results = [builder.emit(call[i]) for i in range(len(types))] if types[1:] else [call]
+        return [*(builder.emit(after(old, results[0])) for old in olds), *results]

@@ -136,7 +136,8 @@ class Model(lifetimes.Owner):
                 raise ArgumentError(message)
         start = end - len(interface.written)
         for i, value in zip(interface.written, outputs[start:end], strict=True):
-            machine.copy(value, params[i])
+            if value.data_ptr() != params[i].data_ptr():
+                machine.copy(value, params[i])
         return outputs[:start]
 
     def _machine(self, device: str) -> CpuMachine:

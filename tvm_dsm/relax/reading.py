@@ -1,5 +1,6 @@
 """Translates a Relax dataflow block. Each operator means what TVM's own TensorIR for it says."""
 
+from collections.abc import Collection
 from typing import Any
 
 import tvm
@@ -60,17 +61,19 @@ class Operators:
         return (operator, places) if operator else None
 
 
-def layers_of(block: relax.DataflowBlock, operators: Operators) -> list[Layer]:
-    reader = _Reader(operators)
+def layers_of(block: relax.DataflowBlock, operators: Operators, in_place: Collection[relax.Var]) -> list[Layer]:
+    """`in_place` has the scatters that may overwrite their input."""
+    reader = _Reader(operators, in_place)
     for binding in block.bindings:
         reader.bind(binding)
     kept = [each.var for each in block.bindings if not isinstance(each.var, relax.DataflowVar)]
-    return runnable(find_layers(reader.translation, reader.sources(kept)))
+    layers = find_layers(reader.translation, reader.sources(kept), lambda each: is_constant(each.origin))
+    return runnable([layer for layer in layers if len(layer.updated) < len(layer.outputs)])  # a call needs a result
 
 
 class _Reader:
-    def __init__(self, operators: Operators) -> None:
-        self.translation, self._operators = Translation(), operators
+    def __init__(self, operators: Operators, in_place: Collection[relax.Var]) -> None:
+        self.translation, self._operators, self._in_place = Translation(), operators, in_place
         self._known: dict[relax.Expr, Value] = {}
         self._bound: dict[relax.Expr, relax.Expr] = {}
         self._tuples: dict[relax.Expr, list[Value]] = {}
@@ -123,9 +126,11 @@ class _Reader:
         if any(isinstance(each.ty, relax.TensorType | relax.TupleType) and not _is_shaped(each) for each in flat):
             return None
         if name in _VIEWS:
-            return (
-                self.translation.view(self._value(args[0]), var, _shape(var.ty)) if is_float(_dtype(var.ty)) else None
-            )
+            return self.translation.view(self._value(args[0]), var, _shape(var.ty))
+        if var in self._in_place:
+            old, places, rows = map(self._value, args)
+            is_fixed = not (old.varies or rows.varies) and places.shape == rows.shape and rows.dtype in HALVES
+            return self.translation.scatter(old, int(value.attrs.axis), places, rows, var) if is_fixed else None
         layouts = self._convolution_layouts(value)
         if name.startswith(_OPAQUE) and name != "call_tir" and not layouts:
             return None

@@ -37,8 +37,8 @@ def fast_path_for(
     is_torch = torch is not None and kind is torch.Tensor
     roles = [param.role for param in signature.params if param.shape is not None]
     named = any(isinstance(extent, str) for param in signature.scratch for extent in param.shape or ())
-    outputs = roles.count("output")
-    if not outputs or roles != ["input"] * (len(call.values) - outputs) + ["output"] * outputs or named:
+    outputs = len(roles) - roles.count("input")
+    if not outputs or len(roles) < len(call.values) or "input" in roles[-outputs:] or named:
         return None
     if not is_torch and (call.extents or not issubclass(kind, tvm_ffi.Tensor)):
         return None
@@ -85,7 +85,7 @@ def fast_path_for(
     if is_torch:
         names |= {"forward_ad": torch.autograd.forward_ad, "is_recording": torch.is_grad_enabled}
         names |= {"count_version": torch._C._increment_version}
-    exec(_compiled(len(sizes), outputs, is_torch, on_gpu), names)
+    exec(_compiled(len(sizes), outputs, is_torch, on_gpu, "inout" in roles), names)
     fast_path: FastPath = names.pop("fast_path")  # these are its globals, and would close a cycle
 
     def from_numpy(args: tuple[Any, ...]) -> bool:
@@ -110,11 +110,12 @@ def _unchecked(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
 
 
 @functools.cache
-def _compiled(count: int, outputs: int, is_torch: bool, on_gpu: bool) -> CodeType:
+def _compiled(count: int, outputs: int, is_torch: bool, on_gpu: bool, updates: bool) -> CodeType:
     """Spelled out for so many arrays, as a loop over them would take as long as the checks."""
     arrays = [f"a{i}" for i in range(count)]
     checks = [f"type({each}) {'in kinds' if i < count - outputs else 'is kind'}" for i, each in enumerate(arrays)]
     checks += [*(f"not {each}.is_neg()" for each in arrays), "forward_ad._current_level < 0"] * is_torch
+    checks += ["not is_recording()"] * (is_torch and updates)
     checks += ["(hidden := scratch()) is not None"] * on_gpu
     needs_gradient = " or ".join(f"{each}.requires_grad" for each in arrays)
     tell_pytorch = f"""

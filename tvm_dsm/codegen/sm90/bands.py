@@ -1,11 +1,16 @@
 """Skips the tiles of keys that a mask hides from all of a cluster's rows."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 
+import tvm
 from tvm import tirx
+from tvm.script import tirx as T
 
-from ...ir.expressions import cast, substitute, with_loads
-from ...ir.loops import Expr
+from ...ir.arithmetic import ceil_div
+from ...ir.expressions import as_choice, cast, dtype_of, substitute, with_loads
+from ...ir.loops import Expr, find, uses
 from ...ir.masks import Band
 from ...ir.stages import Contraction
 from ..cta import Cta, Group
@@ -15,30 +20,69 @@ from .launch import batch_of
 from .pipeline import Pipeline
 from .roles import Consumers
 
+_PAST_L1 = {"int32": "ld.global.cg.s32", "int64": "ld.global.cg.s64", "float32": "ld.global.cg.f32"}
+
 
 class VisibleTiles:
     """The CTAs of `group` take equal runs of them. A row that sees nothing has its softmax over all the keys."""
 
     def __init__(self, host: Host, cta: Cta, scores: Contraction, band: Band, width: int, group: Group) -> None:
         self._host, self._cta, self._scores, self.band, self._width, self._group = host, cta, scores, band, width, group
-        self._found = cta.registers("visible", 3, "int32")
-        self.first, self.count, self._end = (self._found[i] for i in range(3))
+        self._found = cta.registers("visible", 6, "int32")
+        self.first, self.count, self._end, self._inner_first, self._inner_end, self._unusual = (
+            self._found[i] for i in range(6)
+        )
+        # A summary's band has a cheaper score for the rows that have no holes.
+        choice = as_choice(band.mask.shown)
+        self._exception, _, self._usual = (
+            choice if choice and _is_of_row(choice[0], scores) else (None, None, band.mask.shown)
+        )
 
-    def find(self, top: Expr, rows: int) -> None:
-        """In every thread, for so many rows from `top`."""
-        cta, group, scores = self._cta, self._group, self._scores
-        if self.band.is_read:
-            cta.wait_for_previous_launch()
-        # The band's width is concave in the row, so all rows see something if the outer two do.
-        spans = [self._span(row) for row in (top, tirx.min(top + rows, scores.live_rows) - 1)]
-        is_band = cta.let("is_band", all_of(*(first < end for first, end in spans)))
-        first = cta.let("first", cast("int32", tirx.Select(is_band, spans[0][0], cast("int64", 0))) // self._width)
-        end = cta.let("end", cast("int32", tirx.Select(is_band, spans[1][1], cast("int64", scores.cols))))
+    @property
+    def can_guess(self) -> bool:
+        loads = find([*self.band.firsts, *self.band.ends], tvm.ir.TensorLoad)
+        return all(dtype_of(each) in _PAST_L1 and not find(list(each.indices), tvm.ir.TensorLoad) for each in loads)
+
+    def find(self, top: Expr, rows: int, *, guess: bool = False) -> None:
+        """In whole warps, for so many rows from `top`. A `guess` comes before the wait, and is fit only to prefetch."""
+        cta, group, at = self._cta, self._group, self._scores.at
+        last, zero = tirx.min(top + rows, self._scores.live_rows) - 1, cta.zero_after_wait()
+        load = functools.partial(self._past_l1 if guess else self._host.element, zero=zero)
+        of_row = [*self.band.firsts, *self.band.ends, *[self._exception] * (self._exception is not None)]
+        if not any(uses(each, at.row) for each in of_row):
+            picks = [last]
+        elif self.band.is_read or self._exception is not None:
+            picks = [tirx.min(top + i * 32 + cta.lane, last) for i in range(ceil_div(min(rows, self._scores.rows), 32))]
+        else:  # the band's width is concave in the row, so the outer two decide
+            picks = [tirx.min(top, last), last]
+
+        def over_rows(combine: Callable[[Expr, Expr], Expr], values: list[Expr]) -> Expr:
+            value = cta.let("extreme", functools.reduce(combine, values))
+            if not uses(picks[0], cta.thread):
+                return value
+            whole = cta.registers("of_warp", 1, "int32")
+            cta.ptx(f"redux_sync.{combine.__name__}.s32", whole[0], value, u32(0xFFFFFFFF))
+            return whole[0]
+
+        spans, cols = [self._span(row, load) for row in picks], cast("int32", self._scores.cols)
+        first = over_rows(tirx.min, [tirx.Select(a < b, a, cast("int32", 0)) for a, b in spans]) // self._width
+        end = over_rows(tirx.max, [tirx.Select(a < b, b, cols) for a, b in spans])
         tiles = cta.let("tiles", tiles_of(end, self._width) - first)
         share = cta.let("share", tiles_of(tiles, group.size))
-        count = tirx.max(0, tirx.min(share, tiles - group.index * share))
-        for i, value in enumerate((first + group.index * share, count, end)):
+        found = [first + group.index * share, tirx.max(0, tirx.min(share, tiles - group.index * share)), end]
+        if not guess:
+            found += [over_rows(tirx.max, [a for a, _ in spans]), over_rows(tirx.min, [b for _, b in spans])]
+        if not guess and self._exception is not None:
+            found.append(over_rows(tirx.max, [cast("int32", self._at(self._exception, row, load)) for row in picks]))
+        for i, value in enumerate(found):
             cta.store(self._found, i, value)
+
+    def cheaper_scores(self, col: Expr) -> list[tuple[Expr, Expr, bool]]:
+        """For the tile from this column: a condition, the score under it, and whether the tile is then all inside."""
+        is_usual = self._exception is None or tirx.EQ(self._unusual, 0)
+        is_inner = all_of(is_usual, col >= self._inner_first, col + self._width <= self._inner_end)
+        at_edge = [(is_usual, replace(self.band.mask, shown=self._usual).score, False)]
+        return [(is_inner, self._usual, True), *at_edge * (self._exception is not None)]
 
     def clear_beyond(self, consumers: Consumers, ring: Pipeline, step: Expr) -> None:
         """Zeroes the values past the band's end in this step's tile: a weight of 0 would not stop a NaN there."""
@@ -58,13 +102,28 @@ class VisibleTiles:
             cta.ptx("fence.proxy.async.shared::cta")
             consumers.sync_all()
 
-    def _span(self, row: Expr) -> tuple[Expr, Expr]:
-        cta, at = self._cta, self._scores.at
-        zero = cta.zero_after_wait() if self.band.is_read else 0
+    def _span(self, row: Expr, load: Callable[[Expr], Expr]) -> tuple[Expr, Expr]:
+        """Both are from 0 to the number of columns."""
+        firsts, ends = ([self._at(each, row, load) for each in some] for some in (self.band.firsts, self.band.ends))
+        first = tirx.min(functools.reduce(tirx.max, firsts), cast("int64", self._scores.cols))
+        end = tirx.max(functools.reduce(tirx.min, ends), cast("int64", 0))
+        return self._cta.let("first", cast("int32", first)), self._cta.let("end", cast("int32", end))
 
-        def here(bound: Expr) -> Expr:
-            placed = substitute(bound, [(at.row, row), (at.batch, batch_of(cta))])
-            return with_loads(placed, lambda load: self._host.element(load, zero))
+    def _at(self, value: Expr, row: Expr, load: Callable[[Expr], Expr]) -> Expr:
+        at = self._scores.at
+        return with_loads(substitute(value, [(at.row, row), (at.batch, batch_of(self._cta))]), load)
 
-        first = functools.reduce(tirx.max, map(here, self.band.firsts))
-        return cta.let("first", first), cta.let("end", functools.reduce(tirx.min, map(here, self.band.ends)))
+    def _past_l1(self, load: Expr, zero: Expr) -> Expr:
+        """A line that stayed in L1 could be stale after the wait."""
+        value = self._cta.registers("guess", 1, dtype_of(load))
+        self._cta.ptx(_PAST_L1[dtype_of(load)], value[0], T.address_of(self._host.element(load, zero)))
+        return value[0]
+
+
+def _is_of_row(condition: Expr, scores: Contraction) -> bool:
+    """Whether it is a plain comparison of what is read for each row."""
+    is_plain = isinstance(condition, tirx.GT | tirx.LT) and all(
+        isinstance(side, tvm.ir.TensorLoad | tirx.FloatImm) for side in (condition.a, condition.b)
+    )
+    loads = find(condition, tvm.ir.TensorLoad)
+    return is_plain and all(dtype_of(each) == "float32" for each in loads) and not uses(condition, scores.at.col)

@@ -8,7 +8,9 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ...ir.arithmetic import ceil_div
-from ...ir.expressions import HALVES, cast, substitute
+from ...ir.definitions import in_range
+from ...ir.expressions import HALVES, cast, flat_index, substitute, with_loads
+from ...ir.heads import Partner
 from ...ir.loops import Buffer, Expr
 from ...ir.stages import Contraction, Store
 from ..elementwise import before_rounding, in_float32
@@ -26,19 +28,24 @@ class Epilogue:
 
     def __init__(self, host: Host, consumers: Consumers, stage: Contraction, store: Store) -> None:
         self._host, self._consumers, self._cta, self._stage, self._store = host, consumers, consumers.cta, stage, store
-        load = functools.partial(host.element, zero=self._cta.zero_after_wait())
-        widened = in_float32(before_rounding(store.value), load, approximate=store.to.dtype in HALVES)
-        self._expr = cast("float32", widened)
+        self._load = functools.partial(host.element, zero=self._cta.zero_after_wait())
+        self._expr = self._on_registers(before_rounding(store.value))
+        self._of_heads: dict[Expr, Buffer] = {}
 
     def warm(self, sums: Accumulator, row: Expr, col: Expr) -> None:
         """Brings the tile's biases and residuals into L1, by working out one result for each 16 columns."""
         cta = self._cta
+        self._of_heads = {each.var: sums.registers for each in self._store.heads.taken}
         results = cta.registers("warming", count := 2 * ceil_div(sums.groups, 8))
         for i in range(count):
             across = i // 2 * 64 + cta.lane % 4 * 16 - self._consumers.col
             cta.store(results, i, self._value(sums, row, col + across, 0, i % 2 * 2)[0])
         for i in range(count):
             cta.touch(results[i])
+        if self._store.scatter:
+            with self._inside(True, row + self._consumers.row, col) as index:  # and the places
+                cta.store(place := cta.registers("place", 1, "int32"), 0, index)
+                cta.touch(place[0])
 
     def in_place(self, sums: Accumulator, row: Expr, col: Expr, tail: Expr | None) -> None:
         """Replaces the sums of the tile at (row, col) by their results, and by any `tail` beyond the last column."""
@@ -63,7 +70,14 @@ class Epilogue:
     ) -> None:
         """Stores the first `groups` groups of the tile at (row, col), which is the n-th `use` of any staging."""
         cta, out = self._cta, self._store.to
-        if out.dtype in HALVES and out.row_major and self._store.first_col % 8 == 0:
+        self._take_from_heads(sums, row, col)
+        scatter = self._store.scatter
+        if (
+            out.dtype in HALVES
+            and out.row_major
+            and self._store.first_col % 8 == 0
+            and (not scatter or scatter.keeps_runs)
+        ):
             words = cta.registers("words", 2 * sums.groups, "uint32")
             self.pack(words, sums, row, col)
             first = staging.store(words, (row, col), use) if staging else 0
@@ -75,23 +89,58 @@ class Epilogue:
         with cta.loop("i", 4 * sums.groups, unroll=True) as i:
             value, at_row, at_col = self._value(sums, row, col, i // 4, i % 4)
             with self._inside(i // 4 < groups, at_row, at_col) as index:
-                cta.store(self._host.array_of(out.buffer), index, value)
+                cta.store(self._host.array_of(self._store.buffer), index, value)
 
     @contextmanager
     def _inside(self, is_due: Expr | bool, row: Expr, col: Expr) -> Iterator[Expr]:
         """Where the stage's element goes, if the result has it."""
         out, first = self._store.to, self._store.first_col
         with self._cta.when(all_of(is_due, row < out.live_rows, not first or col >= first, col < first + out.cols)):
-            yield out.index(batch_of(self._cta), row, col - first)
+            index = out.index(batch_of(self._cta), row, col - first)
+            if not (scatter := self._store.scatter):
+                yield index
+                return
+            indices = scatter.indices_of(self._cta.let("index", index))
+            with self._cta.when(with_loads(in_range(scatter.buffer, indices), self._load)):
+                yield cast("int32", with_loads(flat_index(scatter.buffer, indices), self._load))
 
-    def _value(self, sums: Accumulator, row: Expr, col: Expr, group: Expr, i: Expr) -> tuple[Expr, Expr, Expr]:
+    def _on_registers(self, value: Expr) -> Expr:
+        return cast("float32", in_float32(value, self._load, approximate=self._store.to.dtype in HALVES))
+
+    def _take_from_heads(self, sums: Accumulator, row: Expr, col: Expr) -> None:
+        """Each variable gets registers laid out as the sums are. The compiler drops the copies."""
+        cta, groups = self._cta, self._store.heads.width // 8
+        for taken in self._store.heads.taken:
+            own = cta.registers(taken.var.name, 4 * sums.groups)
+            with cta.loop("head", sums.groups // groups, unroll=True) as head, cta.loop("half", 2, unroll=True) as half:
+                slots = [4 * (head * groups + i // 2) + 2 * half + i % 2 for i in range(2 * groups)]
+                if isinstance(taken, Partner):
+                    for slot, source in zip(slots, taken.sources, strict=True):
+                        cta.store(own, slot, sums.registers[slots[source]])
+                else:
+                    total, term = cta.registers("total", 1), self._on_registers(taken.value)
+                    cta.store(total, 0, 0)
+                    with cta.loop("i", 2 * groups, unroll=True) as i:
+                        value = self._value(sums, row, col, head * groups + i // 2, 2 * half + i % 2, term)[0]
+                        cta.store(total, 0, total[0] + value)
+                    for distance in (1, 2):  # four neighbouring lanes hold a row
+                        cta.store(total, 0, total[0] + cta.from_lane_across(total[0], distance))
+                    with cta.loop("i", 2 * groups, unroll=True) as i:
+                        cta.store(own, 4 * (head * groups + i // 2) + 2 * half + i % 2, total[0])
+            self._of_heads[taken.var] = own
+
+    def _value(
+        self, sums: Accumulator, row: Expr, col: Expr, group: Expr, i: Expr, expr: Expr = None
+    ) -> tuple[Expr, Expr, Expr]:
         stage, first = self._stage, self._store.first_col
         row, col = row + self._consumers.row + i // 2 * 8, col + group * 8 + self._consumers.col + i % 2
         values = [(var, sums.registers[(b * sums.groups + group) * 4 + i]) for b, var in enumerate(stage.sums)]
+        values += [(var, registers[group * 4 + i]) for var, registers in self._of_heads.items()]
         # Clamped, so that a bias or a residual is never read out of bounds.
         inside = tirx.min(tirx.max(col - first, 0) if first else col, self._store.to.cols - 1)
         values += [(stage.at.row, tirx.min(row, stage.live_rows - 1)), (stage.at.col, inside)]
-        return substitute(self._expr, [*values, (stage.at.batch, batch_of(self._cta))]), row, col
+        values.append((stage.at.batch, batch_of(self._cta)))
+        return substitute(self._expr if expr is None else expr, values), row, col
 
     def _store_run(self, words: Buffer, first: Expr, run: int, origin: tuple[Expr, Expr], groups: Expr) -> None:
         """The four threads of a row trade words, so that each stores `run` neighbouring ones at once."""
@@ -107,7 +156,7 @@ class Epilogue:
             row = origin[0] + self._consumers.row + half * 8
             col = origin[1] + group * 8 + cta.lane % 4 // run * run * 2
             with self._inside(group < groups, row, col) as index:
-                address = T.address_of(self._host.array_of(self._store.to.buffer)[index])
+                address = T.address_of(self._host.array_of(self._store.buffer)[index])
                 cta.ptx(f"st.global{f'.v{run}' if run > 1 else ''}.b32", address, *(mine[i] for i in range(run)))
 
     def _trade(self, words: Buffer, low: int, high: int, bit: int) -> None:

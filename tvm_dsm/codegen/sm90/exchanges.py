@@ -1,5 +1,7 @@
 """The exchanges through distributed shared memory: reduce-scatter, all-exchange and shuffle."""
 
+import math
+
 from tvm import tirx
 
 from ...ir.arithmetic import ceil_div, round_up
@@ -95,24 +97,31 @@ class ReduceScatter:
     """Each CTA of a group ends with the total of one run of column groups."""
 
     @staticmethod
-    def share_bytes(rows: int, cols: int, branches: int, members: int) -> int:
-        """The float32 columns that one CTA ends with: whole groups of 8."""
-        return 4 * rows * 8 * ceil_div(cols // 8, members) * branches
+    def share_bytes(rows: int, cols: int, branches: int, members: int, head: int = 1) -> int:
+        """The float32 columns that one CTA ends with: whole groups of 8, and whole heads."""
+        return 4 * rows * round_up(ceil_div(cols, members), math.lcm(8, head)) * branches
 
     @staticmethod
-    def needs(rows: int, cols: int, branches: int, members: int, uses: int, sums: int) -> Needs:
+    def needs(rows: int, cols: int, branches: int, members: int, uses: int, sums: int, head: int) -> Needs:
         """For `uses` tiles of each CTA, and `sums` totals in the whole launch."""
         if members == 1:
             return Needs()
-        inbox = round_up(members * ReduceScatter.share_bytes(rows, cols, branches, members), TILE_ALIGNMENT)
+        inbox = round_up(members * ReduceScatter.share_bytes(rows, cols, branches, members, head), TILE_ALIGNMENT)
         sent, dsm = uses * 4 * rows * cols * branches * (members - 1) // members, 4 * sums * (members - 1)
         return Needs(shared=inbox, exchanges=uses, sent=sent, dsm=dsm, landed=dsm)
 
     def __init__(
-        self, consumers: Consumers, group: Group, groups: int, branches: int, uses: int, ring: Expr | None
+        self,
+        consumers: Consumers,
+        group: Group,
+        groups: int,
+        branches: int,
+        uses: int,
+        ring: Expr | None,
+        head: int = 1,
     ) -> None:
         """With `ring`, the inbox takes over that ring's memory once every member has drained its own."""
-        self.share = ceil_div(groups, group.size)
+        self.share = round_up(ceil_div(groups, group.size), ceil_div(head, 8))
         self.first_group = group.index * self.share
         self._inbox = Inbox(consumers.cta, group, consumers.holders, branches * self.share, ring)
         self._uses, self._handovers = uses, int(ring is not None)

@@ -38,6 +38,9 @@ class Gathered:
     def attach(self, cta: Cta, tile: Tile) -> None:
         """It has no memory of its own."""
 
+    def prime(self, cta: Cta, thread: Expr) -> None:
+        """The launch before may still be writing all that it reads."""
+
     def fill(self, ring: Pipeline, thread: Expr) -> None:
         cta, operand = ring.cta, ring.operands[0]
         with cta.loop("step", ring.size.steps) as step:

@@ -1,5 +1,6 @@
 """A softmax whose scores pass through an accumulator tile by tile, as FlashAttention's do."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -32,12 +33,13 @@ class OnlineSoftmax:
             return Needs()
         return Needs(shared=round_up(32 * rows * members, TILE_ALIGNMENT), exchanges=1, sent=32 * rows * (members - 1))
 
-    def __init__(self, consumers: Consumers, group: Group, least_peak: float) -> None:
+    def __init__(self, consumers: Consumers, group: Group, least_peak: float, least_total: float) -> None:
         """The CTAs of `group` share the rows, and each has other columns."""
         self._consumers, self._cta = consumers, consumers.cta
         self._inbox = Inbox(self._cta, group, consumers.holders, 1) if group.size > 1 else None
         # A finite peak lets a row start with tiles of -inf.
         self._least_peak = tirx.const(max(least_peak, _LOWEST), "float32")
+        self._least_total = tirx.const(least_total, "float32") if least_total > 0 else None
 
     def start(self) -> None:
         self._peaks, self._totals = self._cta.registers("peaks", 2), self._cta.registers("totals", 2)
@@ -53,10 +55,10 @@ class OnlineSoftmax:
             with cta.loop("group", scores.groups, unroll=True) as group:
                 cta.store(peaks, half, tirx.max(peaks[half], tirx.max(*scores.quad(group)[2 * half : 2 * half + 2])))
             self._across_row(peaks, half, tirx.max)
-            shrink = cta.let("shrink", _exp(before - peaks[half]))
+            shrink = self._exp(before - peaks[half])
             cta.store(totals, half, totals[half] * shrink)
             with cta.loop("group", scores.groups, unroll=True) as group:
-                pair = [cta.let("weight", _exp(each - peaks[half])) for each in scores.quad(group)[2 * half :][:2]]
+                pair = [self._exp(each - peaks[half]) for each in scores.quad(group)[2 * half :][:2]]
                 cta.store(totals, half, totals[half] + (pair[0] + pair[1]))
                 pack_pair(cta, words[2 * group + half], pair[0], pair[1], dtype)
             if sums:
@@ -68,7 +70,7 @@ class OnlineSoftmax:
         scales = cta.registers("scales", 2)
         for half in range(2):
             self._across_row(totals, half, tirx.Add)
-            cta.store(scales, half, cast("float32", 1) / totals[half])
+            cta.store(scales, half, cast("float32", 1) / self._floored(totals[half]))
         if self._inbox:
             with self._consumers.holding():
                 self._merge(self._inbox, scales)
@@ -84,8 +86,8 @@ class OnlineSoftmax:
             for member in range(1, members):
                 peak = tirx.max(peak, states[4 * member + half])
             peak = cta.let("peak", peak)
-            parts = [states[4 * m + 2 + half] * _exp(states[4 * m + half] - peak) for m in range(members)]
-            cta.store(scales, half, _exp(self._peaks[half] - peak) / sum(parts[1:], parts[0]))
+            parts = [states[4 * m + 2 + half] * self._exp(states[4 * m + half] - peak) for m in range(members)]
+            cta.store(scales, half, self._exp(self._peaks[half] - peak) / self._floored(sum(parts[1:], parts[0])))
 
     def _across_row(self, values: Buffer, half: int, combine: Callable[[Expr, Expr], Expr]) -> None:
         """Four neighbouring lanes hold a row."""
@@ -97,6 +99,14 @@ class OnlineSoftmax:
             at = i // 2 * 4 + 2 * half + i % 2
             self._cta.store(sums.registers, at, sums.registers[at] * factor)
 
+    def _floored(self, total: Expr) -> Expr:
+        """A NaN stays."""
+        if self._least_total is None:
+            return total
+        return tirx.Select((total := self._cta.let("total", total)) < self._least_total, self._least_total, total)
 
-def _exp(x: Expr) -> Expr:
-    return tirx.call_pure_extern("float32", "__expf", x)
+    def _exp(self, x: Expr) -> Expr:
+        """CUDA's __expf takes three more instructions, to keep results below 2**-126."""
+        power = self._cta.registers("power", 1)
+        self._cta.ptx("ex2.approx.ftz.f32", power[0], x * math.log2(math.e))
+        return power[0]

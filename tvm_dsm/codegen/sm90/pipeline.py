@@ -41,6 +41,9 @@ class Loader(Protocol):
     def attach(self, cta: Cta, tile: Tile) -> None:
         """Takes its shared memory."""
 
+    def prime(self, cta: Cta, thread: Expr) -> None:
+        """Its work before the previous launch has finished."""
+
     def fill(self, ring: "Pipeline", thread: Expr) -> None:
         """At each step of the ring, each thread acquires the stage, and arrives at its barrier."""
 
@@ -134,12 +137,11 @@ class Pipeline:
             self.fetch_into_l2(operand, first, first + self._prefetch)
 
     def fetch_into_l2(self, operand: Operand, first: int, last: int) -> None:
-        cta = self.cta
-        if operand.prefetches is False:  # only then may the steps be a run-time number
-            return
-        with cta.when(operand.prefetches), cta.loop("step", min(last, self.size.steps), start=first) as step:
+        cta, steps = self.cta, self.size.steps
+        end = min(last, steps) if isinstance(steps, int) else last
+        with cta.when(operand.prefetches), cta.loop("step", end, start=first) as step:
             for source in operand.sources:
-                with cta.when(source.condition):
+                with cta.when(all_of(source.condition, isinstance(steps, int) or step < steps)):
                     for _, at in operand.boxes(source, step):
                         cta.ptx(_PREFETCH.format(len(at)), T.address_of(source.tensor_map), *at)
 

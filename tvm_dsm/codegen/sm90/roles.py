@@ -77,6 +77,7 @@ def feed(consumers: Consumers, rings: Sequence[Pipeline], release: Release) -> N
                 ring.produce()
     if loader := rings[0].loader:
         with cta.when(cta.warp >= (first := consumers.warps + len(rings))):
+            loader.prime(cta, cta.thread - 32 * first)
             cta.wait_for_previous_launch()
             loader.fill(rings[0], cta.thread - 32 * first)
 

@@ -66,6 +66,9 @@ class TileScheduler:
             "row": rows,
         }
 
+    def start(self, cta: Cta) -> None:
+        """Before anything asks where the CTA is."""
+
     def work_tile(self, cta: Cta, turn: Expr) -> WorkTile:
         across = tile_index(cta, "col") * self.turns + turn
         return WorkTile(tile_index(cta, "row") * self.plan.rows, across * self.plan.cols)
@@ -75,3 +78,16 @@ class TileScheduler:
 
     def after_stores(self, consumers: Consumers, turn: Expr) -> None:
         """Runs in all consumers."""
+
+
+class LongestFirst(TileScheduler):
+    """Under a causal mask the last rows have the most work, so they start first."""
+
+    def __init__(self, x: Input, plan: Tiling, size: Footprint, batch: int, across_batch: bool) -> None:
+        """With `across_batch` all products of the batch advance together, which suits operands that L2 can hold."""
+        super().__init__(x, plan, size, batch)
+        if across_batch:
+            self.grid = {"row": self.grid["row"]} | self.grid
+
+    def start(self, cta: Cta) -> None:
+        cta.in_grid["row"] = self.grid["row"] - 1 - cta.in_grid["row"]

@@ -6,11 +6,15 @@ program says, rounded where the program rounds it, so nothing can overflow that 
 
 import math
 
+import tvm
 from tvm import tirx
+from tvm.script import tirx as T
 
 from ...errors import ResourceError
 from ...ir.arithmetic import ceil_div
-from ...ir.loops import Expr
+from ...ir.definitions import size_of
+from ...ir.expressions import bytes_of, dtype_of
+from ...ir.loops import Expr, find, uses
 from ...ir.stages import RowStage
 from ...ir.transforms import VECTOR
 from ..cta import Cta
@@ -23,6 +27,7 @@ from .runs import RowValues, Runs, pack_pair
 from .tile import Tile
 
 _THREADS = 32 * LOADER_WARPS
+_LINE = 64  # bytes that L2 fetches at once
 _MOST_WORDS = 64  # that a thread has in flight
 REGISTERS = _MOST_WORDS + 32
 
@@ -56,6 +61,15 @@ class Transformed:
     def attach(self, cta: Cta, tile: Tile) -> None:
         self._lanes = lanes_for(min(self._rows, tile.rows))
         self._teams = RowTeams(cta, self._stage, _THREADS, self._lanes, cta.group())
+
+    def prime(self, cta: Cta, thread: Expr) -> None:
+        """A norm's weights would otherwise come from DRAM, one round after another."""
+        at, loads = self._stage.at, find(self._stage.values, tvm.ir.TensorLoad)
+        for vector in dict.fromkeys(each.source for each in loads if uses(each, at.col) and not uses(each, at.row)):
+            size, line = min(size_of(vector), self._stage.cols), _LINE // bytes_of(dtype_of(vector))
+            with cta.loop("line", ceil_div(size, line * _THREADS)) as i:
+                with cta.when((first := (i * _THREADS + thread) * line) < size):
+                    cta.ptx("prefetch.global.L2", T.address_of(self._host.array_of(vector)[first]))
 
     def fill(self, ring: Pipeline, thread: Expr) -> None:
         cta, operand, lanes, stage = ring.cta, ring.operands[0], self._lanes, self._stage

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import tvm
 from tvm import tirx
 
 from ...codegen.cta import Cta
@@ -20,10 +21,11 @@ from ...codegen.sm90.pipeline import Loader, Operand, Pipeline, Source
 from ...codegen.sm90.resources import Footprint, PipelineSize
 from ...codegen.sm90.roles import Consumers, feed, specialise
 from ...codegen.sm90.tile import Tile
-from ...codegen.sm90.tile_schedulers import TileScheduler
-from ...ir.loops import Buffer, Expr
+from ...codegen.sm90.tile_schedulers import LongestFirst, TileScheduler
+from ...ir.loops import Buffer, Expr, find
 from ...ir.operands import Weights
 from ...ir.stages import Contraction
+from ...runtime.device import current_gpu
 from ..attention import Attention
 from ..plan import FusedPlan
 from ..sizes import is_transposed
@@ -57,22 +59,27 @@ def fused_kernel(
         "row": plan.cluster_rows,
     }
     settled = [all(host.is_settled(part.buffer) for each in own for part in each.parts) for own in weights]
-    with launch(host, name, TileScheduler(x, plan, size, up.batch).grid, size, cluster) as cta:
-        band = attention.band if attention else None
+    band, scheduler = attention.band if attention else None, TileScheduler(x, plan, size, up.batch)
+    if band:
+        stored = sum(2 * part.distinct * part.rows * part.cols for own in weights for part in own[0].parts)
+        scheduler = LongestFirst(x, plan, size, up.batch, across_batch=2 * stored <= current_gpu().l2_bytes)
+    with launch(host, name, scheduler.grid, size, cluster) as cta:
+        leads = equal(tile_index(cta, "row"), 0)
+        scheduler.start(cta)
         is_skipping = band and (plan.rounds > 1 or band.is_read)
         visible = VisibleTiles(host, cta, up, band, plan.hidden, cta.group("sum")) if band and is_skipping else None
         walk, consumers = _Walk(cta, plan, size, visible), Consumers(cta, plan.rows)
-        up_operands, down_operands = walk.operands(tiles, maps, loader_of(x), settled)
+        up_operands, down_operands = walk.operands(tiles, maps, loader_of(x), settled, leads)
         # Queries are loaded once. A chain's input is too deep for that, and streams beside the weights.
         rings = [walk.resident(up_operands.pop(0), consumers)] if attention else []
         rings.append(up_ring := walk.ring(0, up_operands, consumers))
         output.attach(consumers, size, up_ring, plan.col_steps)
         rings.append(down_ring := walk.ring(1, down_operands, consumers))
-        softmax = OnlineSoftmax(consumers, cta.group("sum"), attention.least_peak) if attention else None
+        softmax = attention and OnlineSoftmax(consumers, cta.group("sum"), attention.least_peak, attention.least_total)
         hidden = _Hidden(host, up, consumers, walk, (rings[0], up_ring), softmax)
         cta.allocate(overread_bytes(plan.rows), 16)
         release, once = plan.pipeline.release, plan.rounds == 1 and not visible
-        with specialise(consumers, release, lambda: feed(consumers, rings, release), walk.start):
+        with specialise(consumers, release, lambda: feed(consumers, rings, release), lambda: walk.start(rings)):
             sums = Accumulator.new(cta, "sums", plan.cols // 8)
 
             def write(step: Expr) -> None:
@@ -104,7 +111,7 @@ class _Walk:
     """Which tiles a CTA visits, at each step of its two rings."""
 
     def __init__(self, cta: Cta, plan: FusedPlan, size: Footprint, visible: VisibleTiles | None) -> None:
-        self._cta, self.plan, self._size, self._visible = cta, plan, size, visible
+        self._cta, self.plan, self._size, self.visible = cta, plan, size, visible
         self.slices = plan.shufflers * plan.strip
         """The tiles of the hidden layer that it multiplies in a round."""
         self.up_steps = size.rings[0].steps // (plan.rounds * plan.strip)
@@ -115,17 +122,26 @@ class _Walk:
         holder = cta.in_grid["col"] * plan.cluster_cols + cta.group("shuffle", "branch", "depth").index
         self.first_col = holder * plan.col_steps * plan.cols
 
-    def start(self) -> None:
-        if self._visible:
-            rows = self.plan.cluster_rows * self.plan.rows
-            self._visible.find(self._cta.in_grid["row"] * rows, rows)
+    def start(self, rings: Sequence[Pipeline]) -> None:
+        if not (visible := self.visible):
+            return
+        cta, rows, prefetch = self._cta, self.plan.cluster_rows * self.plan.rows, self.plan.pipeline.prefetch
+        if visible.band.is_read:
+            if prefetch and visible.can_guess:
+                with cta.when(equal(cta.warp, 0)):
+                    visible.find(cta.in_grid["row"] * rows, rows, guess=True)
+                    with cta.one_thread_of(0):
+                        for ring in rings[1:]:
+                            ring.fetch_into_l2(ring.operands[0], 0, prefetch)
+            cta.wait_for_previous_launch()
+        visible.find(cta.in_grid["row"] * rows, rows)
 
     def ring(self, index: int, operands: Sequence[Operand], consumers: Consumers) -> Pipeline:
-        size, prefetch = self._size.rings[index], self.plan.pipeline.prefetch
-        if self._visible:
+        size, prefetch, visible = self._size.rings[index], self.plan.pipeline.prefetch, self.visible
+        if visible:
             size = replace(size, steps=size.steps // self.plan.rounds * self.rounds)
-            operands = [replace(each, prefetches=False) for each in operands]
-        return Pipeline(self._cta, operands, size, consumers.warps, prefetch, may_be_short=bool(self._visible))
+            prefetch *= not visible.band.is_read
+        return Pipeline(self._cta, operands, size, consumers.warps, prefetch, may_be_short=bool(visible))
 
     def resident(self, x: Operand, consumers: Consumers) -> Pipeline:
         size = PipelineSize(self.up_steps, x.tile.bytes, self.up_steps, self.up_steps * x.tile.bytes)
@@ -136,9 +152,17 @@ class _Walk:
         return (first_of_round + self._cta.in_cluster["shuffle"] * plan.strip + tile % plan.strip) * plan.hidden
 
     def operands(
-        self, tiles: Sequence[Tile], maps: Sequence[list[Source]], loader: Loader | None, settled: Sequence[bool]
+        self,
+        tiles: Sequence[Tile],
+        maps: Sequence[list[Source]],
+        loader: Loader | None,
+        settled: Sequence[bool],
+        leads: Expr | bool,
     ) -> tuple[list[Operand], list[Operand]]:
-        """Those of each ring, given X's, the first weights' and the second's tiles and tensor maps."""
+        """Those of each ring, given X's, the first weights' and the second's tiles and tensor maps.
+
+        The CTAs that lead the rows prefetch.
+        """
         cta, plan, first_maps = self._cta, self.plan, maps[1]
         if plan.branch_ctas > 1:
             first_maps = [
@@ -146,13 +170,14 @@ class _Walk:
             ]
         x_sharers = cta.group(*["sum", "shuffle"] * plan.multicast_input)
         sharers = cta.group(*["row"] * plan.multicast_weights)
-        leads = all_of(equal(self.row, 0), equal(cta.in_grid["col"], 0))
         operand = functools.partial(Operand, batch=batch_of(cta))
         up = [
             operand(tiles[0], maps[0], lambda step: (self.row, self._up_term(step)), x_sharers, loader=loader),
-            operand(tiles[1], first_maps, self._up_origin, sharers, leads, settled[0]),
+            operand(
+                tiles[1], first_maps, self._up_origin, sharers, all_of(leads, equal(cta.in_grid["col"], 0)), settled[0]
+            ),
         ]
-        return up, [operand(tiles[2], maps[2], self._down_origin, sharers, equal(self.row, 0), settled[1])]
+        return up, [operand(tiles[2], maps[2], self._down_origin, sharers, leads, settled[1])]
 
     def _up_term(self, step: Expr) -> Expr:
         return (self._cta.in_cluster["depth"] * self.up_steps + step % self.up_steps) * self.plan.depth
@@ -193,9 +218,19 @@ class _Hidden:
     def start(self) -> None:
         if self._softmax:
             self._softmax.start()
+            self._warm()
         if self._input is not self._ring:
             with self._cta.loop("step", self._walk.up_steps) as step:
                 self._input.wait(step)
+
+    def _warm(self) -> None:
+        """A mask's or a bias's first tile, while the keys are on their way."""
+        (store,), walk = self._stage.stores, self._walk
+        if not walk.visible and find(store.value, tvm.ir.TensorLoad):
+            unused = Accumulator.new(self._cta, "unused", self._plan.hidden // 8)
+            unused.clear(self._cta)
+            with self._consumers.holding():
+                Epilogue(self._host, self._consumers, self._stage, store).warm(unused, walk.row, walk.hidden_col(0))
 
     def make(self, turn: Expr, so_far: Accumulator | None) -> Left:
         """`so_far` has the second product's sums of the rounds before."""
@@ -236,10 +271,28 @@ class _Hidden:
         overhangs = plan.splits * plan.reducers * plan.rounds * walk.slices * plan.hidden > self._stage.cols
         with self._consumers.holding():
             sums = self._exchange(sums, tile) if self._exchange else sums
-            epilogue = Epilogue(self._host, self._consumers, self._stage, store)
             if self._softmax:
-                epilogue.in_place(sums, *origin, tirx.const(-math.inf, "float32") if overhangs else None)
+                cheaper = walk.visible.cheaper_scores(origin[1]) if walk.visible else []
+                if overhangs and not cheaper and plan.rounds > 1:
+                    cheaper = [(origin[1] + plan.hidden <= self._stage.cols, store.value, True)]
+                self._score(sums, origin, cheaper, store.value, overhangs)
                 self._softmax.step(sums, words, store.to.dtype, so_far)
             else:
-                epilogue.pack(words, sums, *origin, zero_tail=overhangs)
+                Epilogue(self._host, self._consumers, self._stage, store).pack(
+                    words, sums, *origin, zero_tail=overhangs
+                )
         return words
+
+    def _score(
+        self, sums: Accumulator, at: tuple[Expr, Expr], cheaper: list[tuple[Expr, Expr, bool]], score: Expr, cut: bool
+    ) -> None:
+        """By the first of `cheaper` whose condition holds, or else by `score`. With `cut`, the tile may overhang."""
+        if cheaper:
+            (condition, value, is_inside), *rest = cheaper
+            with self._cta.when(condition):
+                self._score(sums, at, [], value, cut and not is_inside)
+            with self._cta.otherwise():
+                self._score(sums, at, rest, score, cut)
+            return
+        epilogue = Epilogue(self._host, self._consumers, self._stage, replace(self._stage.stores[0], value=score))
+        epilogue.in_place(sums, *at, tirx.const(-math.inf, "float32") if cut else None)

@@ -64,7 +64,7 @@ class Gemm:
         scheduler: TileScheduler,
         name: str,
     ) -> None:
-        """The ring's steps may be known only at run time, if the plan has no prefetch."""
+        """The ring's steps may be known only at run time."""
         self._dtype, self._output, self.plan, self.size, self.scheduler = dtype, output, plan, size, scheduler
         (self._x, self._weights), self.steps = operands, size.rings[0].steps // scheduler.turns
         self.name = name

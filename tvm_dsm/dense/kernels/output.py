@@ -16,7 +16,7 @@ from ...codegen.sm90.split_k import PartialSums
 from ...codegen.sm90.staging import PANEL, Staging
 from ...ir.loops import Expr, find
 from ...ir.operands import Matrix, Window
-from ...ir.stages import Contraction, Store
+from ...ir.stages import Contraction, Store, head_unit
 from ..plan import FusedPlan, GemmPlan
 
 
@@ -37,7 +37,8 @@ class Output:
         self._consumers, plan, branches = consumers, self._plan, len(self._stage.weights)
         if plan.reducers > 1:
             ring = first_ring.memory if footprint.inbox_in_ring else None
-            self._scatter = ReduceScatter(consumers, consumers.cta.group("sum"), plan.cols // 8, branches, uses, ring)
+            group, head = consumers.cta.group("sum"), head_unit(self._stage.stores)
+            self._scatter = ReduceScatter(consumers, group, plan.cols // 8, branches, uses, ring, head)
         if plan.atomic:
             self._to_add = consumers.cta.allocate(
                 ReduceScatter.share_bytes(plan.rows, plan.cols, branches, plan.reducers), 16
@@ -48,7 +49,7 @@ class Output:
     def warm(self, sums: Accumulator, row: Expr, col: Expr) -> None:
         """Call it while the first operands are on their way, for a tile that `write` will take."""
         for store in self._stage.stores:
-            if not self._partials and find(store.value, tvm.ir.TensorLoad):
+            if not self._partials and find(store.values, tvm.ir.TensorLoad):
                 with self._consumers.holding(), self._consumers.cta.when(self._meets(store, sums, col)):
                     Epilogue(self._host, self._consumers, self._stage, store).warm(sums, row, col)
 
@@ -64,7 +65,8 @@ class Output:
             for store in self._stage.stores:
                 if window and isinstance(store.to, Matrix):
                     store = replace(store, to=replace(store.to, window=window))
-                with self._consumers.cta.when(self._meets(store, sums, col)):
+                has_share = not (self._scatter and store.heads.taken) or groups > 0
+                with self._consumers.cta.when(all_of(has_share, self._meets(store, sums, col))):
                     epilogue = Epilogue(self._host, self._consumers, self._stage, store)
                     epilogue.store(sums, row, col, groups, self._staging, use)
 

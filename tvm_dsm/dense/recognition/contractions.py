@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 import tvm_ffi
@@ -10,12 +10,14 @@ import tvm_ffi
 from ...errors import PatternError
 from ...ir.definitions import Block, Definition
 from ...ir.expressions import HALVES, cast, check_arithmetic, dtype_of, substitute, unflatten, with_loads
+from ...ir.heads import Heads
 from ...ir.layouts import Digit, from_digits, in_digits, merged
 from ...ir.loops import Buffer, Expr, find
-from ...ir.operands import Matrix, Permuted, Weights
+from ...ir.operands import Matrix, Permuted, Weights, seam
 from ...ir.patches import Patches
-from ...ir.stages import Contraction, Coordinates, Store
+from ...ir.stages import Contraction, Coordinates, Store, heads_fit
 from .factors import Factored
+from .heads import HeadReader, Terms
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,27 @@ class _Slice:
 
 
 def read_contraction(
-    results: Mapping[Definition, Expr], products: Mapping[Buffer, Factored], blocks: Sequence[Block], at: Coordinates
+    results: Mapping[Definition, Expr],
+    products: Mapping[Buffer, Factored],
+    terms: Terms,
+    blocks: Sequence[Block],
+    at: Coordinates,
 ) -> Contraction:
-    """`results` has the value of each block to store, in its own axes and loads of `products` and stored arrays."""
+    """`results` has the value of each block to store, in its own axes and loads of the sums and of stored arrays."""
     sums = tuple(tvm.ir.Var(f"sum{i}", "float32") for i in range(2))
-    found = [_read_store(block, value, products, sums, at) for block, value in results.items()]
+    found = [_read_store(block, value, products, terms, sums, at) for block, value in results.items()]
     (store, slices), first = found[0], found[0][1][0].product
     if not all(have_one_input(first, each.product) for _, own in found for each in own):
         raise PatternError("it combines products that have different inputs")
     if len(found) == 1:
         stores, weights = [store], [_sliced(each, store.to.cols, len(slices)) for each in slices]
     elif all(own == [_Slice(first, own[0].first, 1)] for _, own in found):
-        stores, weights = [Store(each.to, each.value, own[0].first) for each, own in found], [first.weights]
+        stores, weights = [replace(each, first_col=own[0].first) for each, own in found], [first.weights]
     else:
         raise PatternError("its results are not runs of one product's columns")
     batch, rows, _ = first.shape
+    if not heads_fit(stores, seam(weights[0])):
+        raise PatternError("no tile holds whole heads of all its results")
     used = tuple(dict.fromkeys(each.product.block for each in slices))
     return Contraction(
         tuple(blocks), at, rows, tuple(stores), rows, batch, first.x, tuple(weights), sums[: len(weights)], used
@@ -57,7 +65,12 @@ def have_one_input(a: Factored, b: Factored) -> bool:
 
 
 def _read_store(
-    block: Definition, value: Expr, products: Mapping[Buffer, Factored], sums: Sequence[Expr], at: Coordinates
+    block: Definition,
+    value: Expr,
+    products: Mapping[Buffer, Factored],
+    terms: Terms,
+    sums: Sequence[Expr],
+    at: Coordinates,
 ) -> tuple[Store, list[_Slice]]:
     if dtype_of(block.buffer) not in (*HALVES, "float32"):
         raise PatternError(f"its result {block.buffer.name} is {dtype_of(block.buffer)}")
@@ -65,7 +78,33 @@ def _read_store(
     for load in find(value, tvm.ir.TensorLoad):
         if load.source in products and not any(tvm_ffi.structural_equal(load, other) for other in loads):
             loads.append(load)
-    order, taken = _placement(block, loads, products)
+    own_terms = terms if any(load.source in terms for load in find(value, tvm.ir.TensorLoad)) else {}
+    try:
+        if own_terms:
+            raise PatternError(f"block {block.name} needs a sum over several products")
+        return _store(block, value, Heads(), loads, _placement(block, loads, products), sums, at)
+    except PatternError:
+        if len(products) > 1 or not (own_terms or loads[1:]):
+            raise
+    reader = HeadReader(block, value, next(iter(products)), own_terms)
+    order, taken = _placement(block, [reader.own], products)
+    least = order[2][-1] if order[2] else None
+    is_along = least and least.axis.same_as(reader.axis) and least.place == 1 and taken[0].step == 1
+    if not (least and is_along and least.extent % reader.heads.width == 0):
+        raise PatternError(f"block {block.name} mixes elements of a product that lie in different rows")
+    return _store(block, reader.value, reader.heads, [reader.own], (order, taken), sums, at)
+
+
+def _store(
+    block: Definition,
+    value: Expr,
+    heads: Heads,
+    loads: list[Expr],
+    placement: tuple[list[list[Digit]], list[_Slice]],
+    sums: Sequence[Expr],
+    at: Coordinates,
+) -> tuple[Store, list[_Slice]]:
+    order, taken = placement
     slices = list(dict.fromkeys(taken))
     if len(slices) > len(sums):
         raise PatternError(f"it combines {len(slices)} matrix products elementwise, not one or two")
@@ -79,15 +118,20 @@ def _read_store(
         for var, own in zip(at[:3], order, strict=True)
         for pair in zip(own, unflatten(var, [digit.extent for digit in own]), strict=True)
     ]
-    value = substitute(with_loads(value, take_sum), [(var, from_digits(var, digits)) for var, _ in block.axes])
-    check_arithmetic(value)
+
+    def in_coordinates(expr: Expr) -> Expr:
+        expr = substitute(with_loads(expr, take_sum), [(var, from_digits(var, digits)) for var, _ in block.axes])
+        check_arithmetic(expr)
+        return expr
+
     strides = {var: stride for (var, _), stride in zip(block.axes, block.strides, strict=True)}
     batch, rows, cols = (merged((digit.extent, digit.place * strides[digit.axis]) for digit in own) for own in order)
-    if rows[1:] or cols[1:]:
-        return Store(Permuted(block.buffer, (batch, rows, cols)), value), slices
-    width, col_stride = cols[0] if cols else (1, 1)
-    height, row_stride = rows[0] if rows else (1, width)
-    return Store(Matrix(block.buffer, height, width, row_stride, col_stride, batch=batch), value), slices
+    to: Matrix | Permuted = Permuted(block.buffer, (batch, rows, cols))
+    if not (rows[1:] or cols[1:]):
+        width, col_stride = cols[0] if cols else (1, 1)
+        height, row_stride = rows[0] if rows else (1, width)
+        to = Matrix(block.buffer, height, width, row_stride, col_stride, batch=batch)
+    return Store(to, value, heads=heads).mapped(in_coordinates), slices
 
 
 def _placement(

@@ -4,20 +4,26 @@ It works back from the outputs. A result takes in all the elementwise work befor
 stage cannot take, or another stage also needs, is stored and becomes a result in turn. So no reduction runs twice.
 """
 
+import contextlib
+import functools
 import graphlib
 import heapq
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ...errors import PatternError
-from ...ir.definitions import Block, Definition, Opaque
-from ...ir.expressions import dtype_of
+from ...ir.definitions import Block, Definition, Opaque, Scatter
+from ...ir.expressions import dtype_of, with_loads
 from ...ir.graph import Graph
-from ...ir.loops import Buffer, find
+from ...ir.heads import WIDEST_HEAD
+from ...ir.layouts import count_of
+from ...ir.loops import Buffer, Expr, find
 from ...ir.reading import read_graph
-from ...ir.stages import Coordinates, OtherStage, Stage, StageGraph
+from ...ir.stages import Contraction, Coordinates, OtherStage, Stage, StageGraph
 from .contractions import have_one_input, read_contraction
 from .factors import Factored, Factoring
 from .rows import read_rows, rows_of
@@ -34,7 +40,34 @@ def stages_of(graph: Graph) -> StageGraph:
     """It uses the graph up."""
     if not graph.outputs:
         raise PatternError("it writes none of its parameters")
-    return StageGraph(graph.params, in_order(_Cutter(graph).stages()[::-1]), graph.nests)
+    for old in [block for block in graph.writers.values() if isinstance(block, Scatter)]:
+        indices = [graph.expand(each, lambda block: block.buffer in graph.params) for each in old.indices]
+        graph.replace(old, Scatter.of(old.name, old.buffer, old.axes, indices, old.source))
+        if rows := graph.definition(old.source):  # they then come from a product, even if a larger result holds them
+            moved = graph.expand(rows.value, lambda block: not block.only_moves)
+            graph.replace(rows, replace(rows, value=with_loads(moved, functools.partial(_one_step, graph))))
+    return _with_scatters(StageGraph(graph.params, in_order(_Cutter(graph).stages()[::-1]), graph.nests, graph.settled))
+
+
+def _one_step(graph: Graph, load: Expr) -> Expr:
+    block = graph.definition(load.source)
+    return block.value_at(load.indices) if block and not block.summed else load
+
+
+def _with_scatters(graph: StageGraph) -> StageGraph:
+    """A product's epilogue writes straight into the cache."""
+    for stage in graph.stages:
+        scatter = stage.blocks[0]
+        if not (isinstance(scatter, Scatter) and isinstance(product := graph.writer_of(scatter.source), Contraction)):
+            continue
+        (store,) = (each for each in product.stores if each.buffer.same_as(scatter.source))
+        kept = [each for each in product.stores if each is not store or graph.only_reader(store.buffer) is not stage]
+        whole = replace(product, blocks=(*product.blocks, scatter), stores=(replace(store, scatter=scatter), *kept))
+        if not (kept and product.weights[1:]):
+            with contextlib.suppress(graphlib.CycleError):  # the index comes from the product
+                stages = [whole if each is product else each for each in graph.stages if each is not stage]
+                graph = replace(graph, stages=in_order(stages))
+    return graph
 
 
 def in_order(stages: Sequence[Stage]) -> list[Stage]:
@@ -69,6 +102,7 @@ class _Cutter:
             except PatternError as error:
                 self._refused[reduction.buffer] = str(error)
         self._blocks = graph.behind(graph.outputs)
+        self._short_sums = {block for block in self._blocks if _may_be_of_a_head(block)}
         self._users: dict[Block, list[Block]] = {block: [] for block in self._blocks}
         for block in self._blocks:
             for source in self._sources(block):
@@ -102,7 +136,7 @@ class _Cutter:
     def _stage_of(self, result: Definition) -> Stage | None:
         """None if more had to be stored first."""
         blocks = self._needed([result])
-        reductions = [block for block in blocks if block.summed]
+        reductions = [block for block in blocks if self._is_reduction(block)]
         if strangers := self._strangers(reductions):
             self._store_apart(strangers, blocks)
             return None
@@ -114,8 +148,10 @@ class _Cutter:
         try:
             return self._read([result], blocks)
         except PatternError as error:
-            if reductions and not result.summed and self._is_ours(reductions[-1]):
-                self._store(each for each in self._sources(result) if each in blocks and self._reductions(each))
+            if of_heads := {block for block in blocks if block.summed and block not in reductions}:
+                self._short_sums -= of_heads
+            elif reductions and not result.summed and self._is_ours(reductions[-1]):
+                self._store(self._largest_readable(result, blocks))
             elif reductions[1:]:
                 self._store_apart(reductions[:-1], blocks)
             else:
@@ -124,25 +160,44 @@ class _Cutter:
                 return OtherStage(tuple(blocks), reads, result.writes, str(error))
             return None
 
-    def _is_ours(self, reduction: Definition) -> bool:
+    def _largest_readable(self, result: Definition, blocks: list[Definition]) -> list[Definition]:
+        """The last blocks before this one that can each be a kernel's result."""
+        waiting, found = set(self._sources(result)), list[Definition]()
+        for block in (each for each in reversed(blocks) if each in waiting and self._reductions(each)):
+            if block.summed or self._is_ours(block):
+                found.append(block)
+            else:
+                waiting.update(self._sources(block))
+        return found
+
+    def _is_ours(self, result: Definition) -> bool:
         """Whether one of our kernels could take it, if none of the work after it came along."""
-        blocks = self._needed([reduction])
+        blocks = self._needed([result])
         try:
-            return bool(self._strangers([each for each in blocks if each.summed]) or self._read([reduction], blocks))
+            return bool(self._strangers(list(filter(self._is_reduction, blocks))) or self._read([result], blocks))
         except PatternError:
             return False
 
     def _read(self, results: list[Definition], blocks: list[Definition]) -> Stage:
-        reductions = [block.buffer for block in blocks if block.summed]
+        reductions = [block.buffer for block in blocks if self._is_reduction(block)]
         if reason := next(filter(None, map(self._refused.get, reductions)), None):
             raise PatternError(reason)
         if not any(each in self._products for each in reductions):
             return read_rows(self._graph, results, blocks, self._stored.__contains__, self._at)
-        values = {
-            each: each.element if each.summed else self._graph.expand(each.value, lambda b: b.buffer in self._stored)
-            for each in results
-        }
-        return read_contraction(values, {each: self._products[each] for each in reductions}, blocks, self._at)
+        values = {each: each.element if each.summed else self._expanded(each.value) for each in results}
+        of_heads = (block for block in blocks if block.summed and block.buffer not in reductions)
+        terms = {block.buffer: (block, self._expanded(block.value.b)) for block in of_heads}
+        return read_contraction(values, {each: self._products[each] for each in reductions}, terms, blocks, self._at)
+
+    def _expanded(self, value: Expr) -> Expr:
+        return self._graph.expand(value, lambda block: block.buffer in self._stored)
+
+    def _is_reduction(self, block: Definition) -> bool:
+        """A sum over each of a product's heads counts as none, for as long as an epilogue may be able to take it."""
+        if block not in self._short_sums or block.buffer in self._products or block.buffer in self._stored:
+            return bool(block.summed)
+        products = [self._products[each.buffer] for each in self._needed([block]) if each.buffer in self._products]
+        return not (len(products) == 1 and products[0].shape[2] > count_of(block.summed))
 
     def _strangers(self, reductions: list[Definition]) -> list[Definition]:
         """Those that cannot be in one stage with the last. A product that no other reduction needs counts as last."""
@@ -166,16 +221,16 @@ class _Cutter:
 
     def _with_other_results(self, blocks: list[Definition]) -> Stage | None:
         """One stage for all the results that come from its reductions by elementwise work."""
-        waiting, reached = [block for block in blocks if block.summed], set[Block]()
+        waiting, reached = list[Definition](filter(self._is_reduction, blocks)), set[Block]()
         while waiting:
             reached.add(block := waiting.pop())
             for user in self._users[block] if block.buffer not in self._stored else ():
-                if isinstance(user, Opaque) or (user.summed and user not in blocks):
+                if isinstance(user, Opaque) or (self._is_reduction(user) and user not in blocks):
                     return None
                 waiting += [user] * (user not in reached)
         results = [b for b in self._graph.in_order(reached) if isinstance(b, Definition) and b.buffer in self._stored]
         everything = self._needed(results)
-        if any(block.summed and block not in blocks for block in everything):
+        if any(self._is_reduction(block) and block not in blocks for block in everything):
             return None
         try:
             stage = self._read(results, everything)
@@ -212,4 +267,13 @@ class _Cutter:
 
     def _reductions(self, block: Block) -> set[Definition]:
         """Those that are run to work it out from stored arrays."""
-        return {each for each in self._needed([block]) if each.summed} if isinstance(block, Definition) else set()
+        return set(filter(self._is_reduction, self._needed([block]))) if isinstance(block, Definition) else set()
+
+
+def _may_be_of_a_head(block: Block) -> bool:
+    if not (isinstance(block, Definition) and isinstance(block.value, tirx.Add) and block.summed):
+        return False
+    is_sum = isinstance(block.init, tirx.FloatImm) and block.init.value == 0 and dtype_of(block.buffer) == "float32"
+    is_short = count_of(block.summed) % 8 == 0 and count_of(block.summed) <= WIDEST_HEAD
+    is_alone = sum(load.source.same_as(block.buffer) for load in find(block.value.b, tvm.ir.TensorLoad)) == 0
+    return is_sum and is_short and is_alone and tvm_ffi.structural_equal(block.value.a, block.element)

@@ -95,8 +95,6 @@ class Builder:
         self.checks: list[tuple[Tensor, str]] = []
         self.values: dict[Tensor, Any] = {}
         """PyTorch's tensor for each constant that may be computed with at import."""
-        self.hidden_rows: dict[Tensor, Tensor | None] = {}
-        """By attention mask, which a model's layers share."""
         self.node: Any = None
         self.place = ""
         """The operator that is being converted and the user's line, in words."""

@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 from tvm import relax, te, tirx
 
 from ..builder import Builder, Tensor, dtype_of, index, is_empty, is_float, literal, replaced, shape_of, wide
@@ -134,27 +135,21 @@ def attention(
     scores, hidden = b.emit(op.multiply(scores, b.cast(scale, dtype))), b.cast(-math.inf, dtype)
     if is_causal:
         scores = b.emit(op.where(b.compute("causal", shape[-2:], lambda i: i[1] <= i[0]), scores, hidden))
-    hidden_rows = None
-    if attn_mask is not None:
+    if attn_mask is None:
+        weights = b.emit(op.nn.softmax(scores))
+    else:
         mask = b.aligned(attn_mask, shape)
-        if is_float(dtype_of(mask)):
-            scores = b.emit(op.add(scores, b.cast(mask, dtype)))
-        else:
-            scores = b.emit(op.where(mask, scores, hidden))
-        if mask not in b.hidden_rows:
-            b.hidden_rows[mask] = _hidden_rows(b, mask)
-        hidden_rows = b.hidden_rows[mask]
-    mixed = _sums(b, b.cast(b.emit(op.nn.softmax(scores)), b.dtype), value, b.shape)
-    return b.cast(mixed if hidden_rows is None else b.emit(op.where(hidden_rows, b.cast(0, dtype), mixed)), b.dtype)
+        masked = op.add(scores, b.cast(mask, dtype)) if is_float(dtype_of(mask)) else op.where(mask, scores, hidden)
+        weights = _safe_softmax(b, b.emit(masked))
+    return b.cast(_sums(b, b.cast(weights, b.dtype), value, b.shape), b.dtype)
 
 
-def _hidden_rows(b: Builder, mask: Tensor) -> Tensor | None:
-    """None if it is known that there are none."""
-    hiding = -math.inf if is_float(dtype_of(mask)) else 0
-    if mask in b.values and not (b.values[mask] == hiding).all(-1).any():
-        return None
-    most = b.emit(op.max(b.cast(mask, "float32"), -1, keepdims=True))
-    return b.map("is_hidden", lambda v: v == literal(hiding, "float32"), most)
+def _safe_softmax(b: Builder, scores: Tensor) -> Tensor:
+    """A row of -inf gives zeros. Any other has a total of at least 1."""
+    dtype = dtype_of(scores)
+    peak = op.maximum(op.max(scores, -1, keepdims=True), b.cast(float(np.finfo(dtype).min), dtype))
+    powers = b.emit(op.exp(op.subtract(scores, peak)))
+    return b.emit(op.divide(powers, op.maximum(op.sum(powers, -1, keepdims=True), b.cast(1, dtype))))
 
 
 def _shared_heads(b: Builder, x: Tensor, heads: int) -> Tensor:

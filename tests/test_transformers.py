@@ -1,0 +1,111 @@
+"""Whole Hugging Face models as runs of layers, through both doors."""
+
+import copy
+import functools
+
+import pytest
+
+import tvm_dsm
+
+torch = pytest.importorskip("torch")
+hf = pytest.importorskip("transformers")
+from models import assert_close  # noqa: E402
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # noqa: E402
+from torch._inductor.utils import run_and_get_code  # noqa: E402
+
+from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 80}
+DECODER = {"num_key_value_heads": 2, "head_dim": 32}
+CONFIGS = {"llama": DECODER, "qwen2": DECODER, "qwen3": DECODER, "gpt2": {"n_inner": 96}, "bert": {}}
+
+
+def made(name, device="cpu"):
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in SIZES.items() if name != "gpt2" or key != "intermediate_size"}
+    ends = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
+    config = hf.AutoConfig.for_model(name, initializer_range=0.1, **sizes, **ends, **CONFIGS[name])
+    kind = hf.AutoModel if name == "bert" else hf.AutoModelForCausalLM
+    return kind.from_config(config, dtype=torch.float16).eval().to(device)
+
+
+def on_cpu(function, replaced, inductor=False):
+    """The backend's rewriting, with CPU kernels for the layers."""
+
+    def inner(graph, examples, **how):
+        replaced.extend(replace_layers(graph, lambda layers: tvm_dsm.tune(layers[0].func, "llvm")))
+        replaced.append(sum("tvm_dsm" in str((node.target, node.args[:1])) for node in graph.graph.nodes))
+        if inductor:
+            return compile_fx_inner(graph, examples, **how)
+        torch._inductor.fx_passes.post_grad.view_to_reshape(graph)
+        return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
+
+    compiled = torch.compile(function, backend=functools.partial(compile_fx, inner_compile=inner), dynamic=False)
+    return torch._functorch.config.patch(enable_autograd_cache=False)(compiled)
+
+
+def kinds(layers):
+    return [str(each).split(",")[0] for each in layers]
+
+
+def padded_prompt(batch, length, device="cpu"):
+    ids = torch.randint(1, 80, (batch, length), generator=torch.Generator().manual_seed(1)).to(device)
+    mask = torch.ones_like(ids)
+    mask[0, :3] = 0
+    return ids, mask
+
+
+def check_steps(model, forward, batch, room, padded, device="cpu"):
+    """The logits of three steps and the cache that they leave, against float32's."""
+    ids, mask = padded_prompt(batch, 9, device)
+    exact, caches = copy.deepcopy(model).float(), [hf.StaticCache(model.config, room) for _ in range(2)]
+    more = {"attention_mask": torch.nn.functional.pad(mask, (0, room - 9), value=1)} if padded else {}
+    for each, cache in zip((model, exact), caches, strict=True):
+        each(ids[:, :6], past_key_values=cache, **more)
+    for token in ids[:, 6:].T[:, :, None].contiguous():
+        got, want = (
+            each(token, past_key_values=c, **more).logits for each, c in zip((forward, exact), caches, strict=True)
+        )
+        assert_close(got, want, 6e-3)
+    for ours, theirs in zip(caches[0].layers, caches[1].layers, strict=True):
+        assert_close(ours.keys[:, :, 3:], theirs.keys[:, :, 3:], 6e-3)
+        assert_close(ours.values[:, :, 3:], theirs.values[:, :, 3:], 6e-3)
+        assert ours.get_seq_length() == 9
+
+
+@pytest.mark.parametrize(("name", "batch", "padded"), [("llama", 1, False), ("qwen3", 3, True), ("gpt2", 2, False)])
+@torch.no_grad()
+def test_a_step_of_generation_is_one_run_with_three_parts_for_each_layer(name, batch, padded):
+    model, replaced = made(name), []
+    check_steps(model, on_cpu(model.forward, replaced), batch, 136, padded)
+    *layers, runs = replaced
+    first = {"llama": "stacked gemm rotary", "qwen3": "stacked gemm headnorm rotary", "gpt2": "gemm"}[name]
+    mlp = "norm + gemm + gemm" if name == "gpt2" else "norm + gated gemm + gemm"
+    layer = [f"norm + {first} scatter", "batched gemm + softmax + batched gemm", "gemm", mlp]
+    assert (runs, kinds(layers)) == (1, ["row reduction"] * padded + 2 * layer + ["norm + gemm"])
+    assert len({each.func for each in layers}) == 5 + padded
+
+
+@torch.no_grad()
+def test_inductor_updates_the_cache_in_place_and_stops_when_it_is_full():
+    model = made("llama")
+    forward = on_cpu(model.forward, [], inductor=True)
+    _, (code,) = run_and_get_code(check_steps, model, forward, 2, 16, False)
+    assert not [line for line in code.splitlines() if "empty_strided" in line and "16, 32)" in line]
+    cache = hf.StaticCache(model.config, 16)
+    model(torch.ones(2, 16, dtype=torch.int64), past_key_values=cache)
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        forward(torch.ones(2, 1, dtype=torch.int64), past_key_values=cache)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "bert"])
+@torch.no_grad()
+def test_a_padded_forward_pass_is_one_run(name):
+    model, (ids, mask), replaced = made(name), padded_prompt(2, 7), []
+    options = {"attention_mask": mask, "use_cache": False}
+    got, want = on_cpu(model.forward, replaced)(ids, **options)[0], copy.deepcopy(model).float()(ids, **options)[0]
+    assert got.isfinite().all()
+    assert_close(got[:, 3:], want[:, 3:], 6e-3)
+    assert (replaced[-1], sum("softmax" in each for each in kinds(replaced[:-1]))) == (1, 2)
