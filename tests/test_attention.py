@@ -15,6 +15,7 @@ from tvm import te
 import tvm_dsm
 from tvm_dsm.dense.attention import attention_of
 from tvm_dsm.dense.partition import partition
+from tvm_dsm.dense.problem import StagesProblem
 from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.runtime.nvrtc import compile_with_log
 
@@ -220,6 +221,46 @@ def test_what_lies_beyond_the_filled_length_never_counts(seed):
     for b, length in enumerate(lengths):
         values = f.params[2].array.swapaxes(2, 3) if seed % 2 else f.params[2].array
         f.params[1].array[b, :, length:] = values[b, :, length:] = np.nan
+    f.check_kernel(built(f, seed), tvm.cuda())
+
+
+def paged(f, page, heads_first=True, keys=192):
+    """Three sequences whose pages lie anywhere in a pool. What no sequence has filled is NaN, or no page at all."""
+    lengths, count = [keys, 1, 77], 3 * keys // page + 2
+    table = np.random.default_rng(0).permutation(count)[:-2].reshape(3, -1).astype("int32")
+    f.params.append(Value(entries := te.placeholder(table.shape, "int32", "Table"), table.copy()))
+
+    def gathered():
+        pool = f.input(*((count, 2, page, 64) if heads_first else (count, page, 2, 64)))
+        stored, order = f.params[-1].array, (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
+        for b, length in enumerate(lengths):
+            stored.transpose(order)[table[b, -1], :, page - min(page, keys - length) :] = np.nan
+        array = pool.array.transpose(order)[table].transpose(0, 2, 1, 3, 4).reshape(3, 2, keys, 64)
+
+        def element(b, h, j, d):
+            return pool.tensor(*([entries[b, j // page], h, j % page, d][axis] for axis in order))
+
+        return shared(Value(te.compute(array.shape, element), array), 4)
+
+    weights = f.rounded(f.softmax(filled(f, f.product(f.input(3, 8, 1, 64), gathered()), lengths)))
+    return f.returning(f.rounded(f.product(weights, gathered(), transposed=True)))
+
+
+@pytest.mark.parametrize(("page", "heads_first"), [(16, True), (96, False), (192, True)])
+def test_a_cache_in_pages_is_read_where_it_is(page, heads_first):
+    (part,) = partition(read_stages(paged(Function(), page, heads_first).mod["main"]), lambda func: 1)
+    assert [each.weights[0].pages.lines for each in read_stages(part.func).contractions] == [page, page]
+    case = StagesProblem(mod := tvm.IRModule({"main": part.func})).case()
+    tvm_dsm.tune(mod, "llvm").build()(*case.arrays)
+    np.testing.assert_allclose(case.arrays[-1], case.expected[len(case.arrays) - 1], atol=1e-3, rtol=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.digest(seed=range(2))
+@pytest.mark.parametrize("seed", range(12))
+def test_any_plan_reads_a_cache_in_pages(seed):
+    f = paged(Function(seed), [16, 96, 192, 8, 64, 48][seed % 6], heads_first=seed < 6)
+    f.params[0].array[1, 1:] = [-1, 2**31 - 1][seed % 2]
     f.check_kernel(built(f, seed), tvm.cuda())
 
 

@@ -140,6 +140,8 @@ def tensor_map(code: Code, array: Buffer, matrix: Matrix, box: Sequence[int], tr
     """A TMA descriptor. `box` is innermost first; what it covers outside the matrix reads as zero."""
     batch = [(extent, stride) for extent, stride in reversed(matrix.batch) if stride]
     extents = [matrix.live_rows, matrix.cols] if transposed else [matrix.cols, matrix.live_rows]
+    if pages := matrix.pages:
+        extents[1], batch = pages.lines, [*batch, (pages.count, pages.stride)]
     extents += [extent for extent, _ in batch]
     strides = [matrix.col_stride if transposed else matrix.row_stride, *(stride for _, stride in batch)]
     descriptor = code.let("map", T.tvm_stack_alloca("tensormap", 1))

@@ -50,7 +50,9 @@ def with_mask_summaries(graph: StageGraph) -> StageGraph:
         first, end, holes = (each[own_row] for each in summary.writes)
         bounds = tirx.LE(cast(dtype_of(at.col), first), at.col), tirx.LT(at.col, cast(dtype_of(at.col), end))
         score = Mask(bounds, tirx.Select(holes > 0, scores.stores[0].value, mask.plain), -math.inf).score
-        changed = dict(zip((attention.dots, attention.softmax), _with_score(attention, score), strict=True))
+        changed = dict[Stage, Stage](
+            zip((attention.dots, attention.softmax), _with_score(attention, score), strict=True)
+        )
         stages = [changed.get(each, each) for each in stages]
     return replace(graph, stages=in_order(stages)) if summaries else graph
 

@@ -65,6 +65,8 @@ def steering_values(graph: StageGraph) -> dict[Buffer, Any]:
     for scatter in (store.scatter for stage in graph.contractions for store in stage.stores if store.scatter):
         found[scatter.buffer] = 0  # or the rest of it would hide an error
         found |= {each: counting(each) for each in read_by(scatter.indices)}
+    for pages in (part.pages for stage in graph.contractions for part in stage.weights[0].parts if part.pages):
+        found[pages.entry.source] = counting(pages.entry.source)[..., ::-1] % pages.count
     if (attention := attention_of(graph)) and (band := attention.band):
         of_rows = (each for each in find(band.mask.shown, tirx.GT) if not uses(each, attention.scores.at.col))
         found |= dict.fromkeys(read_by([*band.firsts, *of_rows]), 0) | dict.fromkeys(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import tirx
 
 from ..ir.definitions import Scatter, in_range, shape_of, size_of
@@ -98,6 +99,11 @@ def _scattered(scatter: Scatter, source: np.ndarray, values: Values) -> np.ndarr
 
 
 def _view(matrix: Matrix, values: Values) -> np.ndarray:
+    if matrix.pages:
+        at = [tvm.ir.Var("i", dtype_of(matrix.pages.batch)) for _ in range(3)]
+        grid = np.indices((matrix.distinct, matrix.rows, matrix.cols), sparse=True)
+        places = evaluate(matrix.index(*at), values | dict(zip(at, grid, strict=True)))
+        return np.take(values[matrix.buffer], np.broadcast_to(places, (matrix.distinct, matrix.rows, matrix.cols)))
     flat = np.ascontiguousarray(values[matrix.buffer]).reshape(-1)[matrix.offset :]
     extents, strides = zip(
         *matrix.batch, (matrix.rows, matrix.row_stride), (matrix.cols, matrix.col_stride), strict=True

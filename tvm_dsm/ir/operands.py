@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from .expressions import dtype_of
+from .expressions import cast, dtype_of, substitute
 from .layouts import Layout, offset_at
 from .loops import Buffer, Expr
 
@@ -20,6 +20,23 @@ class Window:
     count: Expr
 
 
+@dataclass(frozen=True, eq=False)
+class Pages:
+    """A matrix that lies in pieces of so many `lines` of memory, wherever a table says."""
+
+    entry: Expr
+    """The load of the table, in terms of these two variables."""
+    batch: Expr
+    piece: Expr
+    lines: int
+    stride: int
+    count: int
+    """How many the array has room for."""
+
+    def page_of(self, batch: Expr, line: Expr) -> Expr:
+        return substitute(self.entry, [(self.batch, batch), (self.piece, line // self.lines)])
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A two-dimensional view of an array, or a batch of them. For an operand, `cols` is the summed axis."""
@@ -33,6 +50,11 @@ class Matrix:
     window: Window | None = None
     """With one, `rows` is the most that it can count."""
     batch: Layout = ()
+    pages: Pages | None = None
+
+    @property
+    def arrays(self) -> tuple[Buffer, ...]:
+        return (self.buffer, self.pages.entry.source) if self.pages else (self.buffer,)
 
     @property
     def dtype(self) -> str:
@@ -53,7 +75,7 @@ class Matrix:
     @property
     def distinct(self) -> int:
         """The matrices of the batch that are not one another."""
-        return math.prod(extent for extent, stride in self.batch if stride)
+        return math.prod(extent for extent, stride in self.batch if stride or self.pages)
 
     @property
     def live_rows(self) -> Expr:
@@ -65,7 +87,11 @@ class Matrix:
         return self.offset + self.window.first * self.row_stride if self.window else self.offset
 
     def index(self, batch: Expr, row: Expr, col: Expr) -> Expr:
-        return self.start + offset_at(batch, self.batch) + row * self.row_stride + col * self.col_stride
+        start = self.start
+        if pages := self.pages:
+            start += cast(dtype_of(row), pages.page_of(batch, row if self.row_major else col)) * pages.stride
+            row, col = (row % pages.lines, col) if self.row_major else (row, col % pages.lines)
+        return start + offset_at(batch, self.batch) + row * self.row_stride + col * self.col_stride
 
     def some_rows(self, first: int, step: int, count: int) -> "Matrix":
         stride = self.row_stride * (step if count > 1 else 1)
@@ -81,7 +107,7 @@ class Matrix:
         return self.row_stride == 1 and self._addressable(self.col_stride, self.rows)
 
     def _addressable(self, stride: int, length: int) -> bool:
-        batch = [each for _, each in self.batch if each]
+        batch = [each for _, each in self.batch if each] + ([self.pages.stride] if self.pages else [])
         is_aligned = all(each % TMA_ALIGNMENT == 0 for each in (stride, self.offset, *batch))
         return stride >= length and is_aligned and len(batch) <= _TMA_BATCH_AXES
 
@@ -142,7 +168,8 @@ class Stack:
     @property
     def is_readable(self) -> bool:
         """Whether TMA reads all its parts alike, and no tile has to span two."""
-        return (self.row_major or self.col_major) and seam(self) % SEAM_UNIT == 0
+        is_plain = not any(part.pages for part in self.parts)
+        return is_plain and (self.row_major or self.col_major) and seam(self) % SEAM_UNIT == 0
 
 
 Weights = Matrix | Stack

@@ -119,7 +119,7 @@ class Contraction(_Planned):
     @property
     def others(self) -> tuple[Buffer, ...]:
         """What it reads beside its input: the weights, and then what its epilogue loads."""
-        weights = (part.buffer for each in self.weights for part in each.parts)
+        weights = (array for each in self.weights for part in each.parts for array in part.arrays)
         return tuple(dict.fromkeys((*weights, *_loaded(self.values))))
 
     @property

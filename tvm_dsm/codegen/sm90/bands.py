@@ -34,6 +34,7 @@ class VisibleTiles:
         )
         # A summary's band has a cheaper score for the rows that have no holes.
         choice = as_choice(band.mask.shown)
+        self._exception: Expr
         self._exception, _, self._usual = (
             choice if choice and _is_of_row(choice[0], scores) else (None, None, band.mask.shown)
         )

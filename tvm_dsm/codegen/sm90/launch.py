@@ -1,15 +1,19 @@
 """What the kernels of a chain have in common: their tensor maps, and their grid."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tvm import tirx
+
+from ...ir.expressions import cast
 from ...ir.loops import Expr
 from ...ir.operands import Matrix, Stack, Weights, first_rows
 from ..cta import Cta
 from ..emit import all_of
 from ..host import Host
-from .pipeline import Loader, Source
+from .pipeline import Loader, Paging, Source
 from .resources import Footprint
 from .tile import Tile
 
@@ -19,11 +23,32 @@ Input = Matrix | Loader
 def sources(host: Host, branches: Sequence[Weights | Loader], tile: Tile) -> list[Source]:
     """Call it before the launch."""
     return [
-        Source(host.tensor_map(matrix, tile.box, tile.transposed), i, first_row=first, batch=matrix.batch)
+        _source(host, matrix, tile, i, first)
         for i, weights in enumerate(branches)
         if isinstance(weights, Matrix | Stack)
         for matrix, first in zip(weights.parts, first_rows(weights), strict=True)
     ]
+
+
+def _source(host: Host, matrix: Matrix, tile: Tile, part: int, first_row: int) -> Source:
+    (width, lines), paging = tile.box, None
+    if pages := matrix.pages:
+        length = matrix.cols if tile.transposed else matrix.rows
+        lines = math.gcd(lines, pages.lines) if pages.lines < length else lines
+
+        def locate(cta: Cta, batch: Expr, line: Expr) -> tuple[Expr, Expr]:
+            entry = host.element(pages.page_of(batch, tirx.min(line, length - 1)), cta.zero_after_wait())
+            page = cta.let("page", tirx.max(-1, tirx.min(cast("int64", entry), pages.count)))
+            # TMA reads zeros from a page that does not exist.
+            return line % pages.lines, cast("int32", tirx.Select(line < length, page, cast("int64", -1)))
+
+        paging = Paging(lines, locate)
+    descriptor = host.tensor_map(matrix, (width, lines), tile.transposed)
+    return Source(descriptor, part, first_row=first_row, batch=matrix.batch, paging=paging)
+
+
+def are_settled(host: Host, branches: Sequence[Weights]) -> bool:
+    return all(host.is_settled(part.buffer) and not part.pages for each in branches for part in each.parts)
 
 
 def loader_of(x: Input) -> Loader | None:

@@ -21,6 +21,14 @@ _PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global"
 
 
 @dataclass(frozen=True)
+class Paging:
+    lines: int
+    """Of one copy, which lie in one page."""
+    locate: Callable[[Cta, Expr, Expr], tuple[Expr, Expr]]
+    """For a line of one of the batch's matrices: where it is in its page, and the page. Only after the wait."""
+
+
+@dataclass(frozen=True)
 class Source:
     """A matrix that fills one part of a tile, in the CTAs where `condition` holds."""
 
@@ -30,6 +38,7 @@ class Source:
     first_row: int = 0
     """Where it starts in the operand."""
     batch: Layout = ()
+    paging: Paging | None = None
 
 
 class Loader(Protocol):
@@ -68,11 +77,20 @@ class Operand:
     """With one it has no sources."""
     batch: Expr = 0
 
-    def boxes(self, source: Source, step: Expr) -> list[tuple[int, tuple[Expr, ...]]]:
+    def boxes(self, cta: Cta, source: Source, step: Expr) -> list[tuple[int, tuple[Expr, ...]]]:
         row, term = self.origin(step)
         digits = zip(unflatten(self.batch, [extent for extent, _ in source.batch]), source.batch, strict=True)
         outer = [digit for digit, (_, stride) in digits if stride][::-1]
-        return [(offset, (*at, *outer)) for offset, at in self.tile.boxes(source.part, row - source.first_row, term)]
+        boxes = self.tile.boxes(source.part, row - source.first_row, term)
+        if not (paging := source.paging):
+            return [(offset, (*at, *outer)) for offset, at in boxes]
+        (width, lines), (_, (_, first)) = self.tile.box, boxes[0]
+        pieces = {i: paging.locate(cta, self.batch, first + i) for i in range(0, lines, paging.lines)}
+        return [
+            (offset + 2 * width * i, (across, line, *outer, page))
+            for offset, (across, _) in boxes
+            for i, (line, page) in pieces.items()
+        ]
 
 
 class Pipeline:
@@ -140,9 +158,9 @@ class Pipeline:
         cta, steps = self.cta, self.size.steps
         end = min(last, steps) if isinstance(steps, int) else last
         with cta.when(operand.prefetches), cta.loop("step", end, start=first) as step:
-            for source in operand.sources:
+            for source in (each for each in operand.sources if not each.paging):
                 with cta.when(all_of(source.condition, isinstance(steps, int) or step < steps)):
-                    for _, at in operand.boxes(source, step):
+                    for _, at in operand.boxes(cta, source, step):
                         cta.ptx(_PREFETCH.format(len(at)), T.address_of(source.tensor_map), *at)
 
     def produce(self) -> None:
@@ -205,6 +223,6 @@ class Pipeline:
                 suffix, extra = suffix + ".L2::cache_hint", [*extra, policy[0]]
             for source in operand.sources:
                 with self.cta.when(all_of(self._loads(group, stage), source.condition)):
-                    for offset, at in operand.boxes(source, step):
+                    for offset, at in operand.boxes(self.cta, source, step):
                         where = (u32(tile + offset), T.address_of(source.tensor_map), *at)
                         self.cta.ptx(_LOAD.format(len(at)) + suffix, *where, self.full.address(stage), *extra)

@@ -14,7 +14,7 @@ from ...codegen.host import Host
 from ...codegen.sm90.bands import VisibleTiles
 from ...codegen.sm90.epilogue import Epilogue
 from ...codegen.sm90.exchanges import AllExchange, HeldTiles
-from ...codegen.sm90.launch import Input, batch_of, launch, loader_of, sources, tile_index
+from ...codegen.sm90.launch import Input, are_settled, batch_of, launch, loader_of, sources, tile_index
 from ...codegen.sm90.mainloop import Accumulator, Left, accumulate, left_in_registers, left_in_shared, overread_bytes
 from ...codegen.sm90.online_softmax import OnlineSoftmax
 from ...codegen.sm90.pipeline import Loader, Operand, Pipeline, Source
@@ -58,7 +58,7 @@ def fused_kernel(
         "depth": plan.exchangers,
         "row": plan.cluster_rows,
     }
-    settled = [all(host.is_settled(part.buffer) for each in own for part in each.parts) for own in weights]
+    settled = [are_settled(host, own) for own in weights]
     band, scheduler = attention.band if attention else None, TileScheduler(x, plan, size, up.batch)
     if band:
         stored = sum(2 * part.distinct * part.rows * part.cols for own in weights for part in own[0].parts)
@@ -75,7 +75,8 @@ def fused_kernel(
         rings.append(up_ring := walk.ring(0, up_operands, consumers))
         output.attach(consumers, size, up_ring, plan.col_steps)
         rings.append(down_ring := walk.ring(1, down_operands, consumers))
-        softmax = attention and OnlineSoftmax(consumers, cta.group("sum"), attention.least_peak, attention.least_total)
+        floors = attention and (attention.least_peak, attention.least_total)
+        softmax = OnlineSoftmax(consumers, cta.group("sum"), *floors) if floors else None
         hidden = _Hidden(host, up, consumers, walk, (rings[0], up_ring), softmax)
         cta.allocate(overread_bytes(plan.rows), 16)
         release, once = plan.pipeline.release, plan.rounds == 1 and not visible

@@ -7,7 +7,7 @@ from typing import Protocol
 from ...codegen.cta import Cta
 from ...codegen.emit import equal
 from ...codegen.host import Host
-from ...codegen.sm90.launch import Input, batch_of, holding_row, launch, loader_of, sources
+from ...codegen.sm90.launch import Input, are_settled, batch_of, holding_row, launch, loader_of, sources
 from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared, overread_bytes
 from ...codegen.sm90.pipeline import Loader, Operand, Pipeline, Source
 from ...codegen.sm90.resources import Footprint
@@ -36,7 +36,7 @@ def factors(
     host: Host, stage: Contraction, x: Input, weights: Sequence[Weights], plan: GemmPlan
 ) -> tuple[Factor, Factor]:
     left, right = Tile(plan.rows, plan.depth), Tile(plan.cols, plan.depth, len(weights), is_transposed(stage))
-    settled = all(host.is_settled(part.buffer) for each in weights for part in each.parts)
+    settled = are_settled(host, weights)
     return Factor(left, sources(host, (x,), left), loader=loader_of(x)), Factor(
         right, sources(host, weights, right), settled
     )

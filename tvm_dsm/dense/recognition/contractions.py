@@ -52,9 +52,12 @@ def read_contraction(
     if not heads_fit(stores, seam(weights[0])):
         raise PatternError("no tile holds whole heads of all its results")
     used = tuple(dict.fromkeys(each.product.block for each in slices))
-    return Contraction(
+    stage = Contraction(
         tuple(blocks), at, rows, tuple(stores), rows, batch, first.x, tuple(weights), sums[: len(weights)], used
     )
+    if stage.weights_need_repacking and any(part.pages for each in weights for part in each.parts):
+        raise PatternError("it gates paged weights with weights of another layout")
+    return stage
 
 
 def have_one_input(a: Factored, b: Factored) -> bool:
@@ -165,8 +168,8 @@ def _placement(
 
 def _sliced(taken: _Slice, cols: int, branches: int) -> Weights:
     weights = taken.product.weights
-    if isinstance(weights, Matrix):
+    if isinstance(weights, Matrix) and not weights.pages:
         return weights.some_rows(taken.first, taken.step, cols)
     if branches > 1 or cols < weights.rows:
-        raise PatternError("it takes only some columns of concatenated weights, or gates them")
+        raise PatternError("it takes only some columns of concatenated or paged weights, or gates them")
     return weights

@@ -1,6 +1,7 @@
 """Finds the matrix products among a function's reductions, and gives each of their operands an array."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,14 +20,15 @@ from ...ir.expressions import (
     flat_index,
     flatten,
     function_name,
+    replaced,
     substitute,
     unflatten,
     unwidened,
 )
 from ...ir.graph import MAX_ELEMENTS, Graph
-from ...ir.layouts import Ranges, analyzer_for, count_of, in_digits, merged
+from ...ir.layouts import Ranges, analyzer_for, count_of, in_digits, merged, with_simple_indices
 from ...ir.loops import Buffer, Expr, contains, find, thread_tag, uses
-from ...ir.operands import TMA_ALIGNMENT, Matrix, Stack, Weights
+from ...ir.operands import TMA_ALIGNMENT, Matrix, Pages, Stack, Weights
 from ...ir.patches import Patches, read_patches
 from ...ir.stages import Coordinates
 
@@ -130,6 +132,8 @@ class Factoring:
         return self._array_for(element, shape, f"{name}_input")
 
     def _weights(self, element: Expr, shape: tuple[int, int, int], name: str) -> Weights:
+        if paged := self._paged(element, shape):
+            return paged
         found = self._concatenated(element, range(shape[1]), shape)
         parts = tuple(part for part in found if part)
         if len(parts) == len(found) and (len(parts) == 1 or Stack(parts).is_readable):
@@ -151,14 +155,43 @@ class Factoring:
         runs = itertools.pairwise(cuts)
         return [part for a, b in runs for part in self._concatenated(branches[not holds[a]], rows[a:b], shape)]
 
-    def _matrix(self, load: Expr, shape: tuple[int, int, int]) -> Matrix | None:
-        if not isinstance(load, tvm.ir.TensorLoad):
+    def _paged(self, load: Expr, shape: tuple[int, int, int]) -> Matrix | None:
+        """Weights whose pieces an index chooses: the pages of a cache, or a whole matrix for each of a batch."""
+        entries = find(list(load.indices), tvm.ir.TensorLoad) if isinstance(load, tvm.ir.TensorLoad) else []
+        if len(entries) != 1:
             return None
+        at, (entry,), flat = self._at, entries, flat_index(load.source, load.indices)
+        page, piece, within = (tvm.ir.Var(name, dtype_of(flat)) for name in ("page", "piece", "within"))
+        flat = replaced(replaced(flat, tirx.Cast(dtype_of(flat), entry), page), entry, cast(dtype_of(entry), page))
+        ranges = list(zip((at.batch, at.row, at.term), shape, strict=True))
+        found = in_digits([flat], [(page, size_of(load.source)), *ranges])
+        if not found or sum(each.axis.same_as(page) for each in found[0]) != 1 or (stride := found[1][0][0]) <= 0:
+            return None
+        for axis in (1, 2):
+            var, extent = ranges[axis]
+            lines = math.prod(
+                d.extent for d, n in zip(found[0], found[1][0], strict=False) if n and d.axis.same_as(var)
+            )
+            analyzer = analyzer_for([*ranges, (piece, extent // lines), (within, lines)])
+            own = with_simple_indices(substitute(entry, [(var, piece * lines + within)]), analyzer)
+            one = (*shape[:axis], lines, *shape[axis + 1 :])
+            if any(uses(own, each) for each in (at.row, at.term, within)) or (lines < extent and lines % TMA_ALIGNMENT):
+                continue
+            if matrix := self._strided(load.source, substitute(flat, [(page, 0)]), one):
+                last = matrix.index(shape[0] - 1, one[1] - 1, one[2] - 1)
+                pages = Pages(own, at.batch, piece, lines, stride, (size_of(load.source) - 1 - last) // stride + 1)
+                matrix = replace(matrix, rows=shape[1], cols=shape[2], pages=pages)
+                if matrix.row_major if axis == 1 else matrix.col_major and not matrix.row_major:
+                    return matrix
+        return None
+
+    def _matrix(self, load: Expr, shape: tuple[int, int, int]) -> Matrix | None:
+        is_load = isinstance(load, tvm.ir.TensorLoad)
+        return self._strided(load.source, flat_index(load.source, load.indices), shape) if is_load else None
+
+    def _strided(self, array: Buffer, index: Expr, shape: tuple[int, ...]) -> Matrix | None:
         at, (batch, rows, depth) = self._at, shape
-        found = in_digits(
-            [flat_index(load.source, load.indices)], [(at.batch, batch), (at.row, rows), (at.term, depth)]
-        )
-        if not found:
+        if not (found := in_digits([index], [(at.batch, batch), (at.row, rows), (at.term, depth)])):
             return None
         digits, ((*strides, offset),) = found
         pairs = list(zip(digits, strides, strict=True))
@@ -167,12 +200,10 @@ class Factoring:
             for var in (at.batch, at.row, at.term)
         )
         last = offset + sum((digit.extent - 1) * stride for digit, stride in pairs)
-        if along_rows[1:] or along_terms[1:] or min([offset, *strides]) < 0 or last >= size_of(load.source):
+        if along_rows[1:] or along_terms[1:] or min([offset, *strides]) < 0 or last >= size_of(array):
             return None
         row_stride = along_rows[0][1] if along_rows else round_up(depth, TMA_ALIGNMENT)
-        return Matrix(
-            load.source, rows, depth, row_stride, along_terms[0][1] if along_terms else 1, offset, batch=layout
-        )
+        return Matrix(array, rows, depth, row_stride, along_terms[0][1] if along_terms else 1, offset, batch=layout)
 
     def _array_for(self, element: Expr, shape: tuple[int, int, int], name: str) -> Matrix:
         """Equal operands, as of gate and up, share one."""
@@ -190,7 +221,10 @@ class Factoring:
         return matrix
 
     def _is_operand(self, block: Definition) -> bool:
-        return not block.only_moves and (block.buffer in self._stored or dtype_of(block.buffer) in HALVES)
+        if block.only_moves:
+            return False
+        is_gather = isinstance(unwidened(block.value), tvm.ir.TensorLoad)
+        return block.buffer in self._stored or (dtype_of(block.buffer) in HALVES and not is_gather)
 
     def _is_image(self, element: Expr, rows: int, depth: int) -> bool:
         patches = read_patches(element, self._at.row, self._at.term, rows, depth)

@@ -42,8 +42,8 @@ class HeadReader:
 
         load, used = self._uses[0]
         start = self._analyzer.simplify(substitute(_flat(load), [(self.axis, int(used.argmax()))]))
-        offsets = [self._along_axis(_flat(load) - start, used) for load, used in self._uses]
-        if any(each is None for each in offsets):
+        found = (self._along_axis(_flat(load) - start, used) for load, used in self._uses)
+        if len(offsets := [each for each in found if each is not None]) < len(self._uses):
             raise self._unlike
         tables = [self._table(each) for each in offsets]
         first = min(int(table[used].min()) for table, (_, used) in zip(tables, self._uses, strict=True))
