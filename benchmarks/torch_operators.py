@@ -67,6 +67,9 @@ class Sample:
         if self.op.name == "topk":  # it leaves open which of equal values it takes, and perhaps their order
             dim = args[1] if len(args) > 1 else -1
             result = result[0].sort(dim)[0], x.gather(dim, result[1]).sort(dim)[0]
+        if self.op.name in ("sort", "argsort") and not kwargs.get("stable"):  # equal values may come in any order
+            dim, order = args[0] if args else kwargs.get("dim", -1), tree_leaves(result)[-1]
+            result = *tree_leaves(result)[:-1], x.gather(dim, order), order.sort(dim)[0]
         return tree_leaves(result)[: 1 if self.op.name in ("kthvalue", "median") else None]  # and so do these
 
     def matches(self, got):

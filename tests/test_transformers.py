@@ -10,10 +10,13 @@ import tvm_dsm
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers")
 from models import assert_close  # noqa: E402
+from programs import HOPPER  # noqa: E402
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # noqa: E402
 from torch._inductor.utils import run_and_get_code  # noqa: E402
 
+from tvm_dsm.pytorch.comparison import compare  # noqa: E402
 from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
+from tvm_dsm.torch import report  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -109,3 +112,75 @@ def test_a_padded_forward_pass_is_one_run(name):
     assert got.isfinite().all()
     assert_close(got[:, 3:], want[:, 3:], 6e-3)
     assert (replaced[-1], sum("softmax" in each for each in kinds(replaced[:-1]))) == (1, 2)
+
+
+@torch.no_grad()
+def test_through_relax_a_layer_writes_its_cache_in_place():
+    model, cache = made("llama"), hf.StaticCache(made("llama").config, 16)
+    model(padded_prompt(2, 4)[0], past_key_values=cache)
+    mod = tvm_dsm.relax.from_torch(model, {"input_ids": torch.ones(2, 1, dtype=torch.int64), "past_key_values": cache})
+    result = tvm_dsm.tune(mod, HOPPER, max_trials=0)
+    assert "2 x norm + stacked gemm rotary scatter" in str(result) and "scatter_elements" not in str(result)
+    assert "scatter_elements" in str(tvm_dsm.tune(mod, "llvm", max_trials=0))  # where an index is checked first
+
+
+@pytest.fixture
+def no_contest(monkeypatch):
+    """At these sizes, and beside other tests, times say nothing."""
+    monkeypatch.setattr("tvm_dsm.pytorch.backend.compare", lambda *args: (compare(*args), (1.0, 2.0))[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "batch", "padded"), [("llama", 1, False), ("qwen3", 3, True), ("gpt2", 2, True)])
+@torch.no_grad()
+def test_steps_of_generation_on_the_gpu(name, batch, padded, no_contest):
+    model = made(name, "cuda")
+    forward = torch.compile(model.forward, backend="tvm_dsm", fullgraph=True, options={"max_trials": 0})
+    check_steps(model, forward, batch, 137, padded, "cuda")
+    assert all(each.replaced for each in report()), str(report())
+    assert [each.count for each in report() if "scatter" in each.layer or "softmax" in each.layer] == [2, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "batch", "padded"), [("llama", 1, False), ("qwen3", 3, True), ("gpt2", 2, True)])
+@torch.no_grad()
+def test_steps_of_generation_through_relax_on_the_gpu(name, batch, padded):
+    model, built = made(name, "cuda"), []
+
+    def forward(token, **named):
+        if not built:
+            built.append(
+                tvm_dsm.tune(
+                    tvm_dsm.relax.from_torch(model, {"input_ids": token, **named}), HOPPER, max_trials=0
+                ).build()
+            )
+        return built[0](input_ids=token, **named)
+
+    check_steps(model, forward, batch, 137, padded, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen2", "bert"])
+@torch.no_grad()
+def test_a_padded_forward_pass_on_the_gpu(name, no_contest):
+    model, (ids, mask) = made(name, "cuda"), padded_prompt(2, 150, "cuda")
+    options = {"attention_mask": mask, "use_cache": False}
+    got = torch.compile(model, backend="tvm_dsm", options={"max_trials": 0})(ids, **options)[0]
+    assert got.isfinite().all()
+    assert_close(got[:, 3:], copy.deepcopy(model).float()(ids, **options)[0][:, 3:], 6e-3)
+    assert [each.count for each in report() if "softmax" in each.layer and each.replaced] == [2]
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_generate_with_a_left_padded_batch(no_contest, monkeypatch):
+    monkeypatch.setattr("tvm_dsm.pytorch.backend._TRIALS", 0)
+    model, (ids, mask) = made("llama", "cuda"), padded_prompt(2, 130, "cuda")
+    how = {"cache_implementation": "static", "compile_config": hf.CompileConfig(backend="tvm_dsm")}
+    out = model.generate(
+        ids, attention_mask=mask, max_new_tokens=8, output_logits=True, return_dict_in_generate=True, **how
+    )
+    mask = torch.nn.functional.pad(mask, (0, 7), value=1)
+    want = model.float()(out.sequences[:, :-1], attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(0)).logits
+    assert_close(torch.stack(out.logits, 1), want[:, -8:], 6e-3)
+    assert any("scatter" in each.layer and each.replaced for each in report())

@@ -59,6 +59,10 @@ class Code:
         self.add(tirx.Bind(var, value))
         return var
 
+    def choose(self, condition: Expr, value: Expr, other: Expr | int) -> Expr:
+        """Inside a Select, TVM drops the value's clamps that the condition implies, and may yet load outside of it."""
+        return tirx.Select(condition, self.let("value", value), cast(dtype_of(value), other))
+
     def registers(self, name: str, count: int, dtype: str = "float32") -> Buffer:
         """A thread's own array. It stays in registers as long as only unrolled loops index it."""
         buffer = new_buffer(name, [count], dtype, scope="local")

@@ -57,24 +57,24 @@ class VisibleTiles:
         else:  # the band's width is concave in the row, so the outer two decide
             picks = [tirx.min(top, last), last]
 
-        def over_rows(combine: Callable[[Expr, Expr], Expr], values: list[Expr]) -> Expr:
-            value = cta.let("extreme", functools.reduce(combine, values))
+        def over_rows(extreme: str, values: list[Expr]) -> Expr:
+            value = cta.let("extreme", functools.reduce(getattr(tirx, extreme), values))
             if not uses(picks[0], cta.thread):
                 return value
             whole = cta.registers("of_warp", 1, "int32")
-            cta.ptx(f"redux_sync.{combine.__name__}.s32", whole[0], value, u32(0xFFFFFFFF))
+            cta.ptx(f"redux_sync.{extreme}.s32", whole[0], value, u32(0xFFFFFFFF))
             return whole[0]
 
         spans, cols = [self._span(row, load) for row in picks], cast("int32", self._scores.cols)
-        first = over_rows(tirx.min, [tirx.Select(a < b, a, cast("int32", 0)) for a, b in spans]) // self._width
-        end = over_rows(tirx.max, [tirx.Select(a < b, b, cols) for a, b in spans])
+        first = over_rows("min", [tirx.Select(a < b, a, cast("int32", 0)) for a, b in spans]) // self._width
+        end = over_rows("max", [tirx.Select(a < b, b, cols) for a, b in spans])
         tiles = cta.let("tiles", tiles_of(end, self._width) - first)
         share = cta.let("share", tiles_of(tiles, group.size))
         found = [first + group.index * share, tirx.max(0, tirx.min(share, tiles - group.index * share)), end]
         if not guess:
-            found += [over_rows(tirx.max, [a for a, _ in spans]), over_rows(tirx.min, [b for _, b in spans])]
+            found += [over_rows("max", [a for a, _ in spans]), over_rows("min", [b for _, b in spans])]
         if not guess and self._exception is not None:
-            found.append(over_rows(tirx.max, [cast("int32", self._at(self._exception, row, load)) for row in picks]))
+            found.append(over_rows("max", [cast("int32", self._at(self._exception, row, load)) for row in picks]))
         for i, value in enumerate(found):
             cta.store(self._found, i, value)
 

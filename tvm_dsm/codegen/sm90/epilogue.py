@@ -52,7 +52,7 @@ class Epilogue:
         with self._cta.loop("i", 4 * sums.groups, unroll=True) as i:
             value, _, at = self._value(sums, row, col, i // 4, i % 4)
             self._cta.store(
-                sums.registers, i, value if tail is None else tirx.Select(at < self._stage.cols, value, tail)
+                sums.registers, i, value if tail is None else self._cta.choose(at < self._stage.cols, value, tail)
             )
 
     def pack(self, words: Buffer, sums: Accumulator, row: Expr, col: Expr, *, zero_tail: bool = False) -> None:
@@ -62,7 +62,7 @@ class Epilogue:
             for i in range(2):
                 value, _, at = self._value(sums, row, col, word // 2, word % 2 * 2 + i)
                 # Beyond the last column the weights are zero, but f(0) may be infinite.
-                pair.append(tirx.Select(at < self._stage.cols, value, cast("float32", 0)) if zero_tail else value)
+                pair.append(self._cta.choose(at < self._stage.cols, value, 0) if zero_tail else value)
             pack_pair(self._cta, words[word], pair[0], pair[1], self._store.to.dtype)
 
     def store(

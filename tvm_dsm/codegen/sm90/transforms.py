@@ -98,7 +98,7 @@ class Transformed:
                 first, results = cta.let("col", col(turn, slot)), cta.registers("results", VECTOR)
                 with runs.lanes(slot, last) as (lane, fetched):
                     value = values.at(last, tirx.min(first, stage.cols - VECTOR) + lane, fetched)
-                    cta.store(results, lane, tirx.Select(first < stage.cols, value, tirx.const(0, "float32")))
+                    cta.store(results, lane, cta.choose(first < stage.cols, value, 0))
                 for i in range(VECTOR // 2):
                     pack_pair(cta, words[slot * 4 + i], results[2 * i], results[2 * i + 1], stage.stores[0].to.dtype)
             with cta.when(turn + 1 < rounds):

@@ -91,6 +91,31 @@ def _median_of_all(x: Any) -> Any:
     return _median(x.flatten(), 0)[0] if x.numel() else x.mean(dtype=torch.float32).to(x.dtype)
 
 
+def _evenly_spaced(start: Any, end: Any, steps: int, dtype: Any, device: Any) -> Any:
+    """In float64, from the nearer end, between ends that are first rounded to the result's type."""
+    ends = (x if torch.is_tensor(x) else torch.full((), x, dtype=torch.float64, device=device) for x in (start, end))
+    start, end = (each.to(dtype).double() for each in ends)
+    i, step = torch.arange(steps, device=device), (end - start) / max(1, steps - 1)
+    return torch.where(i < max(1, steps // 2), start + step * i, end - step * (steps - 1 - i))
+
+
+_ENDS = ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+
+
+@_decomposes(*(getattr(aten.linspace, each) for each in _ENDS))
+def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    return _evenly_spaced(start, end, steps, dtype, device).to(dtype)
+
+
+@_decomposes(*(getattr(aten.logspace, each) for each in _ENDS))
+def _logspace(
+    start: Any, end: Any, steps: int, base: float = 10, *, dtype: Any = None, device: Any = None, **_: Any
+) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    return torch.pow(base, _evenly_spaced(start, end, steps, dtype, device)).to(dtype)
+
+
 @_decomposes(aten.sign.default)
 def _sign(x: Any) -> Any:
     return ((x > 0).to(torch.int8) - (x < 0).to(torch.int8)).to(x.dtype)
