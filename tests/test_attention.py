@@ -142,7 +142,7 @@ def test_a_mask_that_leaves_a_band_is_known_as_one(mask, share):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_pytorchs_operator_is_one_part_and_its_causal_mask_a_band(masked):
+def test_pytorchs_operator_is_one_part_and_its_mask_a_band(masked):
     torch = pytest.importorskip("torch")
 
     class Attend(torch.nn.Module):
@@ -153,7 +153,7 @@ def test_pytorchs_operator_is_one_part_and_its_causal_mask_a_band(masked):
     inputs = torch.zeros(2, 4, 130, 64).half(), torch.zeros(2, 2, 130, 64).half(), torch.ones(130, 130).bool()
     result = tvm_dsm.tune(tvm_dsm.relax.from_torch(Attend(), inputs), HOPPER, max_trials=0)
     (found,) = filter(None, (attention_of(read_stages(task.schedule.mod["main"])) for task in result.tasks))
-    assert (found.band is None) == masked
+    assert found.band.is_read == masked
 
 
 @pytest.mark.parametrize("mask", ["array of spans", "added array"])
