@@ -26,6 +26,8 @@ import scipy.sparse  # noqa: E402
 import tvm_dsm.tuning  # noqa: E402
 from tvm_dsm.tuner.measure import bench, builder, runner  # noqa: E402
 
+del sys.modules["torch"]
+
 
 def spmv():
     matrix = scipy.sparse.random_array((20_000, 20_000), density=1e-3, rng=0, dtype=np.float32)

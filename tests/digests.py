@@ -89,6 +89,10 @@ class Digests:
             self._found[name] = NOT_RUN
         elif report.when == "call" and report.passed and digest:
             self._found[name] = digest
+        else:
+            return
+        if self._config.option.record_digests and can_run(HOPPER) and not hasattr(self._config, "workerinput"):
+            _write(self._config.option.record_digests, self._stored | self._found)  # at once, as a run may be killed
 
     def pytest_sessionfinish(self, session):
         option, entries = self._config.option, self._stored
@@ -98,8 +102,6 @@ class Digests:
             is_whole = self._config.args_source.name != "ARGS" and not option.keyword and session.exitstatus == 0
             marked = {name: digest if digest == entries.get(name) else NOT_RUN for name, digest in self._found.items()}
             _write(FILE, marked if is_whole else entries | marked)
-        elif option.record_digests and can_run(HOPPER):
-            _write(option.record_digests, entries | self._found)
 
 
 def _write(path, entries):

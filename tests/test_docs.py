@@ -40,7 +40,8 @@ def run(page, names, changes=(), only=slice(None)):
     for old, new in {HOPPER: TARGET, **dict(changes)}.items():
         text = text.replace(old, new)
     Path("example.py").write_text(text)
-    return SimpleNamespace(**runpy.run_path("example.py", {"tvm": tvm, "tvm_dsm": tvm_dsm, "torch": torch, **names}))
+    names = {"tvm": tvm, "tvm_dsm": tvm_dsm, "torch": torch, **names}
+    return SimpleNamespace(**runpy.run_path("example.py", names, "__main__"))
 
 
 @pytest.fixture(autouse=True)

@@ -80,8 +80,8 @@ def test_a_cluster_of_4_with_uneven_work_1000_times(torch):
 
 def test_a_peer_with_no_share_never_overwrites_an_inbox_that_is_being_read(torch):
     program = programs.chain(128, 512, 416, 256)
-    tiles = {"rows": 16, "hidden": 48, "cols": 8, "depth": 64, "col_steps": 3, "reducers": 2, "splits": 8}
-    kernel, arrays = picked(program, placement="register", cluster=2, shared_kb=75, **tiles), program.inputs()
+    tiles = {"rows": 16, "hidden": 48, "cols": 16, "depth": 64, "col_steps": 2, "reducers": 3, "splits": 4}
+    kernel, arrays = picked(program, placement="register", cluster=3, shared_kb=75, **tiles), program.inputs()
     tensors = on_gpu(torch, arrays)
     outs = torch.stack([kernel(*tensors) for _ in range(1000)])
     program.check(outs[0].cpu(), arrays)

@@ -139,6 +139,7 @@ def called_on_gpu(placement):
     """Twice, so that it has its fast path."""
     torch = pytest.importorskip("torch")
     kernel = tvm_dsm.tune(CHAIN.mod, HOPPER, max_trials=0, space={"placement": placement}).build()
+    gc.collect()  # TVM leaves an exception in a cycle, which holds this frame
     tensors = [torch.from_numpy(each).cuda() for each in CHAIN.inputs()]
     tensors.append(kernel(*tensors))
     kernel(*tensors)

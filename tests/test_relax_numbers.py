@@ -1,5 +1,7 @@
 """What any Relax module computes, whoever imported it."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -100,6 +102,13 @@ def test_a_negative_index_wraps_and_one_out_of_range_touches_nothing(name, targe
         else:
             assert model(x.cuda(), torch.tensor([0, wrong, 0]).cuda()).max() < 30
     assert torch.equal(model(on(target, x), on(target, i)).cpu(), reference(x, i))
+
+
+def test_no_block_of_a_scatter_is_left_to_the_host():
+    x, i = torch.zeros(3, 5), torch.tensor([0, 0, 0])
+    model = built(lambda x, i: [INDEXING["index_put"][0](x, i)], (x, i), HOPPER)
+    (library,) = (each for each in model.executable.mod.imports if each.imports)
+    assert len(set(re.findall(r"scatter_nd\w*_kernel\w*", library.imports[0].inspect_source()))) == 3
 
 
 def test_all_of_those_compile_for_a_gpu():

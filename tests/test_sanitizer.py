@@ -10,6 +10,9 @@ from test_sparse_plans import GPU_PARTS
 START = """
 import sys
 sys.modules["torch"] = None  # tvm_ffi would load it, and the sanitizer instrument it
+import tvm
+del sys.modules["torch"]
+sys.path.insert(0, "")
 import by_hand, programs, tvm_dsm
 """
 CHAINS = """

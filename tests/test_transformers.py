@@ -82,7 +82,7 @@ def check_steps(model, forward, batch, room, padded, device="cpu"):
 @torch.no_grad()
 def test_a_step_of_generation_is_one_run_with_three_parts_for_each_layer(name, batch, padded):
     model, replaced = made(name), []
-    check_steps(model, on_cpu(model.forward, replaced), batch, 136, padded)
+    check_steps(model, on_cpu(model.forward, replaced), batch, 137, padded)
     *layers, runs = replaced
     first = {"llama": "stacked gemm rotary", "qwen3": "stacked gemm headnorm rotary", "gpt2": "gemm"}[name]
     mlp = "norm + gemm + gemm" if name == "gpt2" else "norm + gated gemm + gemm"
@@ -95,10 +95,10 @@ def test_a_step_of_generation_is_one_run_with_three_parts_for_each_layer(name, b
 def test_inductor_updates_the_cache_in_place_and_stops_when_it_is_full():
     model = made("llama")
     forward = on_cpu(model.forward, [], inductor=True)
-    _, (code,) = run_and_get_code(check_steps, model, forward, 2, 16, False)
-    assert not [line for line in code.splitlines() if "empty_strided" in line and "16, 32)" in line]
-    cache = hf.StaticCache(model.config, 16)
-    model(torch.ones(2, 16, dtype=torch.int64), past_key_values=cache)
+    _, (code,) = run_and_get_code(check_steps, model, forward, 2, 9, False)
+    assert not [line for line in code.splitlines() if "empty_strided" in line and "9, 32)" in line]
+    cache = hf.StaticCache(model.config, 9)
+    model(torch.ones(2, 9, dtype=torch.int64), past_key_values=cache)
     with pytest.raises(RuntimeError, match="index out of bounds"):
         forward(torch.ones(2, 1, dtype=torch.int64), past_key_values=cache)
 
@@ -138,7 +138,7 @@ def test_steps_of_generation_on_the_gpu(name, batch, padded, no_contest):
     forward = torch.compile(model.forward, backend="tvm_dsm", fullgraph=True, options={"max_trials": 0})
     check_steps(model, forward, batch, 137, padded, "cuda")
     assert all(each.replaced for each in report()), str(report())
-    assert [each.count for each in report() if "scatter" in each.layer or "softmax" in each.layer] == [2, 2]
+    assert [each.count for each in report() if "scatter" in each.layer or "softmax" in each.layer] == [2, 2], report()
 
 
 @pytest.mark.gpu

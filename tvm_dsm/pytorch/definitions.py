@@ -172,6 +172,12 @@ def expanded(shape: Shape, x: te.Tensor) -> te.Tensor:
     return te.compute(shape, lambda *at: _at(x, at), "expanded")
 
 
+def padded(shape: Shape, x: te.Tensor, value: float) -> te.Tensor:
+    """At the end of its last axis."""
+    other = tirx.const(value, str(x.dtype))
+    return te.compute(shape, lambda *at: tirx.if_then_else(at[-1] < x.shape[-1], x(*at), other), "padded")
+
+
 def concatenated(shape: Shape, axis: int, *parts: te.Tensor) -> te.Tensor:
     return topi.concatenate(parts, axis)
 

@@ -95,7 +95,7 @@ class _Reader:
         if made := self._view(node, name, args):
             self._viewed[node] = args[0]
             return made
-        if name in ("iota", "full", "scalar_tensor", "clone", "cat"):
+        if name in ("iota", "full", "scalar_tensor", "clone", "cat", "constant_pad_nd"):
             return self._made(node, name, args, shape, dtype)
         types = {_dtype(each) for each in node.all_input_nodes}
         if name in definitions.EXACT and types == {"bool" if "_" in name else "int64"}:
@@ -155,6 +155,10 @@ class _Reader:
             return self._applied(node, definitions.counting, steps) if is_plain else None
         if name == "clone":
             return self._applied(node, definitions.expanded, args)
+        if name == "constant_pad_nd":
+            x, widths, value = named_arguments(node).values()
+            is_plain = None not in shape and dtype in _FLOATS and list(widths) == [0, abs(widths[-1])]
+            return self._applied(node, definitions.padded, [x, value]) if is_plain else None
         parts = [each.meta["val"] for each in args[0]]
         is_plain = None not in shape and all(x.dtype == node.meta["val"].dtype and x.numel() for x in parts)
         axis = named_arguments(node)["dim"] % len(shape)

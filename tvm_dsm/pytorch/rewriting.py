@@ -87,7 +87,7 @@ def _replace(graph: fx.Graph, run: Run, custom: Any, made: dict[Buffer, fx.Node]
     """
     olds = [each.origin for each in run.updated.values()]
     named = [each.origin for each in run.outputs if each.origin is not None]
-    with graph.inserting_before(min(named, default=graph.output_node())):
+    with graph.inserting_before(min(named or (each for each in graph.nodes if each.op != "placeholder"))):
         inputs = [made[each.buffer] if each.origin is None else _as_parameter(graph, each) for each in run.inputs]
         if olds:  # Inductor writes in place where that is safe
             places = {f"_updated_{i}_base_index": i for i in range(len(olds))} | {"_updated_length": len(olds)}
@@ -121,8 +121,8 @@ def _check_places(graph: fx.Graph, writes: Sequence[fx.Node]) -> None:
     for old, indices, *_ in (list[Any](node.args) for node in writes):
         ((axis, index),) = (each for each in enumerate(indices) if each[1] is not None)
         by_length.setdefault(len(index.meta["val"]), {})[index, old.meta["val"].shape[axis]] = None
-    with graph.inserting_before(graph.output_node()):
-        for places in by_length.values():
+    for places in by_length.values():
+        with graph.inserting_before(max(writes)):  # and so before any count that an index comes from is raised
             tests = [_call(graph, aten.lt.Scalar, index, extent) for index, extent in places]
             tests += [_call(graph, aten.ge.Scalar, index, -extent) for index, extent in places]
             inside = functools.reduce(functools.partial(_call, graph, aten.bitwise_and.Tensor), tests)

@@ -18,6 +18,8 @@ from .fast_path import FastPath, fast_path_for
 from .signature import Param
 from .standalone.linking import export_standalone
 
+_KNOWN_SIZES = 1024
+
 
 class _Scratch(lifetimes.Owner):
     def __init__(self, params: Sequence[Param], shapes: Sequence[Any], device: tvm.runtime.Device) -> None:
@@ -35,7 +37,7 @@ class Kernel(lifetimes.Owner):
         self._is_for_gpu = bool(built.signature.architecture)
         self._outputs = [i for i, param in enumerate(built.signature.params) if param.role != "input"]
         self._functions: dict[int, Callable[..., Any]] = {}
-        self._launched: set[int] = set()
+        self._launched: set[tuple[int, ...]] = set()
         self._of_thread = threading.local()
         """Launches that can overlap never share scratch: each thread, stream and captured graph has its own."""
         self._fast_path: FastPath | None = None
@@ -100,10 +102,12 @@ class Kernel(lifetimes.Owner):
     def _launch(self, call: Call, passed: list[Any], copied: Collection[int]) -> bool:
         """Returns whether the launch went into a graph."""
         with call.launching(copied) as (device, stream):
-            graph, is_known = lifetimes.graph_of(stream), device.index in self._launched and not call.extents
-            with contextlib.nullcontext() if is_known else driver.first_launch:
+            graph, kind = lifetimes.graph_of(stream), (device.index, *call.extents.values())
+            # A launch blocks while its stream's queue is full, and must not hold up other threads meanwhile.
+            with contextlib.nullcontext() if kind in self._launched else driver.first_launch:
                 self._bound(device)(*passed, *self._scratch(device, stream, call.extents, graph))
-                self._launched.add(device.index)
+                if len(self._launched) < _KNOWN_SIZES:
+                    self._launched.add(kind)
         return graph is not None
 
     def _scratch(

@@ -1,5 +1,6 @@
 """Times launches on a GPU, and calls on a CPU."""
 
+import gc
 import itertools
 import statistics
 import time
@@ -36,7 +37,11 @@ def replayed_us(calls: Sequence[Callable[[], Any]], repeats: int = 7) -> float:
     with torch.cuda.stream(stream):
         for call in calls[:3]:
             call()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    with ExitStack() as stack:
+        if gc.isenabled():  # it might free another graph, or memory, which ends a capture with an error
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"))
         for call in calls:
             call()
     return gpu_time_us(graph.replay, torch.cuda.current_stream().cuda_stream, repeats) / len(calls)

@@ -48,7 +48,11 @@ def scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
 def steps_of(func: tirx.PrimFunc) -> list[Step]:
     """What gets a kernel each. Empty for a function that has a schedule, or that cannot be cut."""
     body, temporaries = func.body, _temporaries(func)
-    if has_threads(func) or not func.attrs.get("s_tir") or any(each.scope() != "global" for each in temporaries):
+    if (
+        _has_threads_throughout(func)
+        or not func.attrs.get("s_tir")
+        or any(each.scope() != "global" for each in temporaries)
+    ):
         return []
     if temporaries:
         if body.block.match_buffers or body.block.iter_vars:
@@ -56,6 +60,13 @@ def steps_of(func: tirx.PrimFunc) -> list[Step]:
         body = body.block.body
     steps = fused(read_steps(body), temporaries)
     return [part for step in steps for part in (in_parts(step) if isinstance(step, Block) else [step])]
+
+
+def _has_threads_throughout(func: tirx.PrimFunc) -> bool:
+    """Some of TVM's own functions bind threads in one statement, and would leave the others to the host."""
+    body = func.body.block.body if _temporaries(func) else func.body
+    stores = (each for each in (body.seq if isinstance(body, tirx.SeqStmt) else [body]) if find(each, tirx.BufferStore))
+    return has_threads(func) and all(map(has_threads, stores))
 
 
 def iterations(stmt: tirx.Stmt) -> int:
@@ -73,6 +84,8 @@ def _is_empty(step: Step) -> bool:
 def _on_gpu(step: Step) -> tirx.Stmt:
     if isinstance(step, Block):
         return gpu.block_kernel(step)
+    if has_threads(step):
+        return step
     axes, body = independent_loops(step)
     return gpu.loop_kernel(axes, body) if axes and all(guess(axis.extent) for axis in axes) else step
 

@@ -35,7 +35,7 @@ class ParallelBuilder(ms.builder.PyBuilder):
     ) -> None:
         super().__init__()
         parts = row_states.ROW_STATES, transforms.TRANSFORMS
-        self.workers = Workers(processes, _adopt, *parts, compiles=bool(gpu_architecture(target)))
+        self.workers = Workers(processes, int, compiles=bool(gpu_architecture(target)))
         # The cache knows when our source changes, but not when a user's does.
         ours = all(getattr(each, "__module__", "").startswith("tvm_dsm.") for kind in parts for each in kind)
         self._salt = "" if ours else uuid.uuid4().hex
@@ -62,10 +62,6 @@ class ParallelBuilder(ms.builder.PyBuilder):
 
     def _name(self, candidate: ms.builder.BuilderInput) -> str:
         return artifact_name(self._salt + self._identity(entry(candidate.mod)), candidate.target)
-
-
-def _adopt(states: list, loads: list) -> None:
-    row_states.ROW_STATES[:], transforms.TRANSFORMS[:] = states, loads
 
 
 def _build(lower: Lower, mod: tvm.IRModule, target: str, gpu: Device, name: str, spare: Path) -> Path:

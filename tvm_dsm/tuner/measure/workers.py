@@ -17,6 +17,7 @@ import cloudpickle
 import psutil
 
 from ...errors import BuildError
+from ...ir import row_states, transforms
 from ...runtime.nvrtc import compile_with_log
 from ...runtime.target import HOPPER
 from . import forker
@@ -39,7 +40,8 @@ def awaited(future: Future) -> Any:
 class Workers:
     def __init__(self, count: int, prepare: Callable[..., Any], *args: Any, compiles: bool = False) -> None:
         """Each process calls `prepare(*args)` before its first job. With `compiles`, it starts with NVRTC loaded."""
-        self._all = [_Worker(cloudpickle.dumps((prepare, args)), compiles) for _ in range(count)]
+        first_job = cloudpickle.dumps((_start, (row_states.ROW_STATES, transforms.TRANSFORMS, prepare, args)))
+        self._all = [_Worker(first_job, compiles) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count)
         for worker in self._all:
@@ -66,6 +68,12 @@ class Workers:
             return result
         finally:
             self._idle.put(worker)
+
+
+def _start(states: list, loads: list, prepare: Callable[..., Any], args: tuple) -> Any:
+    """In a worker, which needs the parts that the user has added to read a function as the caller does."""
+    row_states.ROW_STATES[:], transforms.TRANSFORMS[:] = states, loads
+    return prepare(*args)
 
 
 class _Worker:
