@@ -95,7 +95,8 @@ def fused_knobs(up: GemmSize, down: GemmSize, level: str) -> Options:
 
 def attention_knobs(dots: GemmSize, mix: GemmSize) -> Options:
     fixed = {"depth": score_depth(dots), "exchangers": 1, "splits": 1, "col_steps": 1, "multicast": 0, "atomic": 0}
-    return fused_knobs(dots, mix, "register") | {name: (value,) for name, value in fixed.items()}
+    reducers = {"reducers": upto((1, 2, 3, 4, 6, 8, 12, 16), ceil_div(dots.cols, 16))}
+    return fused_knobs(dots, mix, "register") | reducers | {name: (value,) for name, value in fixed.items()}
 
 
 def of_part(knobs: Mapping[str, Any], part: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.space.choice import Knobs
 
 _USUAL = {"depth": 64, "prefetch": 4, "release": 2, "shared_kb": 113, "evict": 1}
-_FEW_ROWS = 64
+_FEW_ROWS = _FEW_KEYS = 64
 
 Values = dict[str, int]
 
@@ -65,6 +65,8 @@ def fused_starts(size: ChainSize, knobs: Knobs, branch_ctas: int, clusters: Coll
         widths = {min(192, ceil_div(down.cols, max(1, int(room * fill)) * holders)) for fill in (0.25, 0.5, 1)}
         for cols in sorted({_covering(knobs["cols"], width) for width in widths}):
             yield from _budgets(knobs, v | {"hidden": hidden, "cols": cols})
+            if down.softmax and hidden > _FEW_KEYS:  # with which two CTAs fit on an SM, and hide each other's softmax
+                yield v | {"hidden": _covering(knobs["hidden"], _FEW_KEYS), "cols": cols}
 
 
 def _for_rows(knobs: Knobs, size: GemmSize) -> Knobs:

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -29,18 +30,33 @@ for case in [*cases, sddmm("float16", 0), sddmm("float32", 0)]:
     case.check(tvm_dsm.build(case.sch, programs.HOPPER))
     print("ran")
 """
+ATTENTION = """
+import tvm, test_attention as a, test_layer_epilogues as e
+cases = [a.attention(a.Function(), group=2, queries=n, mask=mask) for n, mask in ((70, "causal"), (1, "filled"))]
+cases += [a.attention(a.Function(), mask="array with holes"), a.paged(a.Function(), 16)]
+for f, reducers in zip(cases, (1, 4, 2, 3)):
+    f.check_kernel(a.built(f, 0, reducers=reducers), tvm.cuda())
+    print("ran")
+f = e.projections(a.Function(), "norm and halves", normed=True)
+f.check_kernel(tvm_dsm.build(f.random_schedule(0), programs.HOPPER), tvm.cuda())
+print("ran")
+"""
+SCRIPTS = {
+    "chains": (CHAINS, len(by_hand.SCHEDULES) + 1),
+    "sparse": (SPARSE, len(GPU_PARTS) + 2),
+    "attention": (ATTENTION, 5),
+}
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize(
-    ("script", "count"), [(CHAINS, len(by_hand.SCHEDULES) + 1), (SPARSE, len(GPU_PARTS) + 2)], ids=["chains", "sparse"]
-)
-def test_memcheck_is_clean_on_a_plan_for_each_part(script, count):
+@pytest.mark.parametrize(("tool", "family"), [*(("memcheck", each) for each in SCRIPTS), ("racecheck", "attention")])
+def test_it_is_clean_on_a_plan_for_each_part(tool, family):
+    script, count = SCRIPTS[family]
     # cuda-bindings asks the driver for functions that it may lack, which would count as errors.
     command = [
         "compute-sanitizer",
-        "--tool=memcheck",
+        f"--tool={tool}",
         "--report-api-errors=no",
         "--error-exitcode=1",
         sys.executable,
@@ -50,4 +66,4 @@ def test_memcheck_is_clean_on_a_plan_for_each_part(script, count):
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.split().count("ran") == count
-    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    assert re.search(r"SUMMARY: 0 (errors|hazards)", done.stdout)

@@ -89,6 +89,8 @@ class _Work:
     row_loads: int
     """Those that a loader thread waits for in turn, before it has a row's state."""
     transformed_runs: int
+    seen: float = 1.0
+    """The share of its rings' steps that no mask hides."""
 
 
 def predict_us(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> float:
@@ -149,7 +151,7 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
     cold = 1 - fetched / work.weight_bytes
     early = 1 - hidden * work.preloaded
     waves = ceil_div(load, footprint.per_sm)
-    steps = sum(ring.steps for ring in footprint.rings)
+    steps = round(sum(ring.steps for ring in footprint.rings) * work.seen)
     sharers = (plan.cluster_cols if plan.multicast_input else 1) * plan.cluster_rows
     refill = rates.refill + rates.refill_from_dram * cold + rates.refill_in_lockstep * math.log2(sharers)
     narrow = 1 + rates.narrow * (plan.depth < 64)
@@ -159,19 +161,19 @@ def _terms(work: _Work, hidden: float, rates: Rates) -> dict[str, float]:
         dram *= rates.evict_once if footprint.row_clusters == 1 else rates.evict_reread
     limits = (
         cold * work.weight_bytes / dram,
-        early * narrow * footprint.needs.l2 / l2,
+        early * narrow * work.seen * footprint.needs.l2 / l2,
         early * narrow * load * work.intake_bytes / rates.sm_intake,
         load * work.mma_cycles * rates.cycle + waves * steps * rates.step,
-        early * waves * work.boxes * rates.tma_box
+        early * waves * work.seen * work.boxes * rates.tma_box
         + load * work.gathered_bytes / rates.gather_rate
         + waves * work.transformed_runs * rates.transform_run,
-        waves * max(_refills(ring) for ring in footprint.rings) * refill,
+        waves * work.seen * max(_refills(ring) for ring in footprint.rings) * refill,
     )
     stream = sum(limit**rates.softness for limit in limits) ** (1 / rates.softness)
     tail = footprint.needs.exchanges * (rates.exchange + rates.exchange_peer * plan.cluster)
     tail += rates.handover * footprint.inbox_in_ring + rates.transpose * plan.swapped * plan.turns
     if isinstance(plan, FusedPlan):
-        tail += plan.rounds * plan.col_steps * rates.second_product
+        tail += work.seen * plan.rounds * plan.col_steps * rates.second_product
         tail += plan.rounds * plan.strip * rates.held * (plan.placement != "register")
     store_rate = rates.staged_rate if plan.staging else rates.store_rate
     tail = waves * tail + load * (footprint.needs.sent / rates.exchange_rate + work.store_bytes / store_rate)
@@ -269,6 +271,7 @@ def _fused_work(size: ChainSize, plan: FusedPlan) -> _Work:
         partial_bytes=4 * down.sums * plan.splits,
         gathered_bytes=up.gathered * 2 * first.steps * plan.rows * plan.depth,
         **_transform_work(up, plan, x_steps),
+        seen=up.seen,
     )
 
 

@@ -15,6 +15,7 @@ from .tile import Tile
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _SHALLOW_RING = 4
+_MOST_UNROLLED_TERMS = 1536
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ def streaming(cta: Cta, sums: Sequence[Accumulator], ring: Pipeline, first: Expr
     lag = int(ring.size.stages > _SHALLOW_RING)
     for each in sums:
         pin(cta, each)
-    with cta.loop("k", steps) as k:
+    # NVRTC would unroll even a long loop, and spill the descriptors that recur in it.
+    is_long = isinstance(steps, int) and steps * ring.operands[-1].tile.depth > _MOST_UNROLLED_TERMS
+    with cta.loop("k", cast("int32", steps) if is_long else steps) as k:
         yield k
         if ring.refills:
             cta.ptx("wgmma.wait_group.sync.aligned", lag)
