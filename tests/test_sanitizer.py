@@ -6,7 +6,7 @@ from pathlib import Path
 
 import by_hand
 import pytest
-from test_sparse_plans import GPU_PARTS
+from test_sparse_plans import GPU_PARTS, SAMPLED_PARTS
 
 START = """
 import sys
@@ -24,9 +24,9 @@ for make in makers:
     print("ran")
 """
 SPARSE = """
-from test_sparse_plans import GPU_PARTS, sddmm, spmm
+from test_sparse_plans import GPU_PARTS, SAMPLED_PARTS, sddmm, spmm
 cases = [spmm(programs.HOPPER, dtype).with_random_plan(0, **pins) for dtype, pins, _ in GPU_PARTS.values()]
-for case in [*cases, sddmm("float16", 0), sddmm("float32", 0)]:
+for case in [*cases, *(sddmm(part, 0) for part in SAMPLED_PARTS)]:
     case.check(tvm_dsm.build(case.sch, programs.HOPPER))
     print("ran")
 """
@@ -43,7 +43,7 @@ print("ran")
 """
 SCRIPTS = {
     "chains": (CHAINS, len(by_hand.SCHEDULES) + 1),
-    "sparse": (SPARSE, len(GPU_PARTS) + 2),
+    "sparse": (SPARSE, len(GPU_PARTS) + len(SAMPLED_PARTS)),
     "attention": (ATTENTION, 5),
 }
 
