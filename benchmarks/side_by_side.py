@@ -1,6 +1,6 @@
 """How much of the GPU a tuning takes, and how much longer six side by side take than one. It needs an idle Hopper GPU.
 
-Each tuning is a new process with an empty cache. The seconds are the mean over a group's processes.
+Each tuning is a new process with an empty cache and the same seed. The seconds are the mean over a group's processes.
 
     python benchmarks/side_by_side.py [--together 6] [--trials 64] [chain] [spmv]
 """
@@ -62,14 +62,14 @@ def noted_prepare(log, problem, gpu):
         runner._bench = runner.new_bench(problem, gpu)
 
 
-def tune(case, seed, trials, log):
-    os.environ["TVM_DSM_CACHE"] = str(log.with_name(f"cache{seed}"))
+def tune(case, number, trials, log):
+    os.environ["TVM_DSM_CACHE"] = str(log.with_name(f"cache{number}"))
     builder.awaited = noting(log, "caller awaits builders")(builder.awaited)
     runner.awaited = noting(log, "caller awaits runner")(runner.awaited)
     runner._prepare = functools.partial(noted_prepare, log)
     mod, started = CASES[case](), time.process_time()
     with noting(log, "tune"):
-        result = tvm_dsm.tune(mod, "cuda", max_trials=trials, seed=seed)
+        result = tvm_dsm.tune(mod, "cuda", max_trials=trials)
     with open(log, "a") as file:
         file.write(f"caller's CPU,{time.process_time() - started}\ntrials,{result.trials}\nbest us,{result.time_us}\n")
 
@@ -79,7 +79,7 @@ def group(case, count, trials):
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=100"]
     with tempfile.TemporaryDirectory() as folder, subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watch:
         log, idle_mib, fork = Path(folder, "log"), int(watch.stdout.readline()), multiprocessing.get_context("fork")
-        runs = [fork.Process(target=tune, args=(case, seed, trials, log)) for seed in range(count)]
+        runs = [fork.Process(target=tune, args=(case, number, trials, log)) for number in range(count)]
         started, cpu = time.perf_counter(), np.array(psutil.cpu_times()[:4])
         for run in runs:
             run.start()

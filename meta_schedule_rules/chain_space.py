@@ -50,10 +50,10 @@ class ChainSpace:
     """The sketch "global" has a kernel for each stage, and "persistent" one for both. The others name H's level."""
 
     version = "chain1"
-    uncertainty = 0.05
 
     def __init__(self, graph: StageGraph, pins: Mapping[str, Any] | None = None, deterministic: bool = True) -> None:
         self.graph, self.size = graph, chain_size(graph)
+        self.uncertainty = 0.2 if self.size[-1].softmax else 0.05  # the shipped model has seen no attention
         self._parts = ("up.", "down.") if len(self.size) == 2 else ("",)
         pins, shared = dict(pins or {}), pipeline_knobs(deterministic)
         sketches: dict[str, dict[str, tuple[int, ...]]] = {"global": {}}

@@ -48,20 +48,21 @@ def fast_path_for(
     index, misaligned, varies = device.index, signature.alignment - 1, bool(call.extents)
     on_gpu = bool(signature.architecture)
     current_gpu = torch._C._cuda_getDevice if is_torch and on_gpu and torch.cuda.device_count() > 1 else None
-    safe: set[tuple[int, ...]] = set()
+    safe, are_outputs = set[tuple[int, ...]](), [role != "input" for role in roles]
 
     def is_safe(args: tuple[Any, ...], starts: tuple[int, ...]) -> bool:
         """With fixed sizes it depends on the addresses alone, which recur from call to call."""
         lengths = [each.nbytes for each in args] if varies else sizes
         if is_torch and on_gpu and args[-1].get_device() != index:
             return False
-        for i in range(-outputs, 0):
-            low, high = starts[i], starts[i] + lengths[i]
-            for start, length in zip(starts[:i], lengths):  # noqa: B905
-                if (start | low) & misaligned or (start < high and low < start + length):
-                    return False
-        if starts[-1] & misaligned:
-            return False
+        reached = written = 0  # the furthest ends so far, of all arrays and of the outputs
+        for start, length, is_output in sorted(zip(starts, lengths, are_outputs)):  # noqa: B905
+            if start & misaligned or start < (reached if is_output else written):
+                return False
+            if start + length > reached:
+                reached = start + length
+            if is_output:
+                written = reached
         if not varies:
             if len(safe) >= _REMEMBERED:
                 safe.clear()

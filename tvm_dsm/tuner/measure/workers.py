@@ -5,7 +5,6 @@ import os
 import queue
 import select
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -21,8 +20,6 @@ from ...ir import row_states, transforms
 from ...runtime.nvrtc import compile_with_log
 from ...runtime.target import HOPPER
 from . import forker
-
-_DYING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -113,23 +110,15 @@ class _Worker:
         if self._process:
             self._kill()
             with contextlib.suppress(EOFError, OSError):
-                self._pipe.poll(_DYING_SECONDS)  # its end of the pipe closes shortly before it is gone
+                self._pipe.poll(forker.DYING_SECONDS)  # its end of the pipe closes shortly before it is gone
             self._pipe.close()
-            _await_end(self._process)
+            forker.await_end(self._process)
             self._process = None
 
     def _kill(self) -> None:
         if process := self._process:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-
-
-def _await_end(process: psutil.Process) -> None:
-    """Not psutil's own wait, which also waits for a zombie that nobody may reap."""
-    deadline = time.monotonic() + _DYING_SECONDS
-    with contextlib.suppress(psutil.Error):
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-            time.sleep(0.001)
 
 
 def load_compiler() -> None:
