@@ -73,7 +73,7 @@ class Sample:
         return tree_leaves(result)[: 1 if self.op.name in ("kthvalue", "median") else None]  # and so do these
 
     def matches(self, got):
-        """In bfloat16 it may also be PyTorch's float32 result, since fused operators round less often."""
+        """In bfloat16 it may also be PyTorch's float32 result, or nearer to that: fused operators round less often."""
         exact = self.wanted
         if any(each.dtype == torch.bfloat16 for each in self.tensors):
             with contextlib.suppress(RuntimeError):
@@ -92,7 +92,8 @@ class Sample:
         is_coarse = any(each.dtype in (torch.bfloat16, torch.float16) for each in (wanted, *self.tensors))
         rtol, typical = 2e-2 if is_coarse else 2e-5, wanted.double().nan_to_num(0, 0, 0).abs().median().item()
         close = [got.double().isclose(x.double(), rtol, rtol * max(typical, 0.1), True) for x in (wanted, exact)]
-        return bool((close[0] | close[1]).all())
+        is_closer = (got.double() - exact.double()).abs() <= (wanted.double() - exact.double()).abs()
+        return bool((close[0] | close[1] | is_closer).all())
 
 
 class Together(torch.nn.Module):
