@@ -74,6 +74,46 @@ def test_a_norm_joins_its_product_and_a_residual_the_one_before(dynamic):
     assert [name.split(",")[0] for name in served] == ["norm + gemm", "gemm + gemm", "norm + gemm"]
 
 
+def written(cache, places, rows):
+    cache[:, :, places] = rows
+    return cache
+
+
+attend = torch.nn.functional.scaled_dot_product_attention
+BETWEEN_LAYERS = {
+    "slices": lambda h, cache, i: torch.cat([h[:, 1], h[:, -2].flip(0)], 1)[:, 1::3].expand(2, 2, -1, -1).clone(),
+    "halves of the batch": lambda h, cache, i: torch.sub(*h.split(1)) + torch.add(h[1:], 2, alpha=3),
+    "padding": lambda h, cache, i: torch.nn.functional.pad(h[..., :10], (0, 6), value=2.0),
+    "positions": lambda h, cache, i: torch.where((torch.arange(16) * 2 > i[:, None] + 7) | (i[:, None] == 0), h, 1.5),
+    "causal, with more keys": lambda h, cache, i: attend(h, cache, cache, is_causal=True, enable_gqa=True, scale=0.3),
+    "a bias": lambda h, cache, i: attend(h, h, h, attn_mask=cache[0, 0, :3, :3]),
+    "a write": lambda h, cache, i: attend(h, *[written(cache, i, h[:, 2:])] * 2, enable_gqa=True),
+    "a write after a read": lambda h, cache, i: (
+        cache[:, :, :3] @ cache[0, 0, :8].T[:, :8].repeat(1, 2) + written(cache, i, h[:, :2])[:, :, 5:]
+    ),
+    "two writes": lambda h, cache, i: written(written(cache, i, h[:, :2]), i - 1, h[:, 2:])[:, :, 2:],
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_LAYERS)
+@torch.no_grad()
+def test_work_between_two_layers_has_eagers_result_and_effects(name):
+    torch.manual_seed(0)
+    first, last = torch.nn.Linear(48, 64).half(), torch.nn.Linear(16, 8).half()
+
+    def function(x, cache, places):
+        return last(BETWEEN_LAYERS[name](first(x).unflatten(-1, (4, 16)).transpose(1, 2), cache, places)), cache
+
+    x, caches, places = (
+        tokens(2, 3).half(),
+        torch.randn(2, 2, 8, 16).half().repeat(2, 1, 1, 1, 1),
+        torch.tensor([4, -1, 0]),
+    )
+    got = rewritten_on_cpu(function, [], whole=None)(x, own := caches[0].clone(), places)
+    for ours, eager in zip((*got, own), (*function(x, caches[1], places), caches[1]), strict=True):
+        assert_close(ours, eager, 3e-3)
+
+
 def test_what_it_cannot_serve_runs_in_pytorch_and_is_reported():
     module, x = Block(), tokens(2, 5)
     compiled = torch.compile(lambda x: torch.special.i0e(module(x)), backend="tvm_dsm")

@@ -99,7 +99,8 @@ class _Reader:
             return self._made(node, name, args, shape, dtype)
         types = {_dtype(each) for each in node.all_input_nodes}
         if name in definitions.EXACT and types == {"bool" if "_" in name else "int64"}:
-            is_plain = not node.kwargs and all(isinstance(each, fx.Node) or type(each) is int for each in args)
+            is_plain = all(isinstance(each, fx.Node) or (type(each), types) == (int, {"int64"}) for each in args)
+            is_plain &= not (node.kwargs or args[2:])
             return self._applied(node, functools.partial(definitions.exact, name), args) if is_plain else None
         if name in definitions.ELEMENTWISE or name in ("mean", "sum", "amax", "var_mean"):
             return self._arithmetic(node, name, args, dtype)
@@ -209,7 +210,11 @@ class _Reader:
             return self._applied(node, lambda _, x: definitions.along_rows(name, x), args[:1])
         args = args[:1] if name == "convert_element_type" else args
         is_plain = all(isinstance(each, fx.Node | int | float) for each in args) and (name == "gelu" or not node.kwargs)
-        if not is_plain or dtype not in (("bool",) if name in definitions.COMPARISONS else _FLOATS):
+        if (
+            not is_plain
+            or args[2 + (name == "where") :]
+            or dtype not in (("bool",) if name in definitions.COMPARISONS else _FLOATS)
+        ):
             return None
         return self._applied(node, functools.partial(definitions.elementwise, name, dtype, **node.kwargs), args)
 
