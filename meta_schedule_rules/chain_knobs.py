@@ -29,19 +29,22 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
     cols = range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit)
     is_tall, is_wide = size.rows >= _MANY_ROWS, size.cols > current_gpu().sms * cols[-1]
     stages = size.tma_can_store and (is_tall or "staging" in named)
-    return {
+    depths = (64, 128, 256) if size.codes else (32, 64, 128) if size.depth > 16 else (16,)
+    can_swap = not size.transposed and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named)
+    knobs: Options = {
         "rows": upto(TILE_ROWS, size.rows),
         "cols": upto([n for n in cols if size.seam % n == 0], size.cols),
-        "depth": upto((32, 64, 128), size.depth) if size.depth > 16 else (16,),
+        "depth": upto(depths, size.depth),
         "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
         "cluster_cols": (1,) if size.gathered else upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
         "reducers": upto((1, 2, 3, 4, 5, 6, 8), ceil_div(size.depth, 32)),
         "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32) if size.batch * size.head == 1 else 1),
         "turns": tuple(range(1, 33)) if is_tall or is_wide or "turns" in named else (1,),
         "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if stages else (0,),
-        "swapped": (0, 1) if not size.transposed and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named) else (0,),
+        "swapped": (1,) if size.codes else (0, 1) if can_swap else (0,),
         "evict": (0, 1) if (size.weight_bytes >= _LARGE_WEIGHTS and not is_tall) or "evict" in named else (0,),
-    } | _transform_knob(size)
+    }
+    return knobs | _transform_knob(size)
 
 
 def _transform_knob(size: GemmSize) -> Options:

@@ -12,7 +12,7 @@ import numpy as np
 from tvm.s_tir import Schedule
 
 from tvm_dsm.codegen.sm90.resources import Release
-from tvm_dsm.dense.chains import can_fuse, chain_size
+from tvm_dsm.dense.chains import can_share_a_kernel, chain_size
 from tvm_dsm.dense.cost import estimate, predict_kernel_us
 from tvm_dsm.dense.footprint import footprints, reads_in_place
 from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Plan
@@ -62,14 +62,14 @@ class ChainSpace:
             knobs |= {"release": (1, 2)} if part == "up." else {}
             sketches["global"] |= {part + name: options for name, options in knobs.items()}
         self._first_knobs = len(of_part(sketches["global"], self._parts[0]))
-        for level in ("register", "shared", "dsm") if can_fuse(graph) else ():
+        for level in ("register", "shared", "dsm") if can_share_a_kernel(graph) else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = fused_knobs(self.size[0], self.size[1], level) | shared
         if self.size[-1].softmax:
             sketches = {"register": shared | attention_knobs(self.size[0], self.size[1])}
         # It was never the fastest, so it is searched only on request.
         is_wanted = "persistent" in as_options(pins.get("placement"))
-        if is_wanted and can_fuse(graph) and reads_in_place(self.size):
+        if is_wanted and can_share_a_kernel(graph) and reads_in_place(self.size):
             sketches["persistent"] = persistent_knobs(self.size[0], self.size[1], pins)
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(current_gpu().max_cluster + 1)

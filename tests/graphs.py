@@ -155,7 +155,10 @@ class Function:
         for call in calls:
             kernel = tvm_dsm.build(as_serial(tvm.IRModule({"main": call.func})), "llvm")
             for number, param in zip(call.arrays, kernel.params, strict=True):
-                arrays.setdefault(number, np.full(param.shape, np.nan, numpy_dtype(param.dtype)))
+                if number not in arrays:
+                    arrays[number] = np.full(
+                        param.shape, np.nan if "float" in param.dtype else -7, numpy_dtype(param.dtype)
+                    )
             kernel(*(arrays[n].reshape(param.shape) for n, param in zip(call.arrays, kernel.params, strict=True)))
         self.check([arrays[i] for i in range(len(self.params) + len(self.outputs))])
 
@@ -247,7 +250,7 @@ def check_with_late_operands(f, kernel):
     for late, param in enumerate(f.params):
         tensors = [tvm.runtime.tensor(each, tvm.cuda()) for each in f.arrays]
         right = tvm.runtime.tensor(param.array, tvm.cuda())
-        tensors[late].copyfrom(np.full_like(param.array, 0 if param.array.dtype.kind in "ib" else np.nan))
+        tensors[late].copyfrom(np.full_like(param.array, 0 if param.array.dtype.kind in "iub" else np.nan))
         kernel(*tensors)
         write_late((1,), (1024,), (tensors[late].data_ptr(), right.data_ptr(), param.array.nbytes))
         kernel(*tensors)

@@ -189,7 +189,14 @@ def test_primitives():
 
 def test_pytorch():
     model = torch.nn.Linear(16, 16).half().to(DEVICE)
-    check_block(run("pytorch", block() | {"kernel": small_kernel(), "model": model}))
+    import test_transformers as tiny
+
+    names = {
+        "transformers": tiny.hf,
+        "language_model": tiny.made("llama", DEVICE),
+        "prompt": tiny.padded_prompt(1, 4, DEVICE)[0],
+    }
+    check_block(run("pytorch", block() | names | {"kernel": small_kernel(), "model": model}))
 
 
 def test_search():

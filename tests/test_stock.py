@@ -194,3 +194,23 @@ def test_each_reduction_has_one_launch_of_many_threads(rows):
     source = tvm_dsm.build(sch, HOPPER).source
     assert source.count("__syncthreads") == 8  # two in each of its four reductions
     assert source.count("X0_ptr[") == source.count("X2_ptr[") == 1
+
+
+@pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_8_bit_floats_convert_as_in_numpy(dtype, target):
+    codes = np.arange(256, dtype="uint8").view(numpy_dtype(dtype))
+    halves = np.arange(1 << 16, dtype="uint16").view("float16").reshape(256, 256)
+    a, b = te.placeholder((256,), dtype, "A"), te.placeholder((256, 256), "float16", "B")
+    k = te.reduce_axis((0, 1), "k")
+    doubled = te.compute((256,), lambda i: te.sum(a[i + k].astype("float32") * 2, k))
+    rounded = te.compute((256,), lambda i: doubled[i].astype(dtype))
+    results = [topi.cast(a, "float32"), topi.cast(b, dtype), topi.cast(rounded, "float16"), topi.flip(rounded) * a]
+    with np.errstate(all="ignore"):
+        wide, twice = codes.astype("float32"), (codes.astype("float32") * 2).astype(codes.dtype)
+        expected = [wide, halves.astype(codes.dtype), twice.astype("float16"), twice[::-1] * codes]
+    device = tvm.cpu() if target == "llvm" else tvm.cuda()
+    tensors = [tvm.runtime.tensor(each, device) for each in (codes, halves, *map(np.zeros_like, expected))]
+    tvm_dsm.tune(te.create_prim_func([a, b, *results]), target).build()(*tensors)
+    for got, want in zip(tensors[2:], expected, strict=True):
+        np.testing.assert_array_equal(got.numpy().astype("float32"), want.astype("float32"))

@@ -12,7 +12,7 @@ from tvm.script import tirx as T
 
 from ..errors import ResourceError
 from ..ir.definitions import shape_of
-from ..ir.expressions import bytes_of, cast, dtype_of, flat_index
+from ..ir.expressions import HALVES, bytes_of, cast, dtype_of, flat_index
 from ..ir.graph import MAX_ELEMENTS
 from ..ir.loops import Buffer, Expr, contains
 from ..ir.operands import Matrix
@@ -148,7 +148,14 @@ def tensor_map(code: Code, array: Buffer, matrix: Matrix, box: Sequence[int], tr
     start = tirx.handle_add_byte_offset(array.data, 2 * cast("int64", matrix.start))
     encode = tirx.call_packed(
         "runtime.cuTensorMapEncodeTiled",
-        *(descriptor, dtype_of(array), len(extents), start, *extents, *(cast("int64", 2 * each) for each in strides)),
+        *(
+            descriptor,
+            dtype_of(array) if dtype_of(array) in HALVES else "uint16",
+            len(extents),
+            start,
+            *extents,
+            *(cast("int64", 2 * each) for each in strides),
+        ),
         *(*box, *[1] * len(batch), *[1] * len(extents)),
         *(0, _SWIZZLE_MODES[2 * box[0]], _PROMOTE_TO_128_BYTES, 0),
     )
@@ -166,7 +173,8 @@ def register_pipeline(name: str, first_passes: Callable[[], list[Any]]) -> str:
             tirx.transform.AnnotateEntryFunc(),
             tirx.transform.SplitHostDevice(),
             tirx.transform.MakePackedAPI(),
-            tirx.transform.BF16StorageLegalize(),  # for the host, where LLVM has no such type
+            tirx.transform.FP8StorageLegalize(),
+            tirx.transform.BF16StorageLegalize(),  # for the host, where LLVM has no such types
         ]
         return tvm.transform.Sequential(passes), finalize_host, finalize_device
 

@@ -41,6 +41,8 @@ def analyze(graph: StageGraph) -> Plan:
         raise ScheduleError("place applies to the block that the second product of a chain reads.")
     level = mark(holders[0].block, marks.PLACE) if holders else None
     persistent = any(mark(nest.block, marks.PERSISTENT) for nest in graph.nests)
+    if (shared or persistent) and any(stage.decoding for stage in graph.contractions):
+        raise ScheduleError("A product with quantised weights needs a kernel of its own.")
     if shared:
         if persistent or any(mark(nest.block, key) for nest in graph.nests for key in _OWN_KERNEL):
             raise ScheduleError(f"{', '.join(_OWN_KERNEL)} and {marks.PERSISTENT} need products that share no loop.")

@@ -139,6 +139,8 @@ class _Writer:
 
     def _element(self, stage: Contraction, matrix: Matrix, row: Expr, first: int = 0) -> Expr:
         at = self._at
+        if matrix.decoding:
+            return matrix.decoding.value_at(at.batch if stage.batch > 1 else 0, row - first, at.term)
         analyzer = analyzer_for([(at.batch, stage.batch), (row, matrix.rows), (at.term, matrix.cols)])
         indices = unflatten(matrix.index(at.batch, row, at.term), shape_of(matrix.buffer))
         return matrix.buffer[tuple(substitute(analyzer.simplify(each), [(row, row - first)]) for each in indices)]

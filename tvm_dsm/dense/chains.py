@@ -49,6 +49,11 @@ def can_fuse(graph: StageGraph) -> bool:
     return any(graph.row_source_of(stage) is first for stage in rest)
 
 
+def can_share_a_kernel(graph: StageGraph) -> bool:
+    """Quantised weights are the register operand of their product, and so the hidden layer cannot be."""
+    return can_fuse(graph) and not any(stage.decoding for stage in graph.contractions)
+
+
 def chain_size(graph: StageGraph) -> ChainSize:
     (first, *rest), transform = graph.contractions, transform_of(graph)
     sizes = [gemm_size(first, transform, input_is_ours=bool(transform))]

@@ -17,6 +17,7 @@ from .sizes import ChainSize, GemmSize
 from .traffic import floor_us
 
 _HIDDEN_US = 0.6
+_DECODING_STALLS = 0.8  # cycles for each instruction of a warp that has its scheduler to itself; an estimate
 _SOFTMAX_CYCLES = 4.5  # for a column of scores: a warp's 16 rows of exp, at 4 a cycle, and the rest
 _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
 
@@ -222,16 +223,23 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
     footprint, second = gemm_footprint(size, plan), second or size.settled
     (ring,) = footprint.rings
     cols = size.branches * plan.cols
-    weight_share = cols / (cols + plan.rows)
+    load, terms = _ctas_per_sm(footprint, plan.cluster), ring.steps * plan.depth
+    cycles, stored_cols = _mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), terms), cols
+    if size.codes:
+        blocks, stored_cols = size.branches * ceil_div(plan.cols, MMA_ROWS), cols * size.codes.bits // 16
+        warps = min(load, footprint.per_sm) * ceil_div(plan.rows, MMA_ROWS)  # that share a scheduler
+        issue = blocks * terms / 4 * size.codes.instructions * (1 + _DECODING_STALLS / warps)
+        cycles = max(blocks * terms / 16 * max(16, plan.rows / 2), issue)
+    weight_share = stored_cols / (stored_cols + plan.rows)
     return _Work(
         plan,
         footprint,
-        _ctas_per_sm(footprint, plan.cluster),
+        load,
         size.weight_bytes,
         prefetchable=size.weight_bytes * min(1, (second * ring.stages + plan.pipeline.prefetch) / ring.steps),
-        intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + cols),
+        intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + stored_cols),
         preloaded=second * weight_share * ring.stages / ring.steps,
-        mma_cycles=_mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), ring.steps * plan.depth),
+        mma_cycles=cycles,
         boxes=ring.steps * _boxes(size, plan.cols, plan.depth, 1 / plan.cluster_cols),
         store_bytes=plan.turns * _store_bytes(size, plan),
         partial_bytes=4 * size.sums * plan.splits,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..codegen.cta import BARRIER_BYTES
 from ..codegen.sm90 import online_softmax, transforms
+from ..codegen.sm90.decoded import DecodedProducts, code_tile
 from ..codegen.sm90.exchanges import AllExchange, HeldTiles, ReduceScatter
 from ..codegen.sm90.gathers import Gathered
 from ..codegen.sm90.mainloop import overread_bytes
@@ -52,7 +53,11 @@ def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
         Needs(shared=overread_bytes(width if plan.swapped else plan.rows)),
     ]
     steps = plan.turns * ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
-    stage = Tile(plan.rows, plan.depth).bytes + Tile(width, plan.depth).bytes
+    weights = Tile(width, plan.depth)
+    if codes := size.codes:
+        weights = code_tile(plan.cols, plan.depth, size.branches, codes.bits, codes.packed, codes.along_terms)
+        parts.append(DecodedProducts.needs(plan.rows, plan.cols, size.branches))
+    stage = Tile(plan.rows, plan.depth).bytes + weights.bytes
     return _fit(plan, size, grid, [(steps, stage)], parts, 1)
 
 
@@ -227,7 +232,9 @@ def _check_gemm(size: GemmSize, plan: GemmPlan) -> None:
         raise ScheduleError(f"A CTA's {cols} columns would span two weights. Split by a divisor of {size.seam}.")
     if plan.turns > 1 and plan.reducers * plan.splits > 1:
         raise ScheduleError("CTAs that split a sum make one tile each. Bind the serial column loop to blockIdx.")
-    if plan.swapped and (plan.rows > MOST_SWAPPED_ROWS or size.transposed):
+    if size.codes and not (plan.swapped and plan.depth % 64 == 0):
+        raise ScheduleError("Quantised weights need dsm.swapped, and steps of a multiple of 64 terms.")
+    if plan.swapped and not size.codes and (plan.rows > MOST_SWAPPED_ROWS or size.transposed):
         raise ScheduleError(f"dsm.swapped needs tiles of up to {MOST_SWAPPED_ROWS} rows, and [out, in] weights.")
     if not 0 <= plan.staging <= plan.cols // PANEL_COLS:
         raise ScheduleError(f"dsm.staging counts panels of {PANEL_COLS} columns, and a tile has {plan.cols}.")

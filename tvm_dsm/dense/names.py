@@ -43,6 +43,7 @@ def _kind(stage: Contraction | RowStage) -> str:
     if isinstance(stage, Contraction):
         words = {
             "batched": stage.batch > 1,
+            "quantised": bool(stage.decoding),
             "gated": len(stage.weights) > 1,
             "stacked": isinstance(stage.weights[0], Stack),
         }

@@ -11,8 +11,9 @@ from tvm.target import Target
 
 from ..errors import PatternError
 from ..ir.definitions import shape_of, size_of
-from ..ir.expressions import dtype_of
+from ..ir.expressions import dtype_of, evaluate, is_float
 from ..ir.loops import Buffer, Expr, entry, find, thread_tag, uses
+from ..ir.operands import Matrix
 from ..ir.stages import StageGraph
 from ..runtime.signature import Param
 from ..runtime.target import HOPPER, gpu_architecture
@@ -20,6 +21,8 @@ from ..search.problem import Case, random_array
 from .attention import attention_of
 from .recognition import read_stages
 from .reference import reference
+
+_POOL = 100_003  # a prime, so that no two rows are alike
 
 
 def unscheduled_stages(mod: tvm.IRModule, target: Target) -> StageGraph:
@@ -40,16 +43,37 @@ class StagesProblem:
 
     def case(self) -> Case:
         graph = read_stages(entry(self.mod))
-        matrices = (part for stage in graph.contractions for weights in stage.weights for part in weights.parts)
-        scales = {matrix.buffer: matrix.cols**-0.5 for matrix in matrices}
+        matrices = [part for stage in graph.contractions for weights in stage.weights for part in weights.parts]
+        scales = {each: 1.0 for matrix in matrices if matrix.decoding for each in matrix.arrays}
+        scales |= {matrix.buffer: matrix.cols**-0.5 for matrix in matrices if not matrix.decoding}
         arrays = [
             random_array(Param(param.name, shape_of(param), dtype_of(param)), i, scales.get(param, 1.0))
             for i, param in enumerate(graph.params)
         ]
         for param, values in steering_values(graph).items():
             arrays[list(graph.params).index(param)][...] = values
+        for matrix in (each for each in matrices if each.decoding):
+            _fill_codes(matrix, dict(zip(graph.params, arrays, strict=True)))
         cold = scales.keys() or {max(graph.stages[0].reads, key=size_of, default=None)}
         return Case(arrays, reference(graph, arrays), {i for i, param in enumerate(graph.params) if param in cold})
+
+
+def _fill_codes(matrix: Matrix, arrays: dict[Buffer, np.ndarray]) -> None:
+    """Any bits for the codes and for packed zero points, and scales that give the weights the usual size."""
+    assert matrix.decoding
+    decoding, rng = matrix.decoding, np.random.default_rng(matrix.rows)
+    loads = find(decoding.value, tvm.ir.TensorLoad)
+    indices = {each.source for load in loads for each in find(list(load.indices), tvm.ir.TensorLoad)}
+    for buffer in (each for each in decoding.arrays if not is_float(dtype_of(each))):
+        stored = arrays[buffer].view(np.uint8)
+        if buffer.same_as(matrix.buffer) or (buffer not in indices and arrays[buffer].itemsize > 1):
+            stored[...] = np.resize(rng.integers(256, size=_POOL, dtype=np.uint8), stored.shape)
+        elif buffer not in indices:  # as an exponent, it is near 2**-6
+            stored[...] = rng.integers(120, 123, size=stored.shape)
+    if scales := [each for each in decoding.arrays[1:] if is_float(dtype_of(each))]:
+        at = np.ix_([0], range(min(matrix.rows, 64)), range(matrix.cols))
+        sample = evaluate(decoding.value, arrays | dict(zip(decoding.at, at, strict=True)))
+        arrays[scales[-1]][...] = arrays[scales[-1]] / (np.sqrt(matrix.cols * np.mean(sample**2)) or 1)
 
 
 def steering_values(graph: StageGraph) -> dict[Buffer, Any]:

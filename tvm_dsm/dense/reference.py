@@ -41,7 +41,7 @@ def _sums(stage: Contraction, values: Values) -> Values:
     else:
         x = _view(stage.x, values).astype(np.float64)
     return {
-        var: np.concatenate([_product(x, _view(part, values)) for part in weights.parts], -1)
+        var: np.concatenate([_product(x, part, stage.batch, values) for part in weights.parts], -1)
         for var, weights in zip(stage.sums, stage.weights, strict=True)
     }
 
@@ -112,10 +112,16 @@ def _view(matrix: Matrix, values: Values) -> np.ndarray:
     return whole.reshape(-1, matrix.rows, matrix.cols)
 
 
-def _product(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _product(x: np.ndarray, weights: Matrix, batch: int, values: Values) -> np.ndarray:
     """In pieces, as the weights of a large layer take gigabytes in float64."""
-    every_value = np.arange(1 << 16, dtype=np.uint16).view(weights.dtype)
+    pieces = [range(weights.rows)[i : i + _ROWS_AT_ONCE] for i in range(0, weights.rows, _ROWS_AT_ONCE)]
     with np.errstate(all="ignore"):
-        wide = every_value.astype(np.float64)  # a table is several times faster than NumPy's conversion
-        pieces = (weights[:, i : i + _ROWS_AT_ONCE] for i in range(0, weights.shape[1], _ROWS_AT_ONCE))
-        return np.concatenate([x @ wide[each.view(np.uint16)].swapaxes(1, 2) for each in pieces], -1)
+        if decoding := weights.decoding:
+            grids = (np.ix_(range(batch), rows, range(weights.cols)) for rows in pieces)
+            parts = (evaluate(decoding.value, values | dict(zip(decoding.at, at, strict=True))) for at in grids)
+        else:
+            stored = _view(weights, values)
+            # A table is several times faster than NumPy's conversion.
+            wide = np.arange(1 << 16, dtype=np.uint16).view(stored.dtype).astype(np.float64)
+            parts = (wide[stored[:, rows.start : rows.stop].view(np.uint16)] for rows in pieces)
+        return np.concatenate([x @ each.swapaxes(1, 2) for each in parts], -1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import tvm
 
+from ..codegen.sm90.decoders import instructions_of
 from ..ir.arithmetic import ceil_div, round_up
 from ..ir.definitions import size_of
 from ..ir.expressions import bytes_of, dtype_of
@@ -29,6 +30,19 @@ class RowSize:
     """Those for all of them together."""
     placed: tuple[str, ...] = ()
     """The level of each value that a schedule keeps for every element."""
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Of quantised weights."""
+
+    bits: int
+    packed: tuple[int, int]
+    along_terms: bool
+    other_bytes: int
+    """Those of the scales and the zero points."""
+    instructions: int
+    """About how many decode two weights."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,7 @@ class GemmSize:
     """The share of its arithmetic that no mask hides."""
     head: int = 1
     """The columns that its epilogue needs together."""
+    codes: Codes | None = None
     settled: bool = False
     """Whether its weights may be loaded while the launch before still runs, though it is the call's first."""
 
@@ -81,7 +96,8 @@ class GemmSize:
     @property
     def weight_bytes(self) -> int:
         """Likewise."""
-        return 2 * self.batch * self.branches * self.cols * self.depth
+        count = self.batch * self.branches * self.cols * self.depth
+        return count * self.codes.bits // 8 + self.codes.other_bytes if self.codes else 2 * count
 
     @property
     def result_bytes(self) -> int:
@@ -94,6 +110,8 @@ class GemmSize:
     @property
     def col_unit(self) -> int:
         """A tile's columns are a multiple of this: wgmma's 8 or the narrowest swizzled row, and whole heads."""
+        if self.codes and not self.codes.along_terms:
+            return math.lcm(8, self.head, 256 // (self.codes.bits * self.codes.packed[1]))
         return math.lcm(16 if self.transposed else 8, self.head)
 
 
@@ -133,8 +151,17 @@ def gemm_size(stage: Contraction, transform: RowStage | None = None, *, input_is
         weight_sharers=stage.batch // stage.weights[0].parts[0].distinct,
         scattered=not (is_plain and stage.has_one_plain_result) or stage.batch > 1,
         head=head_unit(stage.stores),
+        codes=_codes(stage),
         transform=row_size(transform) if transform else None,
     )
+
+
+def _codes(stage: Contraction) -> Codes | None:
+    if not (first := stage.decoding):
+        return None
+    others = {array for each in stage.weights for part in each.parts for array in part.arrays[1:]}
+    other_bytes = sum(size_of(each) * bytes_of(dtype_of(each)) for each in others)
+    return Codes(first.bits, first.packed, first.along_terms, other_bytes, instructions_of(first))
 
 
 def row_size(stage: RowStage) -> RowSize:

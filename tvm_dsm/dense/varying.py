@@ -106,10 +106,15 @@ class _Outline:
         text += [(self._rows_of(store.to), store.first_col) for store in stage.stores]
         if isinstance(stage, Contraction):
             parts = [part for weights in stage.weights for part in weights.parts]
-            if stage.batch > 1 or any(part.buffer in self._with_rows for part in parts):
+            if stage.batch > 1 or any(each in self._with_rows for part in parts for each in part.arrays):
                 raise PatternError(_UNALIKE)
-            text += [self._rows_of(stage.x), *(replace(part, buffer=self._numbers[part.buffer]) for part in parts)]
+            text += [self._rows_of(stage.x), *(self._weights(part) for part in parts)]
         return text
+
+    def _weights(self, matrix: Matrix) -> object:
+        if not matrix.decoding:
+            return replace(matrix, buffer=self._numbers[matrix.buffer])
+        return matrix.rows, str(matrix.decoding.value), [self._numbers[each] for each in matrix.arrays]
 
     def _rows_of(self, view: object) -> Matrix:
         if not isinstance(view, Matrix):

@@ -15,6 +15,8 @@ from ..errors import PatternError
 from .loops import Buffer, Expr, find
 
 HALVES = ("float16", "bfloat16")
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
+NARROW = (*HALVES, *FLOAT8S)
 
 BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
@@ -144,7 +146,7 @@ def unflatten(flat: Expr, extents: Sequence[int]) -> list[Expr]:
 def evaluate(expr: Expr, values: Mapping[Any, Any]) -> Any:
     """The expression in float64, given arrays for its variables and buffers.
 
-    A cast to a 16-bit type rounds; nothing else does.
+    A cast to a type narrower than float32 rounds; nothing else does.
     """
 
     def value(node: Expr) -> Any:

@@ -2,11 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .expressions import cast, dtype_of, substitute
+import tvm
+
+from .expressions import bytes_of, cast, dtype_of, substitute
 from .layouts import Layout, offset_at
-from .loops import Buffer, Expr
+from .loops import Buffer, Expr, find
 
 TMA_ALIGNMENT = 8  # elements: TMA wants each row of a 16-bit matrix to start on 16 bytes
 _TMA_BATCH_AXES = 3  # of a tensor map's five
@@ -37,6 +40,34 @@ class Pages:
         return substitute(self.entry, [(self.batch, batch), (self.piece, line // self.lines)])
 
 
+@dataclass(frozen=True, eq=False)
+class Decoding:
+    """Weights that are an expression of narrow codes, and perhaps of scales and zero points."""
+
+    value: Expr
+    """In terms of these three variables and of loads, one of which is `code`."""
+    at: tuple[Expr, Expr, Expr]
+    code: Expr
+    lines: "Matrix"
+    """The codes' memory, in units of 16 bits."""
+    along_terms: bool
+    """Whether a line runs along the terms, or along the rows."""
+    packed: tuple[int, int]
+    """The rows and the terms whose codes share an element."""
+
+    @property
+    def bits(self) -> int:
+        """Of a weight's code."""
+        return 8 * bytes_of(dtype_of(self.code)) // math.prod(self.packed)
+
+    @property
+    def arrays(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.source for load in [self.code, *find(self.value, tvm.ir.TensorLoad)]))
+
+    def value_at(self, batch: Expr, row: Expr, term: Expr) -> Expr:
+        return substitute(self.value, list(zip(self.at, (batch, row, term), strict=True)))
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A two-dimensional view of an array, or a batch of them. For an operand, `cols` is the summed axis."""
@@ -51,14 +82,18 @@ class Matrix:
     """With one, `rows` is the most that it can count."""
     batch: Layout = ()
     pages: Pages | None = None
+    decoding: Decoding | None = None
+    """With one, the strides only say that the matrix reaches the tensor cores row by row."""
 
     @property
     def arrays(self) -> tuple[Buffer, ...]:
+        if self.decoding:
+            return self.decoding.arrays
         return (self.buffer, self.pages.entry.source) if self.pages else (self.buffer,)
 
     @property
     def dtype(self) -> str:
-        return dtype_of(self.buffer)
+        return dtype_of(self.decoding.value if self.decoding else self.buffer)
 
     @property
     def parts(self) -> tuple["Matrix", ...]:
@@ -168,7 +203,7 @@ class Stack:
     @property
     def is_readable(self) -> bool:
         """Whether TMA reads all its parts alike, and no tile has to span two."""
-        is_plain = not any(part.pages for part in self.parts)
+        is_plain = not any(part.pages for part in self.parts) and are_coded_alike(self.parts)
         return is_plain and (self.row_major or self.col_major) and seam(self) % SEAM_UNIT == 0
 
 
@@ -179,6 +214,11 @@ SEAM_UNIT = 16  # the narrowest tile that weights of either layout allow
 def in_row_order(array: Matrix | Permuted, batch: int, rows: int, cols: int) -> bool:
     """Whether it is a batch of matrices that follow one another, row by row with no gap."""
     return array.layouts == Matrix(array.buffer, rows, cols, cols, batch=((batch, rows * cols),) * (batch > 1)).layouts
+
+
+def are_coded_alike(matrices: Sequence[Matrix]) -> bool:
+    """Whether their tiles have the same shape in shared memory."""
+    return len({(own := each.decoding) and (own.bits, own.along_terms, own.packed) for each in matrices}) == 1
 
 
 def first_rows(weights: Weights) -> list[int]:

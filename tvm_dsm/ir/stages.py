@@ -11,7 +11,7 @@ import tvm
 from .definitions import Block, Definition, Scatter
 from .heads import WIDEST_HEAD, Heads
 from .loops import Buffer, Expr, Nest, contains, find
-from .operands import SEAM_UNIT, Matrix, Permuted, Weights, in_row_order
+from .operands import SEAM_UNIT, Decoding, Matrix, Permuted, Weights, in_row_order
 from .patches import Patches
 from .row_states import Reduction, RowState
 from .transforms import VECTOR, Fetches, Run
@@ -103,6 +103,11 @@ class Contraction(_Planned):
     @property
     def depth(self) -> int:
         return self.x.cols
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """That of its first weights. The others' tiles are alike."""
+        return self.weights[0].parts[0].decoding
 
     @property
     def weights_need_repacking(self) -> bool:

@@ -13,6 +13,7 @@ from ..errors import ArgumentError
 from ..ir.expressions import numpy_dtype
 
 _OVERLAP_WORK = 100_000  # candidate solutions; the views that people make take a handful
+_USER_DEFINED = 2  # as the types of ml_dtypes are, which NumPy's DLPack refuses
 
 
 class Layout(NamedTuple):
@@ -110,7 +111,8 @@ class Library:
 class _NumPy(Library):
     def layout(self, array: Any) -> Layout:
         flags, dtype = array.flags, array.dtype
-        direct = flags.c_contiguous and flags.writeable and dtype.kind in "biuf" and dtype.isnative
+        is_plain = dtype.kind in "biuf" and dtype.isnative and dtype.isbuiltin != _USER_DEFINED
+        direct = flags.c_contiguous and flags.writeable and is_plain
         direct = direct and array.size > 0  # an empty one may have any strides, which TVM refuses
         address = array.__array_interface__["data"][0]
         return Layout(array.shape, dtype.name, "cpu", address, array.strides, dtype.itemsize, direct, flags.writeable)

@@ -8,9 +8,10 @@ from typing import Protocol
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ...ir.expressions import unflatten
+from ...ir.expressions import bytes_of, dtype_of, unflatten
 from ...ir.layouts import Layout
 from ...ir.loops import Expr
+from ...ir.operands import Decoding
 from ..cta import Cta, Group
 from ..emit import all_of, equal, u32
 from .resources import LOADER_WARPS, Needs, PipelineSize
@@ -18,6 +19,13 @@ from .tile import Tile
 
 _LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 _PREFETCH = "cp.async.bulk.prefetch.tensor.{}d.L2.global"
+
+
+def place_of(decoding: Decoding, row: Expr, term: Expr) -> tuple[Expr, Expr]:
+    """The line of the codes' memory, and the 16 bits along it, where a tile from this weight starts."""
+    row, term = row // decoding.packed[0], term // decoding.packed[1]
+    line, along = (row, term) if decoding.along_terms else (term, row)
+    return line, along * bytes_of(dtype_of(decoding.code)) // 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Source:
     """Where it starts in the operand."""
     batch: Layout = ()
     paging: Paging | None = None
+    decoding: Decoding | None = None
 
 
 class Loader(Protocol):
@@ -81,7 +90,10 @@ class Operand:
         row, term = self.origin(step)
         digits = zip(unflatten(self.batch, [extent for extent, _ in source.batch]), source.batch, strict=True)
         outer = [digit for digit, (_, stride) in digits if stride][::-1]
-        boxes = self.tile.boxes(source.part, row - source.first_row, term)
+        row = row - source.first_row
+        boxes = self.tile.boxes(
+            source.part, *(place_of(source.decoding, row, term) if source.decoding else (row, term))
+        )
         if not (paging := source.paging):
             return [(offset, (*at, *outer)) for offset, at in boxes]
         (width, lines), (_, (_, first)) = self.tile.box, boxes[0]

@@ -11,11 +11,12 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from ...ir.expressions import dtype_of
+from ...ir.expressions import FLOAT8S, dtype_of
 from ...ir.loops import Buffer, contains, entry, find, thread_tag
 from ...runtime.signature import Param, Signature
 from ...runtime.target import gpu_architecture
 from ..host import Program
+from .float8 import with_float8_as_bits
 from .numerics import in_float32, with_bfloat16_as_bits, with_exact_operations
 from .writer import with_temporary
 
@@ -78,10 +79,9 @@ def _with_numerics(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
     body = tvm_ffi.structural_map(
         body, (tirx.AttrStmt, lambda attr: attr.body if attr.attr_key == "pragma_scope" else attr)
     )
+    own = [each.buffer for each in find(body, tirx.AllocBuffer)] + [b for each in blocks for b in each.alloc_buffers]
+    body = with_float8_as_bits(body, [each for each in own if dtype_of(each) in FLOAT8S])
     if not on_gpu:
-        own = [each.buffer for each in find(body, tirx.AllocBuffer)] + [
-            b for each in blocks for b in each.alloc_buffers
-        ]
         body = with_bfloat16_as_bits(body, [each for each in own if dtype_of(each) == "bfloat16"])
     return func.with_body(body)
 

@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ...ir.expressions import FUNCTIONS, HALVES, cast, dtype_of, function_name
+from ...ir.expressions import FUNCTIONS, NARROW, cast, dtype_of, function_name
 from ...ir.loops import Buffer, Expr, find
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.FloorMod, tirx.Mod, tirx.Min, tirx.Max)
@@ -21,11 +21,11 @@ _EXTREME = (
 
 
 def wide_type(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
+    return "float32" if dtype in NARROW else dtype
 
 
 def in_float32(node: Any) -> Any:
-    """16-bit arithmetic is done in float32. Only casts and stores round, so an expression's result does not."""
+    """Narrower arithmetic is done in float32. Only casts and stores round, so an expression's result does not."""
     unrounded: dict[int, Expr] = {}
 
     def widen(value: Expr) -> Expr:
@@ -34,26 +34,26 @@ def in_float32(node: Any) -> Any:
         return value.value if value.__chandle__() in unrounded else cast(wide_type(dtype_of(value)), value)
 
     def narrow(like: Expr, value: Expr) -> Expr:
-        if dtype_of(like) in HALVES:
+        if dtype_of(like) in NARROW:
             value = tirx.Cast(dtype_of(like), value)
             unrounded[value.__chandle__()] = value
         return value
 
     def binary(op: Expr) -> Expr:
-        return narrow(op, type(op)(widen(op.a), widen(op.b))) if dtype_of(op.a) in HALVES else op
+        return narrow(op, type(op)(widen(op.a), widen(op.b))) if dtype_of(op.a) in NARROW else op
 
     def select(op: Expr) -> Expr:
-        if dtype_of(op) not in HALVES:
+        if dtype_of(op) not in NARROW:
             return op
         return narrow(op, tirx.Select(op.condition, widen(op.true_value), widen(op.false_value)))
 
     def call(op: Expr) -> Expr:
-        if function_name(op) not in FUNCTIONS or dtype_of(op.args[-1]) not in HALVES:
+        if function_name(op) not in FUNCTIONS or dtype_of(op.args[-1]) not in NARROW:
             return op
         return narrow(op, tvm.ir.Call(op.op, list(map(widen, op.args)), ret_ty=wide_type(dtype_of(op))))
 
     def convert(op: Expr) -> Expr:
-        if dtype_of(op) not in HALVES and dtype_of(op.value) not in HALVES:
+        if dtype_of(op) not in NARROW and dtype_of(op.value) not in NARROW:
             return op
         wide = cast("float32", widen(op.value))
         is_exact = isinstance(wide, tirx.Cast) and dtype_of(wide.value) == dtype_of(op)

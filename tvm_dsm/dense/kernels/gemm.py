@@ -7,6 +7,7 @@ from typing import Protocol
 from ...codegen.cta import Cta
 from ...codegen.emit import equal
 from ...codegen.host import Host
+from ...codegen.sm90.decoded import DecodedProducts, code_tile
 from ...codegen.sm90.launch import Input, are_settled, batch_of, holding_row, launch, loader_of, sources
 from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared, overread_bytes
 from ...codegen.sm90.pipeline import Loader, Operand, Pipeline, Source
@@ -30,15 +31,21 @@ class Factor:
     sources: Sequence[Source]
     settled: bool = False
     loader: Loader | None = None
+    decoded: DecodedProducts | None = None
 
 
 def factors(
     host: Host, stage: Contraction, x: Input, weights: Sequence[Weights], plan: GemmPlan
 ) -> tuple[Factor, Factor]:
     left, right = Tile(plan.rows, plan.depth), Tile(plan.cols, plan.depth, len(weights), is_transposed(stage))
-    settled = are_settled(host, weights)
+    settled, decoded = are_settled(host, weights), None
+    if codes := stage.decoding:
+        right = code_tile(plan.cols, plan.depth, len(weights), codes.bits, codes.packed, codes.along_terms)
+        decoded = DecodedProducts(
+            host, weights, plan.cols, bool(stage.depth % (plan.depth * plan.reducers * plan.splits))
+        )
     return Factor(left, sources(host, (x,), left), loader=loader_of(x)), Factor(
-        right, sources(host, weights, right), settled
+        right, sources(host, weights, right), settled, decoded=decoded
     )
 
 
@@ -75,7 +82,7 @@ class Gemm:
         self.consumers, cta, plan = consumers, consumers.cta, self.plan
         self.first_term = (cta.in_grid["split"] * plan.reducers + cta.in_cluster["sum"]) * self.steps * plan.depth
         self.ring = Pipeline(cta, self._operands(), self.size.rings[0], consumers.warps, plan.pipeline.prefetch)
-        self._swapped = Swapped(consumers, self.ring) if plan.swapped else None
+        self._swapped = Swapped(consumers, self.ring, self._weights.decoded) if plan.swapped else None
         self._output.attach(consumers, self.size, self.ring, self.scheduler.turns)
         cta.allocate(overread_bytes(self._weights.tile.parts * plan.cols if plan.swapped else plan.rows), 16)
 
@@ -88,7 +95,7 @@ class Gemm:
             sums.clear(cta)
             self._output.warm(sums, here.row, here.col)
             if self._swapped:
-                self._swapped.compute(sums, turn, steps, self._dtype)
+                self._swapped.compute(sums, turn, steps, self._dtype, (here.col, self.first_term))
             else:
                 left = left_in_shared(consumers, self._x.tile, lambda k: ring.tile_address(0, turn * steps + k))
                 accumulate(cta, sums, left, ring, turn * steps, steps, self._dtype)

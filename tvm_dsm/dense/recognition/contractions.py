@@ -13,9 +13,10 @@ from ...ir.expressions import HALVES, cast, check_arithmetic, dtype_of, substitu
 from ...ir.heads import Heads
 from ...ir.layouts import Digit, from_digits, in_digits, merged
 from ...ir.loops import Buffer, Expr, find
-from ...ir.operands import Matrix, Permuted, Weights, seam
+from ...ir.operands import Matrix, Permuted, Weights, are_coded_alike, seam
 from ...ir.patches import Patches
 from ...ir.stages import Contraction, Coordinates, Store, heads_fit
+from .codes import read_coded
 from .factors import Factored
 from .heads import HeadReader, Terms
 
@@ -57,6 +58,8 @@ def read_contraction(
     )
     if stage.weights_need_repacking and any(part.pages for each in weights for part in each.parts):
         raise PatternError("it gates paged weights with weights of another layout")
+    if not are_coded_alike([part for each in weights for part in each.parts]):
+        raise PatternError("it gates weights with weights that are quantised in another way")
     return stage
 
 
@@ -168,6 +171,11 @@ def _placement(
 
 def _sliced(taken: _Slice, cols: int, branches: int) -> Weights:
     weights = taken.product.weights
+    if isinstance(weights, Matrix) and (old := weights.decoding) and cols < weights.rows:
+        value = old.value_at(old.at[0], old.at[1] * taken.step + taken.first, old.at[2])
+        if not (part := read_coded(value, old.at, (taken.product.shape[0], cols, weights.cols))):
+            raise PatternError("it takes columns of quantised weights whose codes do not start on 16 bytes")
+        return part
     if isinstance(weights, Matrix) and not weights.pages:
         return weights.some_rows(taken.first, taken.step, cols)
     if branches > 1 or cols < weights.rows:

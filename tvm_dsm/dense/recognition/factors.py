@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,6 +32,7 @@ from ...ir.loops import Buffer, Expr, contains, find, thread_tag, uses
 from ...ir.operands import TMA_ALIGNMENT, Matrix, Pages, Stack, Weights
 from ...ir.patches import Patches, read_patches
 from ...ir.stages import Coordinates
+from .codes import read_coded
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +113,10 @@ class Factoring:
         ):
             return self._with_operands(block, (axes[0], axes[2], axes[1]), b, a)  # as in an NCHW convolution
         x = self._input(seen(a, axes[1]), (batch, rows, depth), block.name)
-        weights = self._weights(seen(b, axes[2]), (batch, cols, depth), block.name)
+        whole = self._graph.expand(b, lambda each: each.buffer in self._stored)
+        if coded := self._stacked(seen(whole, axes[2]), (batch, cols, depth), self._coded):
+            b = whole
+        weights = coded or self._weights(seen(b, axes[2]), (batch, cols, depth), block.name)
         term = cast(dtype_of(block.buffer), element(x, a, axes[1]) * element(weights, b, axes[2]))
         self._graph.replace(block, *self._made[before:], block := replace(block, value=block.element + term))
         self._stored.update(block.reads)
@@ -132,19 +137,28 @@ class Factoring:
         return self._array_for(element, shape, f"{name}_input")
 
     def _weights(self, element: Expr, shape: tuple[int, int, int], name: str) -> Weights:
-        if paged := self._paged(element, shape):
-            return paged
-        found = self._concatenated(element, range(shape[1]), shape)
+        found = self._paged(element, shape) or self._stacked(element, shape, self._matrix)
+        return found or self._array_for(element, shape, f"{name}_weights")
+
+    def _coded(self, element: Expr, shape: tuple[int, int, int]) -> Matrix | None:
+        return read_coded(element, (self._at.batch, self._at.row, self._at.term), shape)
+
+    def _stacked(
+        self, element: Expr, shape: tuple[int, int, int], read: Callable[..., Matrix | None]
+    ) -> Weights | None:
+        found = self._concatenated(element, range(shape[1]), shape, read)
         parts = tuple(part for part in found if part)
         if len(parts) == len(found) and (len(parts) == 1 or Stack(parts).is_readable):
             return Stack(parts) if parts[1:] else parts[0]
-        return self._array_for(element, shape, f"{name}_weights")
+        return None
 
-    def _concatenated(self, element: Expr, rows: range, shape: tuple[int, int, int]) -> list[Matrix | None]:
+    def _concatenated(
+        self, element: Expr, rows: range, shape: tuple[int, int, int], read: Callable[..., Matrix | None]
+    ) -> list[Matrix | None]:
         """The matrices that give these rows of the weights, in order."""
         row = self._at.row
         if not (isinstance(element, tvm.ir.Call) and function_name(element) == "if_then_else"):
-            return [self._matrix(substitute(element, [(row, row + rows.start)]), (shape[0], len(rows), shape[2]))]
+            return [read(substitute(element, [(row, row + rows.start)]), (shape[0], len(rows), shape[2]))]
         condition, *branches = element.args
         if not all(var.same_as(row) for var in find(condition, tvm.ir.Var)):
             return [None]
@@ -153,7 +167,7 @@ class Factoring:
         if len(cuts) > 3:
             return [None]
         runs = itertools.pairwise(cuts)
-        return [part for a, b in runs for part in self._concatenated(branches[not holds[a]], rows[a:b], shape)]
+        return [part for a, b in runs for part in self._concatenated(branches[not holds[a]], rows[a:b], shape, read)]
 
     def _paged(self, load: Expr, shape: tuple[int, int, int]) -> Matrix | None:
         """Weights whose pieces an index chooses: the pages of a cache, or a whole matrix for each of a batch."""

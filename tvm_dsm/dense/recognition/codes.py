@@ -1,0 +1,68 @@
+"""Reads quantised weights: an expression of an array of narrow codes, which TMA can bring as they are stored."""
+
+import math
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...errors import PatternError
+from ...ir.arithmetic import round_up
+from ...ir.definitions import size_of
+from ...ir.expressions import FLOAT8S, bytes_of, check_arithmetic, dtype_of, flat_index, is_float
+from ...ir.layouts import Layout, analyzer_for, in_digits, merged, with_simple_indices
+from ...ir.loops import Expr, find
+from ...ir.operands import TMA_ALIGNMENT, Decoding, Matrix
+
+_CODES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", *FLOAT8S)
+_MOST_PACKED = 8
+
+
+def read_coded(value: Expr, at: tuple[Expr, Expr, Expr], shape: tuple[int, int, int]) -> Matrix | None:
+    """`value` is in terms of the batch, the row and the term. None unless a code has 4 or 8 bits."""
+    ranges, (_, rows, depth) = list(zip(at, shape, strict=True)), shape
+    if not any(dtype_of(each) in _CODES for each in find(value, tvm.ir.TensorLoad)):
+        return None
+    try:
+        check_arithmetic(value := with_simple_indices(value, analyzer_for(ranges)))
+    except PatternError:
+        return None
+    loads = find(value, tvm.ir.TensorLoad)
+    for code in (each for each in loads if dtype_of(each) in _CODES):
+        narrow = [each for each in loads if is_float(dtype_of(each)) and bytes_of(dtype_of(each)) == 1]
+        widened = [each for each in find(value, tirx.Cast) if tvm_ffi.structural_equal(each.value, code)]
+        if len(narrow) == len(widened) * is_float(dtype_of(code)) and (decoding := _decoding(value, code, ranges)):
+            stride = round_up(depth, TMA_ALIGNMENT)
+            batch = tuple((extent, rows * stride * bool(own)) for extent, own in decoding.lines.batch)
+            return Matrix(code.source, rows, depth, stride, batch=batch, decoding=decoding)
+    return None
+
+
+def _decoding(value: Expr, code: Expr, ranges: list[tuple[Expr, int]]) -> Decoding | None:
+    if not (found := in_digits([flat_index(code.source, code.indices)], ranges)):
+        return None
+    digits, ((*strides, offset),) = found
+    pairs, size = list(zip(digits, strides, strict=True)), bytes_of(dtype_of(code))
+    batch, *axes = (merged((d.extent, n) for d, n in pairs if d.axis.same_as(var)) for var, _ in ranges)
+    by_rows, by_terms = map(_packing, axes)
+    last = offset + sum((digit.extent - 1) * stride for digit, stride in pairs)
+    if not (by_rows and by_terms) or min([offset, *strides]) < 0 or last >= size_of(code.source):
+        return None
+    along_terms, packed = by_terms[1] == 1, (by_rows[2], by_terms[2])
+    (count, stride, _), (length, step, _) = (by_rows, by_terms) if along_terms else (by_terms, by_rows)
+    in_bytes = [size * each for each in (length, stride, offset, *(own for _, own in batch))]
+    is_narrow = 8 * size // math.prod(packed) in (4, 8) and math.prod(packed) in (1, 2, 4, _MOST_PACKED)
+    if step != 1 or not is_narrow or any(each % 2 for each in in_bytes) or (along_terms and packed[0] > 1):
+        return None
+    units = tuple((extent, size * own // 2) for extent, own in batch)
+    lines = Matrix(code.source, count, in_bytes[0] // 2, in_bytes[1] // 2, 1, in_bytes[2] // 2, batch=units)
+    at = ranges[0][0], ranges[1][0], ranges[2][0]
+    return Decoding(value, at, code, lines, along_terms, packed) if lines.row_major else None
+
+
+def _packing(layout: Layout) -> tuple[int, int, int] | None:
+    """The elements along an axis, their stride, and the neighbours that share each."""
+    (count, stride), *rest = layout or [(1, 0)]
+    if not stride or rest[1:] or (rest and rest[0][1]):
+        return None
+    return count, stride, rest[0][0] if rest else 1
