@@ -30,15 +30,18 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
     is_tall, is_wide = size.rows >= _MANY_ROWS, size.cols > current_gpu().sms * cols[-1]
     stages = size.tma_can_store and (is_tall or "staging" in named)
     depths = (64, 128, 256) if size.codes else (32, 64, 128) if size.depth > 16 else (16,)
-    can_swap = not size.transposed and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named)
+    depths = tuple(n for n in (32, 64, 128) if n <= size.float8) or depths
+    can_swap = not (size.transposed or size.float8) and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named)
     knobs: Options = {
         "rows": upto(TILE_ROWS, size.rows),
         "cols": upto([n for n in cols if size.seam % n == 0], size.cols),
         "depth": upto(depths, size.depth),
-        "cluster_rows": upto((1, 2, 4), ceil_div(size.rows, 16)),
+        "cluster_rows": (1,) if size.routed else upto((1, 2, 4), ceil_div(size.rows, 16)),
         "cluster_cols": (1,) if size.gathered else upto((1, 2, 4, 8), ceil_div(size.cols, 16)),
         "reducers": upto((1, 2, 3, 4, 5, 6, 8), ceil_div(size.depth, 32)),
-        "splits": upto((1, 2, 4, 8), ceil_div(size.depth, 32) if size.batch * size.head == 1 else 1),
+        "splits": upto(
+            (1, 2, 4, 8), ceil_div(size.depth, 32) if size.batch * size.head == 1 and not size.routed else 1
+        ),
         "turns": tuple(range(1, 33)) if is_tall or is_wide or "turns" in named else (1,),
         "staging": tuple(range(cols[-1] // PANEL_COLS + 1)) if stages else (0,),
         "swapped": (1,) if size.codes else (0, 1) if can_swap else (0,),

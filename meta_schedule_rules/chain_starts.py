@@ -17,6 +17,7 @@ Values = dict[str, int]
 
 def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iterator[Values]:
     for v in _grid(_for_rows(knobs, size), "rows cluster_rows cluster_cols reducers splits swapped transform"):
+        v |= {"depth": knobs["depth"][-1]} if size.float8 else {}
         cluster = v["cluster_rows"] * v["cluster_cols"] * v["reducers"]
         if cluster not in clusters or (v.get("transform") and v["cluster_cols"] > 1):
             continue

@@ -10,12 +10,18 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from ..ir.arithmetic import round_up
-from ..ir.expressions import cast
-from ..ir.loops import Expr
+from ..ir.expressions import cast, dtype_of
+from ..ir.loops import Expr, find
 from .emit import Code, equal, new_buffer, sequence, u32
 
 BARRIER_BYTES = 1024
 TILE_ALIGNMENT = 1024  # the period of the 128-byte swizzle
+_PAST_L1 = {"int32": "ld.global.cg.s32", "int64": "ld.global.cg.s64", "float32": "ld.global.cg.f32"}
+
+
+def can_pass_l1(values: Sequence[Expr]) -> bool:
+    loads = find(list(values), tvm.ir.TensorLoad)
+    return all(dtype_of(each) in _PAST_L1 and not find(list(each.indices), tvm.ir.TensorLoad) for each in loads)
 
 
 class Cta(Code):
@@ -96,6 +102,12 @@ class Cta(Code):
         self.store(zero, 0, 0)
         self.touch(zero[0])
         return zero[0]
+
+    def past_l1(self, name: str, load: Expr) -> Expr:
+        """For a load before the wait: a line that stayed in L1 could be stale after it."""
+        value = self.registers(name, 1, dtype_of(load))
+        self.ptx(_PAST_L1[dtype_of(load)], value[0], T.address_of(load))
+        return value[0]
 
     def release_next_launch(self) -> None:
         self.ptx("griddepcontrol.launch_dependents")

@@ -6,8 +6,9 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ..ir.expressions import BINARY, HALVES, UNARY, cast, dtype_of, function_name, is_float
+from ..ir.expressions import BINARY, FLOAT8S, NARROW, UNARY, cast, dtype_of, function_name, is_float
 from ..ir.loops import Expr
+from .float8 import rounded
 
 Load = Callable[[Expr], Expr]
 
@@ -26,14 +27,16 @@ def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
     """
 
     def rewrite(node: Expr) -> Expr:
-        if isinstance(node, tirx.FloatImm) and dtype_of(node) in HALVES:
+        if isinstance(node, tirx.FloatImm) and dtype_of(node) in NARROW:
             return tirx.const(node.value, "float32")
         if isinstance(node, tvm.ir.TensorLoad):
             return _widen(load(tirx.BufferLoad(node.source, [rewrite(index) for index in node.indices])))
         if isinstance(node, tirx.Cast):
             value = rewrite(node.value)
-            if dtype_of(node) in HALVES and dtype_of(value) != "float32":
+            if dtype_of(node) in NARROW and dtype_of(value) != "float32":
                 value = cast("float32", value)
+            if dtype_of(node) in FLOAT8S:  # CUDA's own conversion saturates
+                return _widen(rounded(value, dtype_of(node)))
             return _widen(cast(dtype_of(node), value))
         if isinstance(node, tirx.Div):
             return divide(rewrite(node.a), rewrite(node.b))
@@ -71,9 +74,9 @@ def in_float32(expr: Expr, load: Load, *, approximate: bool) -> Expr:
 
 
 def before_rounding(expr: Expr) -> Expr:
-    """Drops the last casts to a 16-bit type, which the store performs."""
+    """Drops the last casts to a narrow type, which the store performs."""
     dtype = dtype_of(expr)
-    while isinstance(expr, tirx.Cast) and dtype_of(expr) == dtype and dtype in HALVES:
+    while isinstance(expr, tirx.Cast) and dtype_of(expr) == dtype and dtype in NARROW:
         expr = expr.value
     return expr
 
@@ -86,4 +89,4 @@ def _extreme(kind: type, a: Expr, b: Expr) -> Expr:
 
 
 def _widen(value: Expr) -> Expr:
-    return cast("float32", value) if dtype_of(value) in HALVES else value
+    return cast("float32", value) if dtype_of(value) in NARROW else value

@@ -41,8 +41,8 @@ def analyze(graph: StageGraph) -> Plan:
         raise ScheduleError("place applies to the block that the second product of a chain reads.")
     level = mark(holders[0].block, marks.PLACE) if holders else None
     persistent = any(mark(nest.block, marks.PERSISTENT) for nest in graph.nests)
-    if (shared or persistent) and any(stage.decoding for stage in graph.contractions):
-        raise ScheduleError("A product with quantised weights needs a kernel of its own.")
+    if (shared or persistent) and any(stage.needs_own_kernel for stage in graph.contractions):
+        raise ScheduleError("A product with quantised weights or with experts needs a kernel of its own.")
     if shared:
         if persistent or any(mark(nest.block, key) for nest in graph.nests for key in _OWN_KERNEL):
             raise ScheduleError(f"{', '.join(_OWN_KERNEL)} and {marks.PERSISTENT} need products that share no loop.")
@@ -221,12 +221,12 @@ def _product_axes(graph: StageGraph, index: int, product: Nest) -> tuple[_Axis, 
     cols = _axis(f"columns of {product.name}", across.loops_over(_column_axes(across)))
     depth = _axis(f"sum of {product.name}", product.loops_over(product.reduced))
     # A tile that holds a whole axis is padded to what the tensor cores take.
-    if size.rows <= rows.tile <= TILE_ROWS[-1]:
+    if graph.contractions[index].rows <= rows.tile <= TILE_ROWS[-1]:
         rows = replace(rows, tile=next(tile for tile in TILE_ROWS if tile >= rows.tile))
     if cols.tile >= size.cols:
         cols = replace(cols, tile=round_up(cols.tile, size.col_unit))
     if depth.tile >= size.depth:
-        depth = replace(depth, tile=round_up(depth.tile, 16))
+        depth = replace(depth, tile=round_up(depth.tile, 32 if size.float8 else 16))
     return rows, cols, depth
 
 

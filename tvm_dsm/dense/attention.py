@@ -58,7 +58,7 @@ def attention_into(graph: StageGraph, mix: Contraction) -> Attention | None:
         if not isinstance(dots, Contraction) or not dots.has_one_plain_result:
             continue
         is_plain = all(len(each.weights) == 1 and not isinstance(each.weights[0], Stack) for each in (dots, mix))
-        is_plain &= not (dots.decoding or mix.decoding)
+        is_plain &= not (dots.needs_own_kernel or mix.needs_own_kernel)
         fits = (dots.batch, dots.rows) == (mix.batch, mix.rows) and dots.depth <= _DEEPEST and mix.has_one_plain_result
         if is_plain and fits and graph.only_reader(dots.writes[0]) is softmax and _in_place(dots, softmax):
             return Attention(dots, softmax, mix, *found)

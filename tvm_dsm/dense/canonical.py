@@ -4,6 +4,7 @@ A product has the axes (batch, row, column, term), with no batch if it has only 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import tvm
 from tvm import tirx
@@ -139,6 +140,12 @@ class _Writer:
 
     def _element(self, stage: Contraction, matrix: Matrix, row: Expr, first: int = 0) -> Expr:
         at = self._at
+        if routes := matrix.routes:
+            stored = self._element(replace(stage, batch=routes.count), replace(matrix, routes=None), row)
+            zero = tirx.const(0, matrix.dtype)
+            return tirx.if_then_else(
+                routes.exists(routes.choice), substitute(stored, [(at.batch, routes.choice)]), zero
+            )
         if matrix.decoding:
             return matrix.decoding.value_at(at.batch if stage.batch > 1 else 0, row - first, at.term)
         analyzer = analyzer_for([(at.batch, stage.batch), (row, matrix.rows), (at.term, matrix.cols)])

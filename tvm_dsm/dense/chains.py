@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..errors import PatternError
 from ..ir.definitions import Definition
 from ..ir.loops import Nest, contains
+from ..ir.operands import are_routed_alike
 from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph
 from .attention import attention_of
 from .sizes import ChainSize, gemm_size
@@ -50,8 +51,13 @@ def can_fuse(graph: StageGraph) -> bool:
 
 
 def can_share_a_kernel(graph: StageGraph) -> bool:
-    """Quantised weights are the register operand of their product, and so the hidden layer cannot be."""
-    return can_fuse(graph) and not any(stage.decoding for stage in graph.contractions)
+    return can_fuse(graph) and not any(stage.needs_own_kernel for stage in graph.contractions)
+
+
+def keeps_order(graph: StageGraph) -> bool:
+    """Whether the second product takes the first one's rows in the order in which that makes them."""
+    first, last = graph.contractions[0], graph.contractions[-1]
+    return can_fuse(graph) and (not last.routes or are_routed_alike(first.routes, last.routes))
 
 
 def chain_size(graph: StageGraph) -> ChainSize:
@@ -62,7 +68,7 @@ def chain_size(graph: StageGraph) -> ChainSize:
     if attention := attention_of(graph):
         seen = band.share(attention.scores) if (band := attention.band) else 1.0
         return replace(sizes[0], seen=seen), replace(gemm_size(rest[0], input_is_ours=True), softmax=True, seen=seen)
-    return (*sizes, *(gemm_size(stage, input_is_ours=can_fuse(graph)) for stage in rest))
+    return (*sizes, *(gemm_size(stage, input_is_ours=keeps_order(graph)) for stage in rest))
 
 
 def result_block(graph: StageGraph, stage: Contraction) -> Nest | None:

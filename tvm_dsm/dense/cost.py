@@ -17,6 +17,7 @@ from .sizes import ChainSize, GemmSize
 from .traffic import floor_us
 
 _HIDDEN_US = 0.6
+_SORT_US = 3.0  # of rows by their experts; an estimate
 _DECODING_STALLS = 0.8  # cycles for each instruction of a warp that has its scheduler to itself; an estimate
 _SOFTMAX_CYCLES = 4.5  # for a column of scores: a warp's 16 rows of exp, at 4 a cycle, and the rest
 _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
@@ -115,7 +116,7 @@ def estimate(size: ChainSize, plan: Plan, rates: Rates = _FITTED) -> tuple[float
         kernels[1], total = _terms(works[1], 1.0, rates), rates.signals - rates.launch
     total += sum(terms["us"] for terms in kernels)
     total += sum(rates.finish + 2 * stage.repacked_bytes / rates.dram for stage in size if stage.repacked_bytes)
-    total += _own_kernel_us(size[0], plan.kernels[0])
+    total += _own_kernel_us(size[0], plan.kernels[0]) + _SORT_US * (size[0].routed > size[0].batch)
     floor, counts = floor_us(size), dict[str, float]()
     for i, terms in enumerate(kernels):
         counts.update(zip(_numbered(i, tuple(terms)), terms.values(), strict=True))
@@ -224,26 +225,31 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
     (ring,) = footprint.rings
     cols = size.branches * plan.cols
     load, terms = _ctas_per_sm(footprint, plan.cluster), ring.steps * plan.depth
-    cycles, stored_cols = _mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), terms), cols
+    cycles = _mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), terms * size.input_width // 2)
+    stored_rows, stored_cols = plan.rows * size.input_width // 2, cols * size.weight_bits // 16
     if size.codes:
-        blocks, stored_cols = size.branches * ceil_div(plan.cols, MMA_ROWS), cols * size.codes.bits // 16
+        blocks = size.branches * ceil_div(plan.cols, MMA_ROWS)
         warps = min(load, footprint.per_sm) * ceil_div(plan.rows, MMA_ROWS)  # that share a scheduler
         issue = blocks * terms / 4 * size.codes.instructions * (1 + _DECODING_STALLS / warps)
         cycles = max(blocks * terms / 16 * max(16, plan.rows / 2), issue)
-    weight_share = stored_cols / (stored_cols + plan.rows)
+    weight_share = stored_cols / (stored_cols + stored_rows)
     return _Work(
         plan,
         footprint,
         load,
         size.weight_bytes,
         prefetchable=size.weight_bytes * min(1, (second * ring.stages + plan.pipeline.prefetch) / ring.steps),
-        intake_bytes=ring.steps * 2 * plan.depth * (plan.rows + stored_cols),
+        intake_bytes=ring.steps * 2 * plan.depth * (stored_rows + stored_cols),
         preloaded=second * weight_share * ring.stages / ring.steps,
         mma_cycles=cycles,
         boxes=ring.steps * _boxes(size, plan.cols, plan.depth, 1 / plan.cluster_cols),
         store_bytes=plan.turns * _store_bytes(size, plan),
         partial_bytes=4 * size.sums * plan.splits,
-        gathered_bytes=size.gathered * 2 * ring.steps * plan.rows * plan.depth,
+        gathered_bytes=size.gathered
+        * 2
+        * ring.steps
+        * min(plan.rows, size.rows if size.routed else plan.rows)
+        * plan.depth,
         **_transform_work(size, plan, ring.steps),
     )
 

@@ -6,6 +6,7 @@ from ..codegen.cta import BARRIER_BYTES
 from ..codegen.sm90 import online_softmax, transforms
 from ..codegen.sm90.decoded import DecodedProducts, code_tile
 from ..codegen.sm90.exchanges import AllExchange, HeldTiles, ReduceScatter
+from ..codegen.sm90.float8 import ScaledProducts
 from ..codegen.sm90.gathers import Gathered
 from ..codegen.sm90.mainloop import overread_bytes
 from ..codegen.sm90.pipeline import Pipeline
@@ -53,12 +54,12 @@ def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
         Needs(shared=overread_bytes(width if plan.swapped else plan.rows)),
     ]
     steps = plan.turns * ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
-    weights = Tile(width, plan.depth)
+    x, weights = (Tile(lines, plan.depth * size.input_width // 2) for lines in (plan.rows, width))
     if codes := size.codes:
         weights = code_tile(plan.cols, plan.depth, size.branches, codes.bits, codes.packed, codes.along_terms)
         parts.append(DecodedProducts.needs(plan.rows, plan.cols, size.branches))
-    stage = Tile(plan.rows, plan.depth).bytes + weights.bytes
-    return _fit(plan, size, grid, [(steps, stage)], parts, 1)
+    parts += [ScaledProducts.needs(width)] * bool(size.float8)
+    return _fit(plan, size, grid, [(steps, x.bytes + weights.bytes)], parts, 1)
 
 
 @cached_per_gpu(1 << 14)
@@ -234,6 +235,12 @@ def _check_gemm(size: GemmSize, plan: GemmPlan) -> None:
         raise ScheduleError("CTAs that split a sum make one tile each. Bind the serial column loop to blockIdx.")
     if size.codes and not (plan.swapped and plan.depth % 64 == 0):
         raise ScheduleError("Quantised weights need dsm.swapped, and steps of a multiple of 64 terms.")
+    if size.float8 and (plan.swapped or plan.depth % 32 or (size.float8 % plan.depth and size.depth > size.float8)):
+        raise ScheduleError(
+            f"8-bit floats need steps of 32 to {size.float8} terms that divide that, and no dsm.swapped."
+        )
+    if size.routed and plan.cluster_rows * plan.splits > 1:
+        raise ScheduleError("Experts take no cluster along the rows, and no inter_cluster_reduce.")
     if plan.swapped and not size.codes and (plan.rows > MOST_SWAPPED_ROWS or size.transposed):
         raise ScheduleError(f"dsm.swapped needs tiles of up to {MOST_SWAPPED_ROWS} rows, and [out, in] weights.")
     if not 0 <= plan.staging <= plan.cols // PANEL_COLS:

@@ -43,7 +43,8 @@ def _kind(stage: Contraction | RowStage) -> str:
     if isinstance(stage, Contraction):
         words = {
             "batched": stage.batch > 1,
-            "quantised": bool(stage.decoding),
+            "grouped": bool(stage.routes),
+            "fp8" if stage.is_float8 else "quantised": bool(stage.decoding),
             "gated": len(stage.weights) > 1,
             "stacked": isinstance(stage.weights[0], Stack),
         }
@@ -56,7 +57,7 @@ def _kind(stage: Contraction | RowStage) -> str:
         return " ".join(
             [
                 *(word for word, applies in words.items() if applies),
-                "implicit gemm" if isinstance(stage.x, Patches) else "gemm",
+                "implicit gemm" if isinstance(stage.x, Patches) and not stage.routes else "gemm",
                 *(word for word, applies in after.items() if applies),
             ]
         )

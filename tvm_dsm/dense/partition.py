@@ -112,7 +112,10 @@ def _with_stacks(graph: StageGraph) -> StageGraph:
 
 def _is_stackable(first: Contraction, second: Contraction) -> bool:
     is_plain = (
-        isinstance(first.x, Matrix) and len(first.weights) + len(second.weights) == 2 and first.batch == second.batch
+        isinstance(first.x, Matrix)
+        and not first.is_float8
+        and len(first.weights) + len(second.weights) == 2
+        and first.batch == second.batch
     )
     if not (is_plain and Stack((*first.weights[0].parts, *second.weights[0].parts)).is_readable):
         return False

@@ -76,8 +76,15 @@ def _fill_codes(matrix: Matrix, arrays: dict[Buffer, np.ndarray]) -> None:
         arrays[scales[-1]][...] = arrays[scales[-1]] / (np.sqrt(matrix.cols * np.mean(sample**2)) or 1)
 
 
+def _even_choices(array: Buffer, count: int) -> np.ndarray:
+    """As of a balanced router, which gives a token no expert twice."""
+    top = (1, *shape_of(array))[-1]
+    ranks = np.random.default_rng(count).random((size_of(array) // top, max(top, count))).argsort()
+    return (ranks[:, :top] % count).reshape(shape_of(array))
+
+
 def steering_values(graph: StageGraph) -> dict[Buffer, Any]:
-    """For the arrays that steer a kernel: masks that hide little, and a place of its own for each row of a cache."""
+    """For the arrays that steer a kernel: masks that hide little, a place of its own for each row of a cache."""
 
     def read_by(values: Sequence[Expr]) -> list[Buffer]:
         return [load.source for load in find(list(values), tvm.ir.TensorLoad)]
@@ -91,6 +98,8 @@ def steering_values(graph: StageGraph) -> dict[Buffer, Any]:
         found |= {each: counting(each) for each in read_by(scatter.indices)}
     for pages in (part.pages for stage in graph.contractions for part in stage.weights[0].parts if part.pages):
         found[pages.entry.source] = counting(pages.entry.source)[..., ::-1] % pages.count
+    for routes in filter(None, (stage.routes for stage in graph.contractions)):
+        found |= {each: _even_choices(each, routes.count) for each in routes.arrays if "int" in dtype_of(each)}
     if (attention := attention_of(graph)) and (band := attention.band):
         of_rows = (each for each in find(band.mask.shown, tirx.GT) if not uses(each, attention.scores.at.col))
         found |= dict.fromkeys(read_by([*band.firsts, *of_rows]), 0) | dict.fromkeys(

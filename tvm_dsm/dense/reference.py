@@ -38,10 +38,18 @@ def reference(graph: StageGraph, arrays: Sequence[np.ndarray]) -> dict[int, np.n
 def _sums(stage: Contraction, values: Values) -> Values:
     if isinstance(stage.x, Patches):
         x = stage.x.of(values[stage.x.buffer].astype(np.float64))[None]
+    elif stage.x.decoding:
+        x = _decoded(stage.x, range(stage.batch), range(stage.rows), values)
     else:
         x = _view(stage.x, values).astype(np.float64)
     return {
-        var: np.concatenate([_product(x, part, stage.batch, values) for part in weights.parts], -1)
+        var: np.concatenate(
+            [
+                _routed(x, part, values) if part.routes else _product(x, part, range(stage.batch), values)
+                for part in weights.parts
+            ],
+            -1,
+        )
         for var, weights in zip(stage.sums, stage.weights, strict=True)
     }
 
@@ -112,15 +120,29 @@ def _view(matrix: Matrix, values: Values) -> np.ndarray:
     return whole.reshape(-1, matrix.rows, matrix.cols)
 
 
-def _product(x: np.ndarray, weights: Matrix, batch: int, values: Values) -> np.ndarray:
+def _decoded(matrix: Matrix, batch: range, rows: range, values: Values) -> np.ndarray:
+    assert matrix.decoding
+    at = dict(zip(matrix.decoding.at, np.ix_(batch, rows, range(matrix.cols)), strict=True))
+    return evaluate(matrix.decoding.value, values | at)
+
+
+def _routed(x: np.ndarray, weights: Matrix, values: Values) -> np.ndarray:
+    assert weights.routes
+    routes, sums = weights.routes, np.zeros((1, x.shape[1], weights.rows))
+    choices = np.broadcast_to(evaluate(routes.choice, values | {routes.row: np.arange(x.shape[1])}), x.shape[1])
+    for each in np.intersect1d(choices, range(routes.count)):
+        sums[:, choices == each] = _product(x[:, choices == each], weights, range(each, each + 1), values)
+    return sums
+
+
+def _product(x: np.ndarray, weights: Matrix, batch: range, values: Values) -> np.ndarray:
     """In pieces, as the weights of a large layer take gigabytes in float64."""
     pieces = [range(weights.rows)[i : i + _ROWS_AT_ONCE] for i in range(0, weights.rows, _ROWS_AT_ONCE)]
     with np.errstate(all="ignore"):
-        if decoding := weights.decoding:
-            grids = (np.ix_(range(batch), rows, range(weights.cols)) for rows in pieces)
-            parts = (evaluate(decoding.value, values | dict(zip(decoding.at, at, strict=True))) for at in grids)
+        if weights.decoding:
+            parts = (_decoded(weights, batch, rows, values) for rows in pieces)
         else:
-            stored = _view(weights, values)
+            stored = _view(weights, values)[batch.start : batch.stop]
             # A table is several times faster than NumPy's conversion.
             wide = np.arange(1 << 16, dtype=np.uint16).view(stored.dtype).astype(np.float64)
             parts = (wide[stored[:, rows.start : rows.stop].view(np.uint16)] for rows in pieces)

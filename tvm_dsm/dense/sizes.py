@@ -1,11 +1,12 @@
 """The sizes of a stage: all that planning needs to know of it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 
 from ..codegen.sm90.decoders import instructions_of
+from ..codegen.sm90.routing import needs_sorting
 from ..ir.arithmetic import ceil_div, round_up
 from ..ir.definitions import size_of
 from ..ir.expressions import bytes_of, dtype_of
@@ -13,6 +14,7 @@ from ..ir.loops import Expr, find, uses
 from ..ir.operands import TMA_ALIGNMENT, Matrix, seam
 from ..ir.patches import Patches
 from ..ir.stages import Contraction, Placed, RowStage, head_unit
+from .recognition.codes import float8_step
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,6 @@ class Codes:
     bits: int
     packed: tuple[int, int]
     along_terms: bool
-    other_bytes: int
-    """Those of the scales and the zero points."""
     instructions: int
     """About how many decode two weights."""
 
@@ -77,12 +77,31 @@ class GemmSize:
     head: int = 1
     """The columns that its epilogue needs together."""
     codes: Codes | None = None
+    float8: int = 0
+    """For 8-bit floats on both sides, the most terms of a step."""
+    scale_bytes: int = 0
+    """Those of the weights' scales and zero points."""
+    routed: int = 0
+    """The rows that choose experts. `batch` is then the experts that a balanced router uses, and `rows` a share."""
     settled: bool = False
     """Whether its weights may be loaded while the launch before still runs, though it is the call's first."""
 
     @property
+    def all_rows(self) -> int:
+        return self.routed or self.batch * self.rows
+
+    @property
+    def input_width(self) -> int:
+        """The bytes of an element."""
+        return 1 if self.float8 else 2
+
+    @property
+    def weight_bits(self) -> int:
+        return self.codes.bits if self.codes else 8 * self.input_width
+
+    @property
     def sums(self) -> int:
-        return self.batch * self.rows * self.branches * self.cols
+        return self.all_rows * self.branches * self.cols
 
     @property
     def flops(self) -> int:
@@ -91,17 +110,16 @@ class GemmSize:
     @property
     def input_bytes(self) -> int:
         """With each row counted for every product that reads it."""
-        return 2 * self.batch * self.rows * self.depth
+        return self.input_width * self.all_rows * self.depth
 
     @property
     def weight_bytes(self) -> int:
         """Likewise."""
-        count = self.batch * self.branches * self.cols * self.depth
-        return count * self.codes.bits // 8 + self.codes.other_bytes if self.codes else 2 * count
+        return self.batch * self.branches * self.cols * self.depth * self.weight_bits // 8 + self.scale_bytes
 
     @property
     def result_bytes(self) -> int:
-        return self.out_bytes * self.batch * self.rows * self.cols
+        return self.out_bytes * self.all_rows * self.cols
 
     @property
     def tma_can_store(self) -> bool:
@@ -136,7 +154,10 @@ def gemm_size(stage: Contraction, transform: RowStage | None = None, *, input_is
     if not (gathered or input_is_ours or (isinstance(x, Matrix) and x.row_major)):
         repacked += 2 * (x.distinct if isinstance(x, Matrix) else 1) * x.rows * x.cols
     is_plain = isinstance(out, Matrix) and (out.row_stride, out.col_stride, out.cols) == (stage.cols, 1, stage.cols)
-    return GemmSize(
+    others = {
+        array for each in stage.weights for part in each.parts if part.decoding for array in part.decoding.arrays[1:]
+    }
+    size = GemmSize(
         stage.rows,
         stage.cols,
         stage.depth,
@@ -145,23 +166,40 @@ def gemm_size(stage: Contraction, transform: RowStage | None = None, *, input_is
         repacked_bytes=repacked,
         out_bytes=ceil_div(sum(bytes_of(each.to.dtype) * each.to.cols for each in stage.stores), stage.cols),
         seam=seam(stage.weights[0]),
-        image_bytes=2 * size_of(x.buffer) if isinstance(x, Patches) or x.distinct < stage.batch else 0,
+        image_bytes=bytes_of(dtype_of(x.buffer)) * size_of(x.buffer)
+        if isinstance(x, Patches) or x.distinct < stage.batch
+        else 0,
         gathered=gathered,
         batch=stage.batch,
         weight_sharers=stage.batch // stage.weights[0].parts[0].distinct,
         scattered=not (is_plain and stage.has_one_plain_result) or stage.batch > 1,
         head=head_unit(stage.stores),
         codes=_codes(stage),
+        float8=_float8_step(stage),
+        scale_bytes=sum(size_of(each) * bytes_of(dtype_of(each)) for each in others),
         transform=row_size(transform) if transform else None,
     )
+    return _by_expert(size, stage.routes.count, not input_is_ours) if stage.routes else size
+
+
+def _by_expert(size: GemmSize, count: int, gathered: bool) -> GemmSize:
+    used = round(count * (1 - (1 - 1 / count) ** size.rows)) if needs_sorting(size.rows, count) else size.rows
+    mean = size.rows / used
+    rows = min(size.rows, math.ceil(mean + (mean - 1) ** 0.5))
+    own = replace(size, rows=rows, batch=used, routed=size.rows, weight_sharers=1, scattered=True, gathered=gathered)
+    return replace(own, scale_bytes=size.scale_bytes * used // count)
 
 
 def _codes(stage: Contraction) -> Codes | None:
-    if not (first := stage.decoding):
+    if stage.is_float8 or not (first := stage.decoding):
         return None
-    others = {array for each in stage.weights for part in each.parts for array in part.arrays[1:]}
-    other_bytes = sum(size_of(each) * bytes_of(dtype_of(each)) for each in others)
-    return Codes(first.bits, first.packed, first.along_terms, other_bytes, instructions_of(first))
+    return Codes(first.bits, first.packed, first.along_terms, instructions_of(first))
+
+
+def _float8_step(stage: Contraction) -> int:
+    if not (stage.is_float8 and isinstance(stage.x, Matrix)):
+        return 0
+    return min(map(float8_step, (stage.x, *(each.parts[0] for each in stage.weights))))
 
 
 def row_size(stage: RowStage) -> RowSize:

@@ -41,7 +41,8 @@ def least_bytes(size: ChainSize) -> int:
 
 def floor_us(size: ChainSize) -> float:
     gpu = current_gpu()
-    return max(least_bytes(size) / gpu.dram_bytes_per_us, sum(stage.flops for stage in size) / gpu.flops_per_us)
+    flops = sum(stage.flops * stage.input_width / 2 for stage in size)  # 8-bit floats go twice as fast
+    return max(least_bytes(size) / gpu.dram_bytes_per_us, flops / gpu.flops_per_us)
 
 
 def traffic(size: ChainSize, plan: Plan) -> Traffic:

@@ -108,7 +108,10 @@ class _Outline:
             parts = [part for weights in stage.weights for part in weights.parts]
             if stage.batch > 1 or any(each in self._with_rows for part in parts for each in part.arrays):
                 raise PatternError(_UNALIKE)
-            text += [self._rows_of(stage.x), *(self._weights(part) for part in parts)]
+            x = stage.x
+            if isinstance(x, Matrix) and x.decoding:
+                text, x = [*text, self._value(stage, x.decoding.value)], replace(x, decoding=None)
+            text += [self._rows_of(x), *(self._weights(part) for part in parts)]
         return text
 
     def _weights(self, matrix: Matrix) -> object:

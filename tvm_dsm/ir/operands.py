@@ -2,14 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import tvm
+import tvm_ffi
+from tvm import tirx
 
+from .arithmetic import ceil_div
 from .expressions import bytes_of, cast, dtype_of, substitute
-from .layouts import Layout, offset_at
-from .loops import Buffer, Expr, find
+from .layouts import Layout, analyzer_for, offset_at, with_simple_indices
+from .loops import Buffer, Expr, find, uses
 
 TMA_ALIGNMENT = 8  # elements: TMA wants each row of a 16-bit matrix to start on 16 bytes
 _TMA_BATCH_AXES = 3  # of a tensor map's five
@@ -41,8 +44,35 @@ class Pages:
 
 
 @dataclass(frozen=True, eq=False)
+class Routes:
+    """Each row of a product is multiplied by the one of `count` weights that it chooses, as a token by its expert.
+
+    A row that chooses none of them has sums of 0.
+    """
+
+    choice: Expr
+    """An int64, in terms of `row` and of loads."""
+    row: Expr
+    count: int
+
+    @property
+    def arrays(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.source for load in find(self.choice, tvm.ir.TensorLoad)))
+
+    def choice_of(self, row: Expr) -> Expr:
+        return substitute(self.choice, [(self.row, row)])
+
+    def exists(self, choice: Expr) -> Expr:
+        return tirx.And(choice >= 0, choice < self.count)
+
+
+def are_routed_alike(a: Routes | None, b: Routes | None) -> bool:
+    return a is b or bool(a and b and a.count == b.count and tvm_ffi.structural_equal(a.choice, b.choice))
+
+
+@dataclass(frozen=True, eq=False)
 class Decoding:
-    """Weights that are an expression of narrow codes, and perhaps of scales and zero points."""
+    """An operand that is an expression of narrow codes, and perhaps of scales and zero points."""
 
     value: Expr
     """In terms of these three variables and of loads, one of which is `code`."""
@@ -67,6 +97,21 @@ class Decoding:
     def value_at(self, batch: Expr, row: Expr, term: Expr) -> Expr:
         return substitute(self.value, list(zip(self.at, (batch, row, term), strict=True)))
 
+    def sharers(self, expr: Expr, axis: int, extent: int, sizes: Iterable[int]) -> int:
+        """The first of these sizes whose groups of rows (1) or terms (2) each have one value of `expr`, or 0."""
+        var = self.at[axis]
+        group, within = (tvm.ir.Var(name, dtype_of(var)) for name in ("group", "within"))
+        for size in sizes:
+            analyzer = analyzer_for([(group, ceil_div(extent, size)), (within, size)])
+            if not uses(with_simple_indices(substitute(expr, [(var, group * size + within)]), analyzer), within):
+                return size
+        return 0
+
+    @property
+    def scale(self) -> Expr:
+        """Of an 8-bit float that goes to the tensor cores as it is. Its value is the code times this."""
+        return self.value.b if isinstance(self.value, tirx.Mul) else tirx.const(1, "float32")
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -84,12 +129,13 @@ class Matrix:
     pages: Pages | None = None
     decoding: Decoding | None = None
     """With one, the strides only say that the matrix reaches the tensor cores row by row."""
+    routes: Routes | None = None
+    """With them, its batch is the weights to choose from."""
 
     @property
     def arrays(self) -> tuple[Buffer, ...]:
-        if self.decoding:
-            return self.decoding.arrays
-        return (self.buffer, self.pages.entry.source) if self.pages else (self.buffer,)
+        own = self.decoding.arrays if self.decoding else (self.buffer,)
+        return (*own, *([self.pages.entry.source] if self.pages else self.routes.arrays if self.routes else ()))
 
     @property
     def dtype(self) -> str:
@@ -203,7 +249,7 @@ class Stack:
     @property
     def is_readable(self) -> bool:
         """Whether TMA reads all its parts alike, and no tile has to span two."""
-        is_plain = not any(part.pages for part in self.parts) and are_coded_alike(self.parts)
+        is_plain = not any(part.pages or part.routes for part in self.parts) and are_coded_alike(self.parts)
         return is_plain and (self.row_major or self.col_major) and seam(self) % SEAM_UNIT == 0
 
 
@@ -214,6 +260,11 @@ SEAM_UNIT = 16  # the narrowest tile that weights of either layout allow
 def in_row_order(array: Matrix | Permuted, batch: int, rows: int, cols: int) -> bool:
     """Whether it is a batch of matrices that follow one another, row by row with no gap."""
     return array.layouts == Matrix(array.buffer, rows, cols, cols, batch=((batch, rows * cols),) * (batch > 1)).layouts
+
+
+def is_same_input(a: Matrix, b: Matrix) -> bool:
+    values = [each.decoding.value if each.decoding else None for each in (a, b)]
+    return replace(a, decoding=None) == replace(b, decoding=None) and tvm_ffi.structural_equal(values[:1], values[1:])
 
 
 def are_coded_alike(matrices: Sequence[Matrix]) -> bool:

@@ -11,7 +11,7 @@ import tvm
 from .definitions import Block, Definition, Scatter
 from .heads import WIDEST_HEAD, Heads
 from .loops import Buffer, Expr, Nest, contains, find
-from .operands import SEAM_UNIT, Decoding, Matrix, Permuted, Weights, in_row_order
+from .operands import SEAM_UNIT, Decoding, Matrix, Permuted, Routes, Weights, in_row_order
 from .patches import Patches
 from .row_states import Reduction, RowState
 from .transforms import VECTOR, Fetches, Run
@@ -110,6 +110,19 @@ class Contraction(_Planned):
         return self.weights[0].parts[0].decoding
 
     @property
+    def routes(self) -> Routes | None:
+        return self.weights[0].parts[0].routes
+
+    @property
+    def is_float8(self) -> bool:
+        """Whether its input and its weights are 8-bit floats with scales, which the tensor cores take as they are."""
+        return isinstance(self.x, Matrix) and bool(self.x.decoding)
+
+    @property
+    def needs_own_kernel(self) -> bool:
+        return bool(self.decoding or self.routes)
+
+    @property
     def weights_need_repacking(self) -> bool:
         return not (all(w.row_major for w in self.weights) or all(w.col_major for w in self.weights))
 
@@ -123,9 +136,10 @@ class Contraction(_Planned):
 
     @property
     def others(self) -> tuple[Buffer, ...]:
-        """What it reads beside its input: the weights, and then what its epilogue loads."""
+        """What it reads beside its input: any scales of that, the weights, and what its epilogue loads."""
         weights = (array for each in self.weights for part in each.parts for array in part.arrays)
-        return tuple(dict.fromkeys((*weights, *_loaded(self.values))))
+        scales = self.x.arrays[1:] if isinstance(self.x, Matrix) else ()
+        return tuple(dict.fromkeys((*scales, *weights, *_loaded(self.values))))
 
     @property
     def reads(self) -> tuple[Buffer, ...]:
@@ -252,7 +266,7 @@ class StageGraph:
     def source_of(self, stage: Contraction) -> Contraction | RowStage | None:
         """The stage whose one result is this one's input, and is needed for nothing else."""
         x = stage.x.buffer
-        if self.only_reader(x) is not stage or contains(stage.others, x):
+        if self.only_reader(x) is not stage or contains(stage.others, x) or stage.is_float8:
             return None
         source = self._writers[x]
         if isinstance(source, Contraction):
@@ -268,7 +282,7 @@ class StageGraph:
         if isinstance(source, Contraction):
             return source if made.layouts == x.layouts else None
         is_same = (made.rows, made.cols, source.cols) == (stage.batch * x.rows, x.cols, x.cols)
-        return source if is_same and in_row_order(x, stage.batch, x.rows, x.cols) else None
+        return source if is_same and not stage.routes and in_row_order(x, stage.batch, x.rows, x.cols) else None
 
 
 def _loaded(values: Sequence[Expr]) -> tuple[Buffer, ...]:

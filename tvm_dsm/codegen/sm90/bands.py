@@ -6,21 +6,18 @@ from dataclasses import replace
 
 import tvm
 from tvm import tirx
-from tvm.script import tirx as T
 
 from ...ir.arithmetic import ceil_div
 from ...ir.expressions import as_choice, cast, dtype_of, substitute, with_loads
 from ...ir.loops import Expr, find, uses
 from ...ir.masks import Band
 from ...ir.stages import Contraction
-from ..cta import Cta, Group
+from ..cta import Cta, Group, can_pass_l1
 from ..emit import all_of, tiles_of, u32
 from ..host import Host
 from .launch import batch_of
 from .pipeline import Pipeline
 from .roles import Consumers
-
-_PAST_L1 = {"int32": "ld.global.cg.s32", "int64": "ld.global.cg.s64", "float32": "ld.global.cg.f32"}
 
 
 class VisibleTiles:
@@ -41,8 +38,7 @@ class VisibleTiles:
 
     @property
     def can_guess(self) -> bool:
-        loads = find([*self.band.firsts, *self.band.ends], tvm.ir.TensorLoad)
-        return all(dtype_of(each) in _PAST_L1 and not find(list(each.indices), tvm.ir.TensorLoad) for each in loads)
+        return can_pass_l1([*self.band.firsts, *self.band.ends])
 
     def find(self, top: Expr, rows: int, *, guess: bool = False) -> None:
         """In whole warps, for so many rows from `top`. A `guess` comes before the wait, and is fit only to prefetch."""
@@ -115,10 +111,7 @@ class VisibleTiles:
         return with_loads(substitute(value, [(at.row, row), (at.batch, batch_of(self._cta))]), load)
 
     def _past_l1(self, load: Expr, zero: Expr) -> Expr:
-        """A line that stayed in L1 could be stale after the wait."""
-        value = self._cta.registers("guess", 1, dtype_of(load))
-        self._cta.ptx(_PAST_L1[dtype_of(load)], value[0], T.address_of(self._host.element(load, zero)))
-        return value[0]
+        return self._cta.past_l1("guess", self._host.element(load, zero))
 
 
 def _is_of_row(condition: Expr, scores: Contraction) -> bool:

@@ -14,7 +14,6 @@ from tvm import tirx
 from ...errors import ScheduleError
 from ...ir.arithmetic import ceil_div
 from ...ir.expressions import bytes_of, cast, dtype_of, substitute, with_loads
-from ...ir.layouts import analyzer_for, with_simple_indices
 from ...ir.loops import Buffer, Expr, find, uses
 from ...ir.operands import Matrix, Weights, first_rows
 from ..emit import all_of, u32
@@ -218,10 +217,5 @@ class _Reader:
         """How many terms of a step share the load, or 0 if that is fewer than 16."""
         if find(list(load.indices), tvm.ir.TensorLoad) or uses(load, self._decoder.code):
             return 0
-        term = self._decoding.at[2]
-        group, within = (tvm.ir.Var(name, dtype_of(term)) for name in ("group", "within"))
-        for size in dict.fromkeys([self._depth, *(math.gcd(self._depth, n) for n in (128, 64, 32, 16))]):
-            analyzer = analyzer_for([(group, ceil_div(self._matrix.cols, size)), (within, size)])
-            if not uses(with_simple_indices(substitute(load, [(term, group * size + within)]), analyzer), within):
-                return size
-        return 0
+        sizes = dict.fromkeys([self._depth, *(math.gcd(self._depth, n) for n in (128, 64, 32, 16))])
+        return self._decoding.sharers(load, 2, self._matrix.cols, sizes)

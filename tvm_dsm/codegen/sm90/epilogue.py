@@ -43,7 +43,7 @@ class Epilogue:
         for i in range(count):
             cta.touch(results[i])
         if self._store.scatter:
-            with self._inside(True, row + self._consumers.row, col) as index:  # and the places
+            with self._inside(True, self._rows(row, 0)[1], col) as index:  # and the places
                 cta.store(place := cta.registers("place", 1, "int32"), 0, index)
                 cta.touch(place[0])
 
@@ -104,6 +104,11 @@ class Epilogue:
             with self._cta.when(with_loads(in_range(scatter.buffer, indices), self._load)):
                 yield cast("int32", with_loads(flat_index(scatter.buffer, indices), self._load))
 
+    def _rows(self, first: Expr, half: Expr) -> tuple[Expr, Expr]:
+        """One of a thread's two rows of the stage, and the row of the result that stores it."""
+        row = first + self._consumers.row + half * 8
+        return row, row
+
     def _on_registers(self, value: Expr) -> Expr:
         return cast("float32", in_float32(value, self._load, approximate=self._store.to.dtype in HALVES))
 
@@ -133,14 +138,14 @@ class Epilogue:
         self, sums: Accumulator, row: Expr, col: Expr, group: Expr, i: Expr, expr: Expr = None
     ) -> tuple[Expr, Expr, Expr]:
         stage, first = self._stage, self._store.first_col
-        row, col = row + self._consumers.row + i // 2 * 8, col + group * 8 + self._consumers.col + i % 2
+        (row, place), col = self._rows(row, i // 2), col + group * 8 + self._consumers.col + i % 2
         values = [(var, sums.registers[(b * sums.groups + group) * 4 + i]) for b, var in enumerate(stage.sums)]
         values += [(var, registers[group * 4 + i]) for var, registers in self._of_heads.items()]
         # Clamped, so that a bias or a residual is never read out of bounds.
         inside = tirx.min(tirx.max(col - first, 0) if first else col, self._store.to.cols - 1)
         values += [(stage.at.row, tirx.min(row, stage.live_rows - 1)), (stage.at.col, inside)]
         values.append((stage.at.batch, batch_of(self._cta)))
-        return substitute(self._expr if expr is None else expr, values), row, col
+        return substitute(self._expr if expr is None else expr, values), place, col
 
     def _store_run(self, words: Buffer, first: Expr, run: int, origin: tuple[Expr, Expr], groups: Expr) -> None:
         """The four threads of a row trade words, so that each stores `run` neighbouring ones at once."""
@@ -153,7 +158,7 @@ class Epilogue:
                 for low in (i for i in range(run) if not i & bit and i + bit < run):
                     self._trade(mine, low, low + bit, bit)
             group = first + cta.lane % run
-            row = origin[0] + self._consumers.row + half * 8
+            row = self._rows(origin[0], half)[1]
             col = origin[1] + group * 8 + cta.lane % 4 // run * run * 2
             with self._inside(group < groups, row, col) as index:
                 address = T.address_of(self._host.array_of(self._store.buffer)[index])

@@ -1,5 +1,6 @@
-"""Implicit GEMM: reads a convolution's patches from its image, so that they need not exist as a matrix."""
+"""Gathers an input that is no matrix in memory: a convolution's patches (implicit GEMM), or an expert's tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -21,6 +22,8 @@ from .tile import Tile
 class Gathered:
     patches: Patches
     image: Buffer
+    rows: Callable[[Expr, Expr], Expr] | None = None
+    """From a row of the CTA's tile and `Cta.zero_after_wait`, its row of the patches. One past the last is none."""
 
     @staticmethod
     def needs() -> Needs:
@@ -43,13 +46,25 @@ class Gathered:
 
     def fill(self, ring: Pipeline, thread: Expr) -> None:
         cta, operand = ring.cta, ring.operands[0]
+        chosen = self._chosen_rows(cta, thread, operand.tile)
         with cta.loop("step", ring.size.steps) as step:
             ring.acquire(step)
-            self._copy_tile(cta, thread, operand.tile, ring.tile_address(0, step), operand.origin(step))
+            self._copy_tile(cta, thread, operand.tile, ring.tile_address(0, step), operand.origin(step), chosen)
             cta.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", ring.full.address(step % ring.size.stages))
         cta.ptx("cp.async.wait_all")
 
-    def _copy_tile(self, cta: Cta, thread: Expr, tile: Tile, address: Expr, origin: tuple[Expr, Expr]) -> None:
+    def _chosen_rows(self, cta: Cta, thread: Expr, tile: Tile) -> Buffer | None:
+        if not self.rows:
+            return None
+        across, zero = tile.depth // VECTOR, cta.zero_after_wait()
+        chosen = cta.registers("chosen", count := ceil_div(tile.rows, down := 32 * LOADER_WARPS // across), "int32")
+        with cta.loop("i", count, unroll=True) as i:
+            cta.store(chosen, i, self.rows(thread // across + i * down, zero))
+        return chosen
+
+    def _copy_tile(
+        self, cta: Cta, thread: Expr, tile: Tile, address: Expr, origin: tuple[Expr, Expr], chosen: Buffer | None
+    ) -> None:
         """Starts this thread's copies. It keeps its rows from step to step, so their pixels are worked out once."""
         across, patches = tile.depth // VECTOR, self.patches
         down = 32 * LOADER_WARPS // across
@@ -58,8 +73,9 @@ class Gathered:
         with cta.loop("i", ceil_div(tile.rows, down), unroll=True) as i:
             row = cta.let("row", thread // across + i * down)
             with cta.when(all_of(thread < across * down, row < tile.rows)):
-                index, inside = self.element(tirx.min(origin[0] + row, patches.rows - 1), col)
-                inside = cta.let("inside", all_of(inside, col < patches.cols))
+                own = origin[0] + row if chosen is None else chosen[i]
+                index, inside = self.element(tirx.min(own, patches.rows - 1), col)
+                inside = cta.let("inside", all_of(inside, col < patches.cols, chosen is None or own < patches.rows))
                 source = T.address_of(self.image[tirx.Select(inside, index, cast("int32", 0))])
                 nbytes = tirx.Select(inside, u32(2 * VECTOR), u32(0))  # the rest is filled with zeros
                 target = u32(address + tile.swizzled(row, term))

@@ -33,7 +33,7 @@ def sources(host: Host, branches: Sequence[Weights | Loader], tile: Tile) -> lis
 def _source(host: Host, matrix: Matrix, tile: Tile, part: int, first_row: int) -> Source:
     (width, lines), paging = tile.box, None
     if decoding := matrix.decoding:
-        lines_of = host.tensor_map(decoding.lines, tile.box, False)
+        lines_of = host.tensor_map(replace(decoding.lines, window=matrix.window), tile.box, False)
         return Source(lines_of, part, first_row=first_row, batch=decoding.lines.batch, decoding=decoding)
     if pages := matrix.pages:
         length = matrix.cols if tile.transposed else matrix.rows

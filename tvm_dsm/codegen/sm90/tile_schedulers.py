@@ -69,6 +69,9 @@ class TileScheduler:
     def start(self, cta: Cta) -> None:
         """Before anything asks where the CTA is."""
 
+    def locate(self, cta: Cta) -> None:
+        """Runs in all threads, once the CTA has started."""
+
     def work_tile(self, cta: Cta, turn: Expr) -> WorkTile:
         across = tile_index(cta, "col") * self.turns + turn
         return WorkTile(tile_index(cta, "row") * self.plan.rows, across * self.plan.cols)

@@ -15,8 +15,8 @@ from ...ir.expressions import FLOAT8S, dtype_of
 from ...ir.loops import Buffer, contains, entry, find, thread_tag
 from ...runtime.signature import Param, Signature
 from ...runtime.target import gpu_architecture
+from ..float8 import with_float8_as_bits
 from ..host import Program
-from .float8 import with_float8_as_bits
 from .numerics import in_float32, with_bfloat16_as_bits, with_exact_operations
 from .writer import with_temporary
 

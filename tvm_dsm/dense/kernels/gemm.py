@@ -1,13 +1,15 @@
 """One product: each CTA streams its slice of the sum through a ring into a tile, or several."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ...codegen.cta import Cta
 from ...codegen.emit import equal
 from ...codegen.host import Host
 from ...codegen.sm90.decoded import DecodedProducts, code_tile
+from ...codegen.sm90.float8 import ScaledProducts
 from ...codegen.sm90.launch import Input, are_settled, batch_of, holding_row, launch, loader_of, sources
 from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared, overread_bytes
 from ...codegen.sm90.pipeline import Loader, Operand, Pipeline, Source
@@ -17,7 +19,7 @@ from ...codegen.sm90.swapped import Swapped
 from ...codegen.sm90.tile import Tile
 from ...codegen.sm90.tile_schedulers import TileScheduler, WorkTile
 from ...ir.loops import Expr
-from ...ir.operands import Weights, Window
+from ...ir.operands import Matrix, Weights, Window
 from ...ir.stages import Contraction
 from ..plan import GemmPlan
 from ..sizes import is_transposed
@@ -32,21 +34,24 @@ class Factor:
     settled: bool = False
     loader: Loader | None = None
     decoded: DecodedProducts | None = None
+    scaled: ScaledProducts | None = None
 
 
 def factors(
     host: Host, stage: Contraction, x: Input, weights: Sequence[Weights], plan: GemmPlan
 ) -> tuple[Factor, Factor]:
     left, right = Tile(plan.rows, plan.depth), Tile(plan.cols, plan.depth, len(weights), is_transposed(stage))
-    settled, decoded = are_settled(host, weights), None
-    if codes := stage.decoding:
+    settled, decoded, scaled = are_settled(host, weights), None, None
+    if stage.is_float8 and isinstance(x, Matrix):
+        left, right = (replace(each, depth=plan.depth // 2) for each in (left, right))
+        scaled = ScaledProducts(host, x, [each.parts[0] for each in weights])
+    elif codes := stage.decoding:
         right = code_tile(plan.cols, plan.depth, len(weights), codes.bits, codes.packed, codes.along_terms)
         decoded = DecodedProducts(
             host, weights, plan.cols, bool(stage.depth % (plan.depth * plan.reducers * plan.splits))
         )
-    return Factor(left, sources(host, (x,), left), loader=loader_of(x)), Factor(
-        right, sources(host, weights, right), settled, decoded=decoded
-    )
+    first = Factor(left, sources(host, (x,), left), loader=loader_of(x))
+    return first, Factor(right, sources(host, weights, right), settled, decoded=decoded, scaled=scaled)
 
 
 class Ending(Protocol):
@@ -96,6 +101,8 @@ class Gemm:
             self._output.warm(sums, here.row, here.col)
             if self._swapped:
                 self._swapped.compute(sums, turn, steps, self._dtype, (here.col, self.first_term))
+            elif scaled := self._weights.scaled:
+                scaled.accumulate(consumers, ring, sums, (here.row, here.col, self.first_term), (turn * steps, steps))
             else:
                 left = left_in_shared(consumers, self._x.tile, lambda k: ring.tile_address(0, turn * steps + k))
                 accumulate(cta, sums, left, ring, turn * steps, steps, self._dtype)
@@ -108,9 +115,10 @@ class Gemm:
 
     def run_alone(self, cta: Cta) -> None:
         """As all that the kernel does."""
+        self.scheduler.start(cta)
         self.attach(consumers := Consumers(cta, self.plan.rows))
-        release = self.plan.pipeline.release
-        with specialise(consumers, release, lambda: feed(consumers, [self.ring], release)):
+        release, locate = self.plan.pipeline.release, functools.partial(self.scheduler.locate, cta)
+        with specialise(consumers, release, lambda: feed(consumers, [self.ring], release), locate):
             self.consume()
 
     def _operands(self) -> list[Operand]:

@@ -51,7 +51,7 @@ class Output:
         for store in self._stage.stores:
             if not self._partials and find(store.values, tvm.ir.TensorLoad):
                 with self._consumers.holding(), self._consumers.cta.when(self._meets(store, sums, col)):
-                    Epilogue(self._host, self._consumers, self._stage, store).warm(sums, row, col)
+                    self._epilogue(store).warm(sums, row, col)
 
     def write(self, sums: Accumulator, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None) -> None:
         groups: Expr = sums.groups
@@ -67,8 +67,10 @@ class Output:
                     store = replace(store, to=replace(store.to, window=window))
                 has_share = not (self._scatter and store.heads.taken) or groups > 0
                 with self._consumers.cta.when(all_of(has_share, self._meets(store, sums, col))):
-                    epilogue = Epilogue(self._host, self._consumers, self._stage, store)
-                    epilogue.store(sums, row, col, groups, self._staging, use)
+                    self._epilogue(store).store(sums, row, col, groups, self._staging, use)
+
+    def _epilogue(self, store: Store) -> Epilogue:
+        return Epilogue(self._host, self._consumers, self._stage, store)
 
     def _meets(self, store: Store, sums: Accumulator, col: Expr) -> Expr | bool:
         """Whether the tile has any of this result's columns."""

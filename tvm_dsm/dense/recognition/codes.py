@@ -1,5 +1,6 @@
 """Reads quantised weights: an expression of an array of narrow codes, which TMA can bring as they are stored."""
 
+import functools
 import math
 
 import tvm
@@ -9,13 +10,15 @@ from tvm import tirx
 from ...errors import PatternError
 from ...ir.arithmetic import round_up
 from ...ir.definitions import size_of
-from ...ir.expressions import FLOAT8S, bytes_of, check_arithmetic, dtype_of, flat_index, is_float
+from ...ir.expressions import FLOAT8S, HALVES, bytes_of, cast, check_arithmetic, dtype_of, flat_index, is_float
 from ...ir.layouts import Layout, analyzer_for, in_digits, merged, with_simple_indices
-from ...ir.loops import Expr, find
+from ...ir.loops import Expr, find, uses
 from ...ir.operands import TMA_ALIGNMENT, Decoding, Matrix
 
 _CODES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", *FLOAT8S)
 _MOST_PACKED = 8
+FLOAT8_STEPS = (128, 64, 32)
+"""The tensor cores sum 8-bit floats with about 14 bits, so each step's sums are added up in float32."""
 
 
 def read_coded(value: Expr, at: tuple[Expr, Expr, Expr], shape: tuple[int, int, int]) -> Matrix | None:
@@ -38,13 +41,50 @@ def read_coded(value: Expr, at: tuple[Expr, Expr, Expr], shape: tuple[int, int, 
     return None
 
 
+def as_float8(a: Expr, b: Expr, axes: list[Expr]) -> tuple[Expr, Expr] | None:
+    """The same product as of two 8-bit floats, each times the other factors that have only its axes."""
+    factors = [*_factors(a), *_factors(b)]
+    codes = [each for each in factors if dtype_of(each) in FLOAT8S]
+    if len(codes) != 2 or not all(isinstance(each, tvm.ir.TensorLoad) for each in codes):
+        return None
+    scales: list[list[Expr]] = [[], []]
+    for factor in (each for each in factors if dtype_of(each) not in FLOAT8S):
+        sides = [i for i, code in enumerate(codes) if all(uses(code, var) for var in axes if uses(factor, var))]
+        if not sides:
+            return None
+        scales[sides[0]].append(cast("float32", factor))
+    a, b = (
+        tirx.Mul(cast("float32", code), functools.reduce(tirx.Mul, own)) if own else cast("float32", code)
+        for code, own in zip(codes, scales, strict=True)
+    )
+    return a, b
+
+
+def float8_step(matrix: Matrix) -> int:
+    """The most terms that share a scale, and so a step of the FP8 tensor cores. 0 if there is no such step."""
+    assert matrix.decoding
+    decoding = matrix.decoding
+    is_plain = decoding.along_terms and decoding.packed == (1, 1) and dtype_of(decoding.code) in FLOAT8S
+    return decoding.sharers(decoding.scale, 2, matrix.cols, FLOAT8_STEPS) if is_plain else 0
+
+
+def _factors(value: Expr) -> list[Expr]:
+    """Of a product in float32, less their exact conversions."""
+    if isinstance(value, tirx.Mul) and dtype_of(value) == "float32":
+        return [*_factors(value.a), *_factors(value.b)]
+    if isinstance(value, tirx.Cast) and dtype_of(value) in (*HALVES, "float32"):
+        if dtype_of((inner := _factors(value.value))[0]) in FLOAT8S and not inner[1:]:
+            return inner
+    return [value]
+
+
 def _decoding(value: Expr, code: Expr, ranges: list[tuple[Expr, int]]) -> Decoding | None:
     if not (found := in_digits([flat_index(code.source, code.indices)], ranges)):
         return None
     digits, ((*strides, offset),) = found
     pairs, size = list(zip(digits, strides, strict=True)), bytes_of(dtype_of(code))
     batch, *axes = (merged((d.extent, n) for d, n in pairs if d.axis.same_as(var)) for var, _ in ranges)
-    by_rows, by_terms = map(_packing, axes)
+    by_rows, by_terms = map(_packing, (axes[0] or ((1, round_up(ranges[2][1], 16)),), axes[1]))
     last = offset + sum((digit.extent - 1) * stride for digit, stride in pairs)
     if not (by_rows and by_terms) or min([offset, *strides]) < 0 or last >= size_of(code.source):
         return None

@@ -13,7 +13,7 @@ from ...ir.expressions import HALVES, cast, check_arithmetic, dtype_of, substitu
 from ...ir.heads import Heads
 from ...ir.layouts import Digit, from_digits, in_digits, merged
 from ...ir.loops import Buffer, Expr, find
-from ...ir.operands import Matrix, Permuted, Weights, are_coded_alike, seam
+from ...ir.operands import Matrix, Permuted, Weights, are_coded_alike, are_routed_alike, is_same_input, seam
 from ...ir.patches import Patches
 from ...ir.stages import Contraction, Coordinates, Store, heads_fit
 from .codes import read_coded
@@ -56,8 +56,12 @@ def read_contraction(
     stage = Contraction(
         tuple(blocks), at, rows, tuple(stores), rows, batch, first.x, tuple(weights), sums[: len(weights)], used
     )
-    if stage.weights_need_repacking and any(part.pages for each in weights for part in each.parts):
-        raise PatternError("it gates paged weights with weights of another layout")
+    if stage.weights_need_repacking and any(part.pages or part.routes for each in weights for part in each.parts):
+        raise PatternError("it gates paged weights or experts with weights of another layout")
+    if not are_routed_alike(stage.routes, weights[-1].parts[0].routes):
+        raise PatternError("it gates experts with weights that are chosen in another way")
+    if stage.is_float8 and len({dtype_of(each.parts[0].buffer) for each in weights}) > 1:
+        raise PatternError("it gates 8-bit floats of one type with those of another")
     if not are_coded_alike([part for each in weights for part in each.parts]):
         raise PatternError("it gates weights with weights that are quantised in another way")
     return stage
@@ -67,7 +71,8 @@ def have_one_input(a: Factored, b: Factored) -> bool:
     if isinstance(a.x, Patches) and isinstance(b.x, Patches):
         is_alike = a.x.buffer.same_as(b.x.buffer) and (a.x.rows, a.x.cols) == (b.x.rows, b.x.cols)
         return is_alike and tvm_ffi.structural_equal([a.x.index, a.x.inside], [b.x.index, b.x.inside])
-    return a.x == b.x and a.shape[:2] == b.shape[:2]
+    is_same = isinstance(a.x, Matrix) and isinstance(b.x, Matrix) and is_same_input(a.x, b.x)
+    return is_same and a.shape[:2] == b.shape[:2]
 
 
 def _read_store(
@@ -173,9 +178,10 @@ def _sliced(taken: _Slice, cols: int, branches: int) -> Weights:
     weights = taken.product.weights
     if isinstance(weights, Matrix) and (old := weights.decoding) and cols < weights.rows:
         value = old.value_at(old.at[0], old.at[1] * taken.step + taken.first, old.at[2])
-        if not (part := read_coded(value, old.at, (taken.product.shape[0], cols, weights.cols))):
+        count = weights.routes.count if weights.routes else taken.product.shape[0]
+        if not (part := read_coded(value, old.at, (count, cols, weights.cols))):
             raise PatternError("it takes columns of quantised weights whose codes do not start on 16 bytes")
-        return part
+        return replace(part, routes=weights.routes)
     if isinstance(weights, Matrix) and not weights.pages:
         return weights.some_rows(taken.first, taken.step, cols)
     if branches > 1 or cols < weights.rows:

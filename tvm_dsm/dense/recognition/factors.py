@@ -1,5 +1,6 @@
 """Finds the matrix products among a function's reductions, and gives each of their operands an array."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -11,10 +12,11 @@ import tvm_ffi
 from tvm import tirx
 
 from ...errors import PatternError
-from ...ir.arithmetic import round_up
+from ...ir.arithmetic import ceil_div, round_up
 from ...ir.definitions import Definition, shape_of, size_of
 from ...ir.expressions import (
     HALVES,
+    NARROW,
     cast,
     dtype_of,
     evaluate,
@@ -29,10 +31,11 @@ from ...ir.expressions import (
 from ...ir.graph import MAX_ELEMENTS, Graph
 from ...ir.layouts import Ranges, analyzer_for, count_of, in_digits, merged, with_simple_indices
 from ...ir.loops import Buffer, Expr, contains, find, thread_tag, uses
-from ...ir.operands import TMA_ALIGNMENT, Matrix, Pages, Stack, Weights
+from ...ir.operands import TMA_ALIGNMENT, Matrix, Pages, Routes, Stack, Weights
 from ...ir.patches import Patches, read_patches
 from ...ir.stages import Coordinates
-from .codes import read_coded
+from .codes import as_float8, float8_step, read_coded
+from .routes import MOST_EXPERTS, read_chosen
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,18 +67,21 @@ class Factoring:
             return None
         a, b = (unwidened(self._graph.expand(factor, self._is_operand)) for factor in written)
         analyzer = analyzer_for([*block.axes, *block.summed])
+        a, b = (float8 := as_float8(a, b, [var for var, _ in (*block.axes, *block.summed)])) or (a, b)
         by_a, by_b = ({var for var, _ in block.axes if uses(each, var)} for each in map(analyzer.simplify, (a, b)))
         if by_a == by_b and (by_a or len(block.indices) < 2 or tvm_ffi.structural_equal(a, b)):
             return None  # a sum along rows, such as that of a norm's squares
-        if dtype_of(a) != dtype_of(b) or dtype_of(a) not in HALVES:
+        if not float8 and (dtype_of(a) != dtype_of(b) or dtype_of(a) not in HALVES):
             raise PatternError(
                 f"block {block.name} multiplies {dtype_of(a)} by {dtype_of(b)}, and the tensor-core plans need "
-                "both to be float16, or both bfloat16"
+                "both to be float16, both bfloat16, or both 8-bit floats"
             )
         if dtype_of(block.buffer) not in (*HALVES, "float32"):
             raise PatternError(f"block {block.name} accumulates in {dtype_of(block.buffer)}")
         in_order = [axis for _, axis in sorted(zip(block.strides, block.axes, strict=True), key=lambda e: -e[0])]
         in_order = [axis for axis in in_order if axis[1] > 1]
+        if routed := self._routed(block, in_order, a, b) or self._routed(block, in_order, b, a):
+            return routed
         last = {var for var, _ in in_order[-1:] if shape_of(block.buffer)[-1] > 1}
         if last & (by_a - by_b) or (by_a < by_b and not last & (by_b - by_a)):
             a, b, by_a, by_b = b, a, by_b, by_a
@@ -87,25 +93,16 @@ class Factoring:
         return self._with_operands(block, (batch, [axis for axis in in_order if axis[0] not in by_b], cols), a, b)
 
     def _with_operands(self, block: Definition, axes: tuple[Ranges, Ranges, Ranges], a: Expr, b: Expr) -> Factored:
-        at, before = self._at, len(self._made)
+        before = len(self._made)
         batch, rows, cols, depth = map(count_of, (*axes, block.summed))
         if max(batch * rows, batch * cols) * round_up(depth, 64) > MAX_ELEMENTS and not all(
             map(self._is_input, (a, b))
         ):
             raise PatternError(f"an operand of block {block.name} has 2**31 elements or more")
 
-        def seen(factor: Expr, own: Ranges) -> Expr:
-            """With `at.row` along its own axes."""
-            groups = ((at.batch, axes[0]), (at.row, own), (at.term, block.summed))
-            values = [pair for var, group in groups for pair in _digits(var, group)]
-            return substitute(factor, [*values, *((var, 0) for var, _ in block.axes)])
-
-        def element(operand: Matrix | Patches | Stack, factor: Expr, own: Ranges) -> Expr:
-            if isinstance(operand, Matrix) and any(operand.buffer.same_as(each.buffer) for each in self._made):
-                indices = [_flat(axes[0]) if operand.distinct > 1 else 0, _flat(own), _flat(block.summed)]
-                return cast("float32", tirx.BufferLoad(operand.buffer, [cast(dtype_of(at.row), i) for i in indices]))
-            return cast("float32", factor)
-
+        seen = functools.partial(self._seen, block, axes[0])
+        if dtype_of(a) == "float32":
+            return self._of_float8(block, axes, a, b)
         if (
             batch == 1
             and self._is_image(seen(b, axes[2]), cols, depth)
@@ -117,10 +114,78 @@ class Factoring:
         if coded := self._stacked(seen(whole, axes[2]), (batch, cols, depth), self._coded):
             b = whole
         weights = coded or self._weights(seen(b, axes[2]), (batch, cols, depth), block.name)
-        term = cast(dtype_of(block.buffer), element(x, a, axes[1]) * element(weights, b, axes[2]))
+        return self._factored(block, axes, (x, a), (weights, b), before)
+
+    def _of_float8(self, block: Definition, axes: tuple[Ranges, Ranges, Ranges], a: Expr, b: Expr) -> Factored:
+        """Scales that the function works out get an array, which the stage that rounds the input then writes too."""
+        at, before, (batch, rows, cols, depth) = self._at, len(self._made), map(count_of, (*axes, block.summed))
+        x, weights = (
+            _float8(self._coded(self._seen(block, axes[0], factor, own), (batch, count, depth)), block)
+            for factor, own, count in ((a, axes[1], rows), (b, axes[2], cols))
+        )
+        assert x.decoding
+        if any(each in self._graph.writers for each in x.arrays[1:]):
+            step = float8_step(x) if uses(x.decoding.scale, at.term) else depth
+            scale = substitute(x.decoding.scale, [(at.term, at.term * step)])
+            made = self._array_for(scale, (batch, rows, ceil_div(depth, step)), f"{block.name}_scales")
+            indices = _flat(axes[0]) if made.distinct > 1 else 0, _flat(axes[1]), _flat(block.summed) // step
+            a = tirx.Mul(a.a, made.buffer[tuple(cast(dtype_of(at.row), each) for each in indices)])
+            x = _float8(self._coded(self._seen(block, axes[0], a, axes[1]), (batch, rows, depth)), block)
+        return self._factored(block, axes, (x, a), (weights, b), before)
+
+    def _routed(self, block: Definition, in_order: Ranges, a: Expr, b: Expr) -> Factored | None:
+        """If each row of `a` has a choice of its own among the weights `b`."""
+        at, before, b = self._at, len(self._made), self._graph.expand(b, lambda each: each.buffer in self._stored)
+        analyzer = analyzer_for([*block.axes, *block.summed])
+        if not (chosen := read_chosen(with_simple_indices(b, analyzer), at.batch, [var for var, _ in block.summed])):
+            return None
+        used = [with_simple_indices(each, analyzer) for each in (a, chosen.choice, chosen.weights)]
+        rows, cols = ([axis for axis in in_order if uses(each, axis[0])] for each in used[1:])
+        if len(rows) + len(cols) != len(in_order) or not cols or any(uses(e, v) for v, _ in cols for e in used[:2]):
+            return None
+        shape, depth = (chosen.count, count_of(cols), count_of(block.summed)), count_of(block.summed)
+        seen = functools.partial(self._seen, block, ())
+        element, own = seen(chosen.weights, cols), (1, count_of(rows), depth)
+        weights = self._coded(element, shape) or self._matrix(element, shape)
+        if not (weights and (weights.row_major or weights.col_major)) or depth % TMA_ALIGNMENT:
+            raise PatternError(f"the rows of the experts of block {block.name} do not start on 16 bytes")
+        if chosen.count > MOST_EXPERTS:
+            raise PatternError(f"block {block.name} has more than {MOST_EXPERTS} experts")
+        if dtype_of(a) == "float32":
+            raise PatternError(f"block {block.name} multiplies 8-bit floats by experts, which need a 16-bit input")
+        x = self._matrix(seen(a, rows), own)
+        patches = None if x and x.row_major else read_patches(seen(a, rows), at.row, at.term, *own[1:])
+        taken = x if x and x.row_major else patches if patches and patches.run > 1 else None
+        weights = replace(weights, routes=Routes(seen(chosen.choice, rows), at.row, chosen.count))
+        taken = taken or self._array_for(seen(a, rows), own, f"{block.name}_input")
+        return self._factored(block, ((), rows, cols), (taken, a), (weights, b), before)
+
+    def _seen(self, block: Definition, batch: Ranges, factor: Expr, own: Ranges) -> Expr:
+        """With `at.row` along its own axes."""
+        groups = ((self._at.batch, batch), (self._at.row, own), (self._at.term, block.summed))
+        values = [pair for var, group in groups for pair in _digits(var, group)]
+        return substitute(factor, [*values, *((var, 0) for var, _ in block.axes)])
+
+    def _factored(
+        self,
+        block: Definition,
+        axes: tuple[Ranges, Ranges, Ranges],
+        x: tuple[Matrix | Patches, Expr],
+        weights: tuple[Weights, Expr],
+        before: int,
+    ) -> Factored:
+        """Each operand comes with its factor. The block then reads any array that has been made since `before`."""
+
+        def element(operand: Matrix | Patches | Stack, factor: Expr, own: Ranges) -> Expr:
+            if isinstance(operand, Matrix) and any(operand.buffer.same_as(each.buffer) for each in self._made):
+                indices = [_flat(axes[0]) if operand.distinct > 1 else 0, _flat(own), _flat(block.summed)]
+                factor = tirx.BufferLoad(operand.buffer, [cast(dtype_of(self._at.row), i) for i in indices])
+            return cast("float32", factor)
+
+        term = cast(dtype_of(block.buffer), element(*x, axes[1]) * element(*weights, axes[2]))
         self._graph.replace(block, *self._made[before:], block := replace(block, value=block.element + term))
         self._stored.update(block.reads)
-        return Factored(block, axes, x, weights)
+        return Factored(block, axes, x[0], weights[0])
 
     def _input(self, element: Expr, shape: tuple[int, int, int], name: str) -> Matrix | Patches:
         if matrix := self._matrix(element, shape):
@@ -238,7 +303,7 @@ class Factoring:
         if block.only_moves:
             return False
         is_gather = isinstance(unwidened(block.value), tvm.ir.TensorLoad)
-        return block.buffer in self._stored or (dtype_of(block.buffer) in HALVES and not is_gather)
+        return block.buffer in self._stored or (dtype_of(block.buffer) in NARROW and not is_gather)
 
     def _is_image(self, element: Expr, rows: int, depth: int) -> bool:
         patches = read_patches(element, self._at.row, self._at.term, rows, depth)
@@ -256,6 +321,15 @@ def _factors(block: Definition) -> tuple[Expr, Expr] | None:
             if tvm_ffi.structural_equal(total, block.element) and isinstance(term, tirx.Mul) and not reads_itself:
                 return term.a, term.b
     return None
+
+
+def _float8(matrix: Matrix | None, block: Definition) -> Matrix:
+    if not (matrix and float8_step(matrix)):
+        raise PatternError(
+            f"the 8-bit floats of block {block.name} need their terms side by side from a multiple of 16 bytes, and "
+            "scales that 32 of them share"
+        )
+    return matrix
 
 
 def _by_sharers(block: Definition, axis: tuple[Expr, int], weights: Expr) -> Definition | None:

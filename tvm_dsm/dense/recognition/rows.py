@@ -6,7 +6,17 @@ import tvm
 
 from ...errors import PatternError
 from ...ir.definitions import Block, Definition, shape_of, size_of
-from ...ir.expressions import HALVES, cast, check_arithmetic, dtype_of, flat_index, substitute, unflatten, with_loads
+from ...ir.expressions import (
+    FLOAT8S,
+    HALVES,
+    cast,
+    check_arithmetic,
+    dtype_of,
+    flat_index,
+    substitute,
+    unflatten,
+    with_loads,
+)
 from ...ir.graph import Graph
 from ...ir.layouts import analyzer_for, count_of, linear_form
 from ...ir.loops import Buffer, Expr, find, mark, uses
@@ -76,7 +86,7 @@ class _Reader:
         self.passes[block.buffer] = Placed(block, tvm.ir.Var("placed", "float32"), value, level)
 
     def store(self, block: Definition) -> Store:
-        self._check_type(block)
+        self._check_type(block, *FLOAT8S)
         width, rest = divmod(size_of(block.buffer), self._rows)
         if rest or width not in (1, self._cols):
             raise PatternError(f"block {block.name} has neither one value for each row, nor one for each element")
@@ -121,6 +131,6 @@ class _Reader:
         return any(first and second and abs(second[0] - first[0]) > _FARTHEST_TERM for first, second in steps)
 
     @staticmethod
-    def _check_type(block: Definition) -> None:
-        if dtype_of(block.buffer) not in (*HALVES, "float32"):
+    def _check_type(block: Definition, *others: str) -> None:
+        if dtype_of(block.buffer) not in (*HALVES, "float32", *others):
             raise PatternError(f"block {block.name} is {dtype_of(block.buffer)}, not a float of at most 32 bits")

@@ -10,7 +10,7 @@ import tvm
 from ...codegen.compiler import generate
 from ...codegen.stock import lower_stock
 from ...errors import TuningError
-from ...ir.expressions import is_float
+from ...ir.expressions import FLOAT8S, is_float
 from ...ir.loops import entry
 from ...runtime.kernel import Kernel
 from ...runtime.signature import Param
@@ -19,6 +19,7 @@ from ...search.problem import Case, random_array
 
 # The largest error, as a share of the reference's norm: about twice a type's rounding.
 _TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
+_TOLERANCES |= dict.fromkeys(FLOAT8S, 2e-2)  # their right values are rounded, and a few may round the other way
 _CHUNK = 1 << 16
 
 

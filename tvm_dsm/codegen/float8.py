@@ -5,9 +5,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...ir.expressions import FLOAT8S, cast, dtype_of, numpy_dtype
-from ...ir.loops import Buffer, Expr
-from ..emit import u32
+from ..ir.expressions import FLOAT8S, cast, dtype_of, numpy_dtype
+from ..ir.loops import Buffer, Expr
+from .emit import u32
 
 
 def with_float8_as_bits(body: tirx.Stmt, temporaries: list[Buffer]) -> tirx.Stmt:
@@ -27,12 +27,16 @@ def with_float8_as_bits(body: tirx.Stmt, temporaries: list[Buffer]) -> tirx.Stmt
 
     def convert(op: Expr) -> Expr:
         if dtype_of(op) in FLOAT8S:
-            return tirx.reinterpret(dtype_of(op), rounded_bits(op.value, dtype_of(op)))
+            return rounded(op.value, dtype_of(op))
         return _widened(_bits(op.value), dtype_of(op.value)) if dtype_of(op.value) in FLOAT8S else op
 
     if as_bytes:
         body = tvm_ffi.structural_map(body, (tvm.ir.Var, lambda var: as_bytes.get(var, var)))
     return tvm_ffi.structural_map(body, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.Cast, convert)])
+
+
+def rounded(value: Expr, dtype: str) -> Expr:
+    return tirx.reinterpret(dtype, rounded_bits(value, dtype))
 
 
 def rounded_bits(value: Expr, dtype: str) -> Expr:
