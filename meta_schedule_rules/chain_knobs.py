@@ -29,8 +29,8 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
     cols = range(size.col_unit, MMA_MAX_COLS // size.branches + 1, size.col_unit)
     is_tall, is_wide = size.rows >= _MANY_ROWS, size.cols > current_gpu().sms * cols[-1]
     stages = size.tma_can_store and (is_tall or "staging" in named)
-    depths = (64, 128, 256) if size.codes else (32, 64, 128) if size.depth > 16 else (16,)
-    depths = tuple(n for n in (32, 64, 128) if n <= size.float8) or depths
+    usual = (64, 128, 256) if size.codes else (32, 64, 128) if size.depth > 16 else (16,)
+    depths = tuple(n for n in (32, 64, 128) if n <= size.float8) or usual
     can_swap = not (size.transposed or size.float8) and (size.rows <= MOST_SWAPPED_ROWS or "swapped" in named)
     knobs: Options = {
         "rows": upto(TILE_ROWS, size.rows),

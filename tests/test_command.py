@@ -37,6 +37,19 @@ def matrix(tmp_path):
     return path, a
 
 
+@pytest.mark.parametrize(
+    ("words", "params"),
+    [
+        (["any", 32, 64, "--linear", "--activation", "gelu_tanh"], "X W Y"),
+        ([4, 32, 64, "--weights", "int4", "--experts", 3], "X Chosen Share W1 W1_scales W2 W2_scales Y"),
+    ],
+)
+def test_the_forms_of_a_chain(command, words, params, tmp_path):
+    assert command("chain", *words, "--target", "llvm", "--export", tmp_path / "k.so")[0] == 0
+    assert [each.name for each in tvm_dsm.load(tmp_path / "k.so").params] == params.split()
+    assert command("chain", *words, "--compare")[0] == 2
+
+
 def test_a_sparse_product_is_tuned_compared_exported_and_reported(command, matrix, tmp_path):
     pytest.importorskip("torch")
     (path, a), outputs = matrix, ["--export", tmp_path / "k.so", "--report", tmp_path / "k.html"]

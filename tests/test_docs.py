@@ -199,6 +199,11 @@ def test_pytorch():
     check_block(run("pytorch", block() | names | {"kernel": small_kernel(), "model": model}))
 
 
+def test_quantisation(capsys):
+    run("quantisation", {}, {HOPPER: HOPPER})
+    assert "grouped quantised gated gemm" in capsys.readouterr().out
+
+
 def test_search():
     mods = [tvm_dsm.sparse.compute("y[i] = A[i,k] * x[k]", A=a, x=(40,)) for a in (A, A.T)]
     tvm_dsm.tune(mods[0], "llvm", work_dir="records")

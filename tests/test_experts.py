@@ -111,3 +111,26 @@ def test_any_plan_is_right_on_the_gpu_with_the_same_bits_each_time(seed):
     assert len(set(results)) == 1
     if seed < 4:
         graphs.check_with_late_operands(f, kernel)
+
+
+@pytest.mark.parametrize("form", [None, "fp8", "int8", "int4"])
+def test_the_ready_made_mixture_gets_a_plan_and_is_right_on_a_cpu(form):
+    mod = tvm_dsm.workloads.ffn(3, 64, 32, activation="gelu_tanh", weights=form, experts=(4, 2))
+    assert "grouped" in str(tvm_dsm.tune(mod, HOPPER, max_trials=0))
+    kernel, rng = tvm_dsm.tune(mod, "llvm").build(), np.random.default_rng(0)
+    arrays = [
+        (rng.normal(size=p.shape) * {"int8": 9, "int32": 2**28}.get(p.dtype, 0.3)).astype(p.dtype)
+        for p in kernel.params
+    ]
+    x, chosen, share, *rest, y = arrays
+    chosen[...] = [[0, 3], [4, 1], [-1, 3]]
+    kernel(*arrays)
+    if form == "int4":
+        rest[::2] = [
+            ((each[..., None] >> 4 * np.arange(8) & 15) - 8).reshape(*each.shape[:2], -1) for each in rest[::2]
+        ]
+    up, down = [w.astype(float) * s for w, s in zip(rest[::2], rest[1::2], strict=True)] if form else rest
+    h = np.einsum("ik,isjk->isj", x, up[chosen % 4], dtype=float)
+    h = h / 2 * (1 + np.tanh(0.7978845608 * (h + 0.044715 * h**3)))
+    want = np.einsum("is,isk,isjk->ij", share * (chosen % 4 == chosen), h, down[chosen % 4])
+    assert np.linalg.norm(y - want) < 2e-3 * np.linalg.norm(want)

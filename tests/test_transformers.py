@@ -60,10 +60,13 @@ def padded_prompt(batch, length, device="cpu"):
     return ids, mask
 
 
-def check_steps(model, forward, batch, room, padded, device="cpu"):
+def check_steps(model, forward, batch, room, padded, device="cpu", twin=None):
     """The logits of three steps and the cache that they leave, against float32's."""
     ids, mask = padded_prompt(batch, 9, device)
-    exact, caches = copy.deepcopy(model).float(), [hf.StaticCache(model.config, room) for _ in range(2)]
+    exact, caches = (
+        copy.deepcopy(twin or model).float().to(device),
+        [hf.StaticCache(model.config, room) for _ in range(2)],
+    )
     more = {"attention_mask": torch.nn.functional.pad(mask, (0, room - 9), value=1)} if padded else {}
     for each, cache in zip((model, exact), caches, strict=True):
         each(ids[:, :6], past_key_values=cache, **more)

@@ -13,7 +13,7 @@ def test_a_tutorial_checks_its_own_result_and_leaves_no_file(path, tmp_path):
     (folder := tmp_path / "here").mkdir()
     smaller = ["distilbert/distilgpt2"] * path.stem.startswith(("gpt2", "generate"))
     done = subprocess.run([sys.executable, path, *smaller], cwd=folder, capture_output=True, text=True)
-    if smaller and "OSError" in done.stderr and "huggingface.co" in done.stderr:
+    if "OSError" in done.stderr and "huggingface.co" in done.stderr:
         pytest.skip("the model cannot be downloaded")
     assert done.returncode == 0, done.stderr
     assert "Relative error" in done.stdout

@@ -46,12 +46,16 @@ class Command(TyperCommand):
 
 @app.command(cls=Command)
 def chain(
-    tokens: int,
+    tokens: Annotated[str, typer.Argument(help='The rows, or "any" for a kernel that takes any number.')],
     width: int,
     hidden: int,
     out_width: int | None = None,
-    activation: str = "relu",
+    activation: Annotated[str | None, typer.Option(help="By default relu, or none with --linear.")] = None,
     gated: Annotated[bool, typer.Option("--gated")] = False,
+    linear: Annotated[bool, typer.Option("--linear", help="Only the first layer.")] = False,
+    weights: Annotated[str | None, typer.Option(help="fp8, int8 or int4.")] = None,
+    experts: Annotated[int | None, typer.Option(help="Make it a mixture of this many experts.")] = None,
+    top: Annotated[int, typer.Option(help="The experts that a token takes.")] = 2,
     dtype: str = "float16",
     target: Target = "cuda",
     trials: Trials = 64,
@@ -66,10 +70,19 @@ def chain(
     """Tunes a feed-forward block."""
     from .vendors import chain_times
 
-    sizes: Any = {"out_width": out_width, "activation": activation, "gated": gated, "dtype": dtype}
-    mod = tvm_dsm.workloads.ffn(tokens, width, hidden, **sizes)
+    if not (tokens == "any" or re.fullmatch(r"-?[0-9]{1,18}", tokens)):
+        raise OptionError(f'TOKENS is a number or "any", not {tokens!r}.')
+    if linear and (out_width, experts) != (None, None):
+        raise OptionError("--linear is one layer from WIDTH to HIDDEN, and takes neither --out-width nor --experts.")
+    if compare and (tokens == "any" or weights or experts):
+        raise OptionError("--compare needs a number of tokens, and takes neither --weights nor --experts.")
+    activation = activation or ("identity" if linear else "relu")
+    form: Any = {"activation": activation, "gated": gated, "dtype": dtype, "weights": weights}
+    form |= {} if linear else {"out_width": out_width, "experts": None if experts is None else (experts, top)}
+    workload: Any = tvm_dsm.workloads.linear if linear else tvm_dsm.workloads.ffn
+    mod = workload("tokens" if tokens == "any" else int(tokens), width, hidden, **form)
     result = tvm_dsm.tune(mod, target, max_trials=trials, work_dir=work_dir, rpc=rpc)
-    race = (lambda kernel: chain_times(kernel, activation)) if compare else None
+    race = (lambda kernel: chain_times(kernel, activation, gated)) if compare else None
     _finish(result, race, export, standalone, report, as_json)
 
 

@@ -14,14 +14,15 @@ from ..runtime.timing import cpu_time_us, replayed_us
 _CALLS = 20
 
 
-def chain_times(kernel: Kernel, activation: str) -> dict[str, Any]:
+def chain_times(kernel: Kernel, activation: str, gated: bool) -> dict[str, Any]:
     """With enough copies of the weights that they are cold."""
     torch, (x, *weights, out) = _operands(kernel)
     function = getattr(torch.nn.functional, activation, lambda value: value)
+    function = torch.nn.GELU("tanh") if activation == "gelu_tanh" else function
 
     def theirs(first: Any, *rest: Any) -> Any:
-        hidden = function(x @ first.T)
-        return (hidden * (x @ rest[0].T) if rest[1:] else hidden) @ rest[-1].T
+        hidden = function(x @ first.T) * (x @ rest[0].T) if gated else function(x @ first.T)
+        return hidden @ rest[-1].T if rest[gated:] else hidden
 
     count = min(256, ceil_div(2 * current_gpu().l2_bytes, sum(each.nbytes for each in weights))) if x.is_cuda else 1
     copies = [[each.clone() for each in weights] for _ in range(count)]

@@ -204,11 +204,11 @@ class Barriers:
     def expect(self, index: Expr, nbytes: Expr) -> None:
         self._cta.ptx("mbarrier.arrive.expect_tx.shared.b64", self.address(index), u32(nbytes))
 
-    def arrive(self, index: Expr) -> None:
-        self._cta.ptx("mbarrier.arrive.shared.b64", self.address(index))
+    def arrive(self, index: Expr, pred: Expr = None) -> None:
+        self._cta.ptx("mbarrier.arrive.shared.b64", self.address(index), pred=pred)
 
-    def arrive_at(self, index: Expr, rank: Expr) -> None:
-        self._cta.ptx("mbarrier.arrive.shared::cluster.b64", self._cta.at_peer(self.address(index), rank))
+    def arrive_at(self, index: Expr, rank: Expr, pred: Expr = None) -> None:
+        self._cta.ptx("mbarrier.arrive.shared::cluster.b64", self._cta.at_peer(self.address(index), rank), pred=pred)
 
     def arrive_at_each(self, index: Expr, group: Group) -> None:
         """Once for the whole warp, at every CTA of the group."""

@@ -45,8 +45,8 @@ class Code:
     def do(self, call: Expr) -> None:
         self.add(tirx.Evaluate(call))
 
-    def ptx(self, instruction: str, *operands: Any) -> None:
-        self.do(T.ptx[instruction](*operands))
+    def ptx(self, instruction: str, *operands: Any, pred: Expr = None) -> None:
+        self.do(T.ptx[instruction](*operands, pred=pred))
 
     def store(self, buffer: Buffer, index: Expr | int, value: Expr | int) -> None:
         index = tirx.const(index) if isinstance(index, int) else index

@@ -18,7 +18,7 @@ from ..ir.loops import Buffer, Expr, contains, find
 
 PROBE = 24
 """The number of rows at which a graph is partitioned if they vary."""
-_EXACT = ("bool", "int32", "int64")  # of masks and positions
+INTEGERS = ("int8", "uint8", "int16", "int32", "int64")  # of positions, and of quantised weights
 _COSTLY = ("sin", "cos", "tan")  # every layer would work out a rotary embedding's table again
 
 
@@ -66,6 +66,12 @@ def _is_one(extent: Expr) -> bool:
     return isinstance(extent, tirx.IntImm) and int(extent) == 1
 
 
+def _picks_slices(value: Expr) -> bool:
+    """Whether it takes the rows or the matrices that an array names, such as experts or the scales of groups."""
+    is_load = isinstance(value, tvm.ir.TensorLoad) and len(value.indices) in (2, 3)
+    return is_load and all(isinstance(each, tvm.ir.Var | tirx.IntImm) for each in list(value.indices)[1:])
+
+
 def _require(condition: Any) -> None:
     if not condition:
         raise PatternError("the operator is opaque")
@@ -100,7 +106,7 @@ class _Reader:
     def add(self, block: Any) -> None:
         _require(isinstance(block, Block) and block.guard is None)
         out, sums = self.array(block.output), block.reduction
-        _require(is_float(dtype_of(out)) or (dtype_of(out) in _EXACT and not sums))
+        _require(is_float(dtype_of(out)) or (dtype_of(out) in ("bool", *INTEGERS) and not sums))
         _require(sums or not any(function_name(each) in _COSTLY for each in find(block.value, tvm.ir.Call)))
         leading = block.axes[: len(self._leading) * contains(self.with_rows, out)]
         axes, summed = block.axes[len(leading) :], sums.axes if sums else ()
@@ -118,7 +124,8 @@ class _Reader:
             return [self._row, *(moving[len(leading) :] or [cast("int64", 0)])]
 
         def translated(value: Expr) -> Expr:
-            _require(not any(find(list(load.indices), tvm.ir.TensorLoad) for load in find(value, tvm.ir.TensorLoad)))
+            is_plain = not any(find(list(load.indices), tvm.ir.TensorLoad) for load in find(value, tvm.ir.TensorLoad))
+            _require(is_plain or (_picks_slices(value) and not leading))
             value = with_loads(value, lambda x: tirx.BufferLoad(self.array(x.source), indices(x.source, x.indices)))
             _require(all(tirx.is_buffer_var(v) or contains([self._row, *known], v) for v in find(value, tvm.ir.Var)))
             return value

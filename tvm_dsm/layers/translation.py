@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import tirx
 
@@ -70,6 +71,17 @@ class Translation:
     def number(self, number: float, dtype: str, origin: Any) -> Value:
         made = self._value(origin, (), dtype)
         self._blocks.append(Definition("number", made.buffer, [], [], tirx.const(number, dtype)))
+        return made
+
+    def table(self, numbers: np.ndarray, origin: Any) -> Value | None:
+        """A few small integers, such as the shifts that unpack a word, as the fields of one number."""
+        if numbers.dtype.kind != "i" or not 1 < numbers.size <= 8 or numbers.min() < 0 or numbers.max() > 63:
+            return None
+        made = self._value(origin, numbers.shape, numbers.dtype.name)
+        axes = [(tvm.ir.Var("i", "int64"), extent) for extent in numbers.shape]
+        at, fields = [var for var, _ in axes], sum(int(n) << 6 * i for i, n in enumerate(numbers.flat))
+        value = cast("int64", fields) >> 6 * flatten(at, numbers.shape) & 63
+        self._blocks.append(Definition("table", made.buffer, axes, at, cast(made.dtype, value)))
         return made
 
     def named(self, x: Value, origin: Any) -> Value:

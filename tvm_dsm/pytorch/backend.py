@@ -84,7 +84,9 @@ class _Contests:
                 with torch.cuda.device(_device(layer)):
                     target = parse_target(f"cuda -arch={HOPPER}")
                     result = Unit.of(tvm.IRModule({"main": layer.func}), target, settings).tune(settings)
-                    if result.fallback_reason or not layer.products:
+                    # PyTorch would copy an expert for each row.
+                    has_experts = any(getattr(each, "routes", None) for each in layer.part.stages)
+                    if result.fallback_reason or has_experts or not layer.products:
                         return None if result.fallback_reason else result, replace(
                             outcome, reason=result.fallback_reason
                         )

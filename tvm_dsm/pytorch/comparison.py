@@ -12,6 +12,7 @@ from ..dense.problem import steering_values
 from ..dense.recognition import read_stages
 from ..ir.arithmetic import ceil_div
 from ..ir.definitions import size_of
+from ..ir.expressions import bytes_of
 from ..ir.stages import Contraction
 from ..layers.parts import Layer
 from ..runtime.device import current_gpu
@@ -27,13 +28,13 @@ def compare(kernel: Kernel, layer: Layer) -> tuple[float, float]:
     """Our microseconds and PyTorch's. Rows that vary are timed as they were when the graph was traced."""
     example = tree_leaves(layer.products[0].meta["val"])[0]
     random, rows = torch.Generator(example.device), _traced(example.shape)[0]  # the user's own sequence must not move
-    cold_bytes = sum(2 * size_of(each.buffer) for each in layer.weights)
+    cold_bytes = sum(size_of(each.buffer) * bytes_of(each.dtype) for each in layer.weights)
     copies = range(max(2, min(_MOST_COPIES, ceil_div(2 * current_gpu().l2_bytes, cold_bytes))))
 
     def made(shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
         shape = [extent if isinstance(extent, int) else rows for extent in shape]
-        values, scale = torch.empty(shape, dtype=dtype, device=example.device), max(shape, default=1) ** -0.5
-        return values.normal_(0, scale, generator=random) if values.is_floating_point() else values.zero_()
+        values, scale = torch.zeros(shape, dtype=dtype, device=example.device), max(shape, default=1) ** -0.5
+        return values.normal_(0, scale, generator=random) if dtype.is_floating_point and dtype.itemsize > 1 else values
 
     arrays = [made(param.shape or (), getattr(torch, param.dtype)) for param in kernel.params]
     if not any(each.varies for each in layer.inputs):
@@ -58,7 +59,7 @@ def calls_in_pytorch(layer: Layer, made: Callable[..., torch.Tensor], copies: in
     def unbiased(node: fx.Node) -> tuple[Any, list[Any]]:
         if op_name(node) == "convolution":
             return node.target, [*fx.map_arg(node.args[:2], like), None, *node.args[3:]]
-        if is_attention(node):
+        if is_attention(node) or op_name(node) == "_scaled_mm":
             return functools.partial(node.target, **fx.map_arg(node.kwargs, like)), list(fx.map_arg(node.args, like))
         return torch.matmul, list(fx.map_arg(node.args[-2:], like))
 

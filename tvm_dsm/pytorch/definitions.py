@@ -21,15 +21,24 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
     return 0.5 * x * (1.0 + tirx.erf(x * 0.5**0.5))
 
 
+def _shifted_right(value: Expr, count: Expr) -> Expr:
+    last = tvm.DataType(dtype_of(value)).bits - 1
+    return tirx.RShift(value, tirx.Select(tirx.And(count >= 0, count <= last), count, cast(dtype_of(count), last)))
+
+
 COMPARISONS = {name: getattr(tirx, name.upper()) for name in ("gt", "lt", "ge", "le")}
 EXACT: dict[str, Callable[..., Expr]] = {
     **{"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "eq": tirx.EQ, "ne": tirx.NE},
+    **{"bitwise_and": tirx.BitwiseAnd, "bitwise_or": tirx.BitwiseOr, "bitwise_xor": tirx.BitwiseXor},
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), _shifted_right),
     **COMPARISONS,
-    **{f"{kind}_and": tirx.And for kind in ("bitwise", "logical")},
-    **{f"{kind}_or": tirx.Or for kind in ("bitwise", "logical")},
-    **{f"{kind}_not": tirx.Not for kind in ("bitwise", "logical")},
 }
-"""On positions, or for the last six on masks."""
+"""On integers: positions, and the codes of quantised weights."""
+LOGICAL: dict[str, Callable[..., Expr]] = {
+    f"{kind}_{name}": getattr(tirx, name.capitalize())
+    for kind in ("bitwise", "logical")
+    for name in ("and", "or", "not")
+}
 ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     **{name: getattr(tirx, name) for name in ("abs", "erf", "exp", "log", "rsqrt", "sigmoid", "sqrt", "tanh")},
     **{
@@ -56,21 +65,51 @@ def elementwise(name: str, dtype: str, shape: Shape, *args: Any, **options: Any)
 
     def element(*at: Expr) -> Expr:
         values = [_at(each, at) if isinstance(each, te.Tensor) else tirx.const(each, "float32") for each in args]
+        values = [cast(dtype, each) if "int" in dtype_of(each) else each for each in values]
         values = [each if name == "where" and not i else cast("float32", each) for i, each in enumerate(values)]
         return cast(dtype, ELEMENTWISE[name](*values, **options))
 
     return te.compute(shape, element, name)
 
 
-def exact(name: str, shape: Shape, *args: Any) -> te.Tensor:
+def exact(function: Callable[..., Expr], dtype: str, shape: Shape, *args: Any) -> te.Tensor:
+    """On operands of one type. CUDA's narrow integers wrap only where they are cast."""
+    wide = dtype if dtype in ("bool", "int64") else "int32"
+
     def element(*at: Expr) -> Expr:
-        return EXACT[name](*(_at(each, at) if isinstance(each, te.Tensor) else cast("int64", each) for each in args))
+        values = (cast(dtype, _at(each, at) if isinstance(each, te.Tensor) else each) for each in args)
+        value = function(*(cast(wide, int(each) if isinstance(each, tirx.IntImm) else each) for each in values))
+        return value if dtype_of(value) == "bool" else cast(dtype, value)
 
-    return te.compute(shape, element, name)
+    return te.compute(shape, element, "exact")
 
 
-def counting(shape: Shape, start: int, step: int) -> te.Tensor:
-    return te.compute(shape, lambda i: i * step + start, "iota")
+def as_float8(dtype: str, largest: float | None, shape: Shape, x: te.Tensor) -> te.Tensor:
+    def element(*at: Expr) -> Expr:
+        value = _wide(x(*at))
+        return cast(dtype, tirx.min(tirx.max(value, -largest), largest) if largest else value)
+
+    return te.compute(shape, element, "rounded")
+
+
+def picked(shape: Shape, x: te.Tensor, index: te.Tensor) -> te.Tensor:
+    """Along its first axis. The index is in range."""
+    return te.compute(shape, lambda *at: x(cast("int64", index(*at[: index.ndim])), *at[index.ndim :]), "picked")
+
+
+def scaled_product(dtype: str, shape: Shape, x: te.Tensor, weights: te.Tensor, *others: te.Tensor) -> te.Tensor:
+    """`_scaled_mm`, with a scale for each operand or for each of its rows, and perhaps a bias."""
+    k, (x_scale, scale, *bias) = te.reduce_axis((cast("int64", 0), x.shape[-1]), "k"), others
+    sums = te.compute(shape, lambda i, j: te.sum(_wide(x[i, k]) * _wide(weights[k, j]), k), "product")
+
+    def element(*at: Expr) -> Expr:
+        return cast(dtype, sum((_wide(_at(b, at)) for b in bias), sums(*at) * _at(x_scale, at) * _at(scale, at)))
+
+    return te.compute(shape, element, "linear")
+
+
+def counting(shape: Shape, dtype: str, start: int, step: int) -> te.Tensor:
+    return te.compute(shape, lambda i: cast(dtype, i * step + start), "iota")
 
 
 def wrapped(shape: Shape, index: te.Tensor, axis: int, extent: int) -> te.Tensor:

@@ -1,17 +1,19 @@
 """Translates a graph of ATen operators."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import tvm
 from torch import fx
 from tvm import te
 
-from ..ir.expressions import HALVES, cast
-from ..layers.operators import Operator, read_operator
+from ..ir.expressions import FLOAT8S, HALVES, cast
+from ..layers.operators import INTEGERS, Operator, read_operator
 from ..layers.parts import Layer, find_layers
 from ..layers.translation import CHANNELS_LAST, Order, Translation, Value
 from . import definitions
@@ -97,14 +99,40 @@ class _Reader:
             return made
         if name in ("iota", "full", "scalar_tensor", "clone", "cat", "constant_pad_nd"):
             return self._made(node, name, args, shape, dtype)
-        types = {_dtype(each) for each in node.all_input_nodes}
-        if name in definitions.EXACT and types == {"bool" if "_" in name else "int64"}:
-            is_plain = all(isinstance(each, fx.Node) or (type(each), types) == (int, {"int64"}) for each in args)
-            is_plain &= not (node.kwargs or args[2:])
-            return self._applied(node, functools.partial(definitions.exact, name), args) if is_plain else None
+        if name == "index":
+            (index, *others), count = args[1], _described(args[0].meta["val"])[0][0]
+            is_plain = bool(index and not others and None not in shape and count and _is_below(index, count))
+            return self._applied(node, definitions.picked, [args[0], index]) if is_plain else None
+        if name == "_scaled_mm":
+            return self._scaled_product(node, dtype)
+        if (types := {_dtype(each) for each in node.all_input_nodes}) <= {"bool", *INTEGERS} and dtype not in _FLOATS:
+            return self._exact(node, name, args, types, dtype)
+        if name == "convert_element_type" and dtype in FLOAT8S and types <= set(_FLOATS):
+            return self._applied(node, functools.partial(definitions.as_float8, dtype, _saturation(dtype)), args[:1])
         if name in definitions.ELEMENTWISE or name in ("mean", "sum", "amax", "var_mean"):
             return self._arithmetic(node, name, args, dtype)
         return None
+
+    def _exact(
+        self, node: fx.Node, name: str, args: list[Any], types: set[str], dtype: str
+    ) -> Value | list[Value] | None:
+        if name == "convert_element_type" and {dtype, *types} <= set(INTEGERS):
+            return self._applied(node, functools.partial(definitions.exact, lambda x: x, dtype), args[:1])
+        (own, *others), table = types or {""}, definitions.LOGICAL if types == {"bool"} else definitions.EXACT
+        numbers = [each for each in args if not isinstance(each, fx.Node)]
+        fits = all(type(n) is int and own in INTEGERS and np.iinfo(own).min <= n <= np.iinfo(own).max for n in numbers)
+        if name not in table or others or not fits or node.kwargs or args[2:]:
+            return None
+        return self._applied(node, functools.partial(definitions.exact, table[name], own), args)
+
+    def _scaled_product(self, node: fx.Node, dtype: str) -> Value | list[Value] | None:
+        x, weights, x_scale, scale, bias, result_scale, *_ = named_arguments(node).values()
+        (rows, cols), shapes = node.meta["val"].shape, [each.meta["val"].shape for each in (x_scale, scale)]
+        is_plain = shapes[0] in ((), (1,), (1, 1), (rows, 1)) and shapes[1] in ((), (1,), (1, 1), (1, cols))
+        if not (is_plain and dtype in _FLOATS and _dtype(x_scale) == _dtype(scale) == "float32") or result_scale:
+            return None
+        tensors = [x, weights, x_scale, scale, *filter(None, [bias])]
+        return self._applied(node, functools.partial(definitions.scaled_product, dtype), tensors)
 
     def _attention(self, node: fx.Node) -> list[Value] | None:
         given, results = named_arguments(node), node.meta["val"]
@@ -151,8 +179,8 @@ class _Reader:
             is_number = not shape and dtype in _FLOATS and isinstance(args[-1], int | float)
             return self.translation.number(args[-1], dtype, node) if is_number else None
         if name == "iota":
-            steps = [node.kwargs["start"], node.kwargs["step"]]
-            is_plain = dtype == "int64" and None not in shape and not node.all_input_nodes
+            steps = [dtype, node.kwargs["start"], node.kwargs["step"]]
+            is_plain = dtype in INTEGERS and None not in shape and not node.all_input_nodes
             return self._applied(node, definitions.counting, steps) if is_plain else None
         if name == "clone":
             return self._applied(node, definitions.expanded, args)
@@ -199,7 +227,8 @@ class _Reader:
 
     def _arithmetic(self, node: fx.Node, name: str, args: list[Any], dtype: str) -> Value | list[Value] | None:
         types = [_dtype(each) for each in args if isinstance(each, fx.Node)]
-        if not all(each in _FLOATS for each in types[name == "where" :]):
+        codes = (*INTEGERS, *FLOAT8S) if name in ("convert_element_type", "mul") else ()
+        if not all(each in (*_FLOATS, *codes) for each in types[name == "where" :]):
             return None
         if name not in definitions.ELEMENTWISE:
             shape = self._known[args[0]].shape
@@ -250,6 +279,33 @@ class _Reader:
     def _shape(self, value: torch.Tensor) -> list[Any]:
         pairs = zip(_described(value)[0], list[Any](value.shape), strict=True)
         return [self._extent(extent.node.expr) if fixed is None else cast("int64", fixed) for fixed, extent in pairs]
+
+
+def _is_below(index: fx.Node, count: int) -> bool:
+    """Whether it is from 0 to `count` - 1 by the way it is made. PyTorch checks any other, and our kernels cannot."""
+    low, high = _bounds(index)
+    return low >= 0 and high < count
+
+
+def _bounds(index: fx.Node) -> tuple[float, float]:
+    name, args = op_name(index), list[Any](index.args)
+    if name in (*_VIEWS, "clone") and index.target is not torch.ops.aten.view.dtype:
+        return _bounds(args[0])
+    if name in ("clamp_min", "clamp_max") and type(args[1]) is int and _dtype(index) in ("int32", "int64"):
+        low, high = ((max if name == "clamp_min" else min)(each, args[1]) for each in _bounds(args[0]))
+        return low, high
+    if name == "getitem" and op_name(args[0]) == "topk" and args[1] == 1:
+        given = named_arguments(args[0])
+        return 0, (_described(given["self"].meta["val"])[0][given["dim"]] or math.inf) - 1
+    return -math.inf, math.inf
+
+
+@functools.cache
+def _saturation(dtype: str) -> float | None:
+    """What this version of PyTorch makes of a number that is too large for the type, if that is finite."""
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        largest = torch.tensor(1e9, device="cpu").to(getattr(torch, dtype)).item()
+    return largest if math.isfinite(largest) else None
 
 
 def _described(value: Any) -> tuple[list[int | None], str]:

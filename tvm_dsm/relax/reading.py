@@ -1,5 +1,6 @@
 """Translates a Relax dataflow block. Each operator means what TVM's own TensorIR for it says."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -8,7 +9,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from ..ir.expressions import HALVES, is_float
-from ..layers.operators import Operator, read_operator
+from ..layers.operators import INTEGERS, Operator, read_operator
 from ..layers.parts import Layer, find_layers, runnable
 from ..layers.translation import Translation, Value
 from .rewriting import is_constant, op_name
@@ -103,7 +104,9 @@ class _Reader:
     def _value(self, expr: relax.Expr) -> Value:
         if expr not in self._known:
             if _is_array(expr) or not is_constant(expr):
-                self._known[expr] = self._opaque(expr, [])
+                is_short = is_constant(expr) and math.prod(expr.value.shape) <= 8 and _dtype(expr.ty) in INTEGERS
+                table = self.translation.table(expr.value.numpy(), expr) if is_short else None
+                self._known[expr] = table or self._opaque(expr, [])
             else:
                 self._known[expr] = self.translation.number(float(expr.value.numpy()), _dtype(expr.ty), expr)
         return self._known[expr]
@@ -132,7 +135,8 @@ class _Reader:
             is_fixed = not (old.varies or rows.varies) and places.shape == rows.shape and rows.dtype in HALVES
             return self.translation.scatter(old, int(value.attrs.axis), places, rows, var) if is_fixed else None
         layouts = self._convolution_layouts(value)
-        if name.startswith(_OPAQUE) and name != "call_tir" and not layouts:
+        takes_experts = name == "take" and args[0].ty.ndim == 3
+        if name.startswith(_OPAQUE) and name != "call_tir" and not (layouts or takes_experts):
             return None
         if not (found := self._operators.of(value, args)):
             return None

@@ -100,8 +100,7 @@ class DecodedProducts:
                             wgmma(cta, reader.block.sums, left, right(chunk * _CHUNK + 16 * half), False, reader.dtype)
                 cta.ptx("wgmma.wait_group.sync.aligned", 1)
                 if not chunk:
-                    with cta.when(k > 0):
-                        ring.release(first + k - 1)
+                    ring.release_in_line(first + tirx.max(k - 1, 0), k > 0)
         cta.ptx("wgmma.wait_group.sync.aligned", 0)
         for reader in readers:
             pin(cta, reader.block.sums)

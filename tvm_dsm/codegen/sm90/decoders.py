@@ -153,6 +153,7 @@ def _is_nibble(decoding: Decoding, code: Expr, integer: Expr) -> bool:
     """Whether it is `(code >> shift) & 15`, with the shifts 0, 4, 8 and so on along the terms."""
     count, term, lines = decoding.packed[1], decoding.at[2], decoding.lines
     field = integer.a if isinstance(integer, tirx.BitwiseAnd) and _bounds(integer) == (0, 15) else None
+    field = field.value if isinstance(field, tirx.Cast) and "int" in dtype_of(field.value) else field
     if not (isinstance(field, tirx.RShift) and decoding.packed in ((1, 2), (1, 8))):
         return False
     shifted = field.a.value if isinstance(field.a, tirx.Cast) and dtype_of(field.a) in ("int32", "int64") else field.a

@@ -72,12 +72,8 @@ class Epilogue:
         cta, out = self._cta, self._store.to
         self._take_from_heads(sums, row, col)
         scatter = self._store.scatter
-        if (
-            out.dtype in HALVES
-            and out.row_major
-            and self._store.first_col % 8 == 0
-            and (not scatter or scatter.keeps_runs)
-        ):
+        has_runs = out.row_major and self._store.first_col % 8 == 0 and (not scatter or scatter.keeps_runs)
+        if has_runs and out.dtype in HALVES:
             words = cta.registers("words", 2 * sums.groups, "uint32")
             self.pack(words, sums, row, col)
             first = staging.store(words, (row, col), use) if staging else 0
@@ -85,6 +81,9 @@ class Epilogue:
                 with cta.loop("run", (sums.groups - first) // run, unroll=True) as i:
                     self._store_run(words, first + i * run, run, (row, col), groups)
                 first += (sums.groups - first) // run * run
+            return
+        if has_runs:
+            self._store_pairs(sums, row, col, groups)
             return
         with cta.loop("i", 4 * sums.groups, unroll=True) as i:
             value, at_row, at_col = self._value(sums, row, col, i // 4, i % 4)
@@ -146,6 +145,14 @@ class Epilogue:
         values += [(stage.at.row, tirx.min(row, stage.live_rows - 1)), (stage.at.col, inside)]
         values.append((stage.at.batch, batch_of(self._cta)))
         return substitute(self._expr if expr is None else expr, values), place, col
+
+    def _store_pairs(self, sums: Accumulator, row: Expr, col: Expr, groups: Expr) -> None:
+        """Of float32 results. The four threads of a row fill a sector."""
+        cta = self._cta
+        with cta.loop("half", 2, unroll=True) as half, cta.loop("group", sums.groups, unroll=True) as group:
+            (first, *at), (second, *_) = (self._value(sums, row, col, group, 2 * half + i) for i in range(2))
+            with self._inside(group < groups, *at) as index:
+                cta.ptx("st.global.v2.f32", T.address_of(self._host.array_of(self._store.buffer)[index]), first, second)
 
     def _store_run(self, words: Buffer, first: Expr, run: int, origin: tuple[Expr, Expr], groups: Expr) -> None:
         """The four threads of a row trade words, so that each stores `run` neighbouring ones at once."""

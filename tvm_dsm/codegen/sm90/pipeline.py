@@ -206,6 +206,16 @@ class Pipeline:
                 with cta.when(tirx.Not(self._loads(group, stage))):
                     self._empty.arrive_at(stage, group.rank(stage % group.size))
 
+    def release_in_line(self, step: Expr, is_due: Expr) -> None:
+        """With no branch, across which ptxas would not let a wgmma with an operand in registers run on."""
+        if self.refills:
+            stage = step % self.size.stages
+            is_due = all_of(is_due, step + self.size.stages < self.size.steps, equal(self.cta.lane, 0))
+            self._empty.arrive(stage, is_due)
+            for group in self._shared:
+                is_peers = all_of(is_due, tirx.Not(self._loads(group, stage)))
+                self._empty.arrive_at(stage, group.rank(stage % group.size), is_peers)
+
     @contextmanager
     def _first_stages(self) -> Iterator[Expr]:
         with self.cta.loop("stage", self.size.stages) as stage:

@@ -55,6 +55,8 @@ class TileScheduler:
 
     waits = False
     """Whether `before_loads` does anything."""
+    holds_registers = False
+    """If so, the mainloop stays rolled, as its descriptors would spill."""
 
     def __init__(self, x: Input, plan: Tiling, size: Footprint, batch: int = 1) -> None:
         self.plan, self.turns = plan, plan.turns

@@ -83,9 +83,9 @@ def _expert_blocks(
     for stage, kernel, size in zip(stages, plan.kernels, sizes, strict=True):
         is_alike = stage.rows == stages[0].rows and are_routed_alike(stages[0].routes, stage.routes)
         first = found[0] if found and is_alike else None
-        routing = first.routing if first else stage.routes and Routing(host, stage.routes, stage.rows, rows)
+        routing = first.routing if first else Routing(host, stage.routes, stage.rows, rows) if stage.routes else None
         is_settled = bool(first) and plan.kernels[0].pipeline.release != Release.AT_START
-        found.append(routing and ExpertBlocks(routing, kernel, size, is_settled))
+        found.append(ExpertBlocks(routing, kernel, size, is_settled) if routing else None)
     return found
 
 

@@ -18,6 +18,7 @@ from ...codegen.sm90.roles import Consumers, feed, specialise
 from ...codegen.sm90.swapped import Swapped
 from ...codegen.sm90.tile import Tile
 from ...codegen.sm90.tile_schedulers import TileScheduler, WorkTile
+from ...ir.expressions import cast
 from ...ir.loops import Expr
 from ...ir.operands import Matrix, Weights, Window
 from ...ir.stages import Contraction
@@ -105,7 +106,8 @@ class Gemm:
                 scaled.accumulate(consumers, ring, sums, (here.row, here.col, self.first_term), (turn * steps, steps))
             else:
                 left = left_in_shared(consumers, self._x.tile, lambda k: ring.tile_address(0, turn * steps + k))
-                accumulate(cta, sums, left, ring, turn * steps, steps, self._dtype)
+                count = cast("int32", steps) if scheduler.holds_registers else steps
+                accumulate(cta, sums, left, ring, turn * steps, count, self._dtype)
             after_sums(turn)
             # The compiler would work out a later tile's addresses early, in registers that the sums need.
             late = cta.zero_after_wait() if scheduler.turns > 1 else 0

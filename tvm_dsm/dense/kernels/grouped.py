@@ -28,6 +28,8 @@ from .output import Output
 class ExpertBlocks(TileScheduler):
     """The columns go fastest, so that a block's rows and its expert's weights stay in L2 until they are done with."""
 
+    holds_registers = True
+
     def __init__(self, routing: Routing, plan: GemmPlan, size: Footprint, is_settled: bool) -> None:
         """`is_settled` says that a launch before has waited for the routing."""
         self.routing, self.plan, self.turns = routing, plan, plan.turns

@@ -27,7 +27,7 @@ def read_coded(value: Expr, at: tuple[Expr, Expr, Expr], shape: tuple[int, int, 
     if not any(dtype_of(each) in _CODES for each in find(value, tvm.ir.TensorLoad)):
         return None
     try:
-        check_arithmetic(value := with_simple_indices(value, analyzer_for(ranges)))
+        check_arithmetic(value := _simplified(value, analyzer_for(ranges)))
     except PatternError:
         return None
     loads = find(value, tvm.ir.TensorLoad)
@@ -66,6 +66,22 @@ def float8_step(matrix: Matrix) -> int:
     decoding = matrix.decoding
     is_plain = decoding.along_terms and decoding.packed == (1, 1) and dtype_of(decoding.code) in FLOAT8S
     return decoding.sharers(decoding.scale, 2, matrix.cols, FLOAT8_STEPS) if is_plain else 0
+
+
+def _simplified(value: Expr, analyzer: tvm.sym.Analyzer) -> Expr:
+    """A framework's reshapes leave their divisions in the shifts too, and its checks of those never fail."""
+
+    def counted(node: Expr) -> Expr:
+        return node if is_float(dtype_of(node)) or find(node, tvm.ir.TensorLoad) else analyzer.simplify(node, 3)
+
+    def shifted(node: Expr) -> Expr:
+        return tirx.RShift(node.a, counted(node.b))
+
+    def chosen(node: Expr) -> Expr:
+        holds = counted(node.condition)
+        return node.true_value if isinstance(holds, tirx.IntImm) and holds.value else node
+
+    return tvm_ffi.structural_map(with_simple_indices(value, analyzer), [(tirx.RShift, shifted), (tirx.Select, chosen)])
 
 
 def _factors(value: Expr) -> list[Expr]:

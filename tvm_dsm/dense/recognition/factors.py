@@ -17,6 +17,7 @@ from ...ir.definitions import Definition, shape_of, size_of
 from ...ir.expressions import (
     HALVES,
     NARROW,
+    as_choice,
     cast,
     dtype_of,
     evaluate,
@@ -65,7 +66,7 @@ class Factoring:
         """None for another kind of reduction. Raises PatternError for a product that the tensor cores cannot take."""
         if not (written := _factors(block)):
             return None
-        a, b = (unwidened(self._graph.expand(factor, self._is_operand)) for factor in written)
+        a, b = (_narrowed(self._graph.expand(factor, self._is_operand)) for factor in written)
         analyzer = analyzer_for([*block.axes, *block.summed])
         a, b = (float8 := as_float8(a, b, [var for var, _ in (*block.axes, *block.summed)])) or (a, b)
         by_a, by_b = ({var for var, _ in block.axes if uses(each, var)} for each in map(analyzer.simplify, (a, b)))
@@ -321,6 +322,15 @@ def _factors(block: Definition) -> tuple[Expr, Expr] | None:
             if tvm_ffi.structural_equal(total, block.element) and isinstance(term, tirx.Mul) and not reads_itself:
                 return term.a, term.b
     return None
+
+
+def _narrowed(factor: Expr) -> Expr:
+    """In 16 bits, if it was only widened, perhaps where a guard makes it 0."""
+    factor = unwidened(factor)
+    if dtype_of(factor) == "float32" and (choice := as_choice(factor)) and isinstance(choice[2], tirx.FloatImm):
+        if choice[2].value == 0 and dtype_of(inner := unwidened(choice[1])) in HALVES:
+            return tirx.if_then_else(choice[0], inner, tirx.const(0, dtype_of(inner)))
+    return factor
 
 
 def _float8(matrix: Matrix | None, block: Definition) -> Matrix:

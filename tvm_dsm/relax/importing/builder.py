@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx
 
+from ...ir.expressions import FLOAT8S
 from .constants import constant, dtype_name
 from .extents import Extents
 from .refusal import Refusal
@@ -134,6 +135,8 @@ class Builder:
             return x
         if x in self.values:
             return self.known(self.values[x].to(getattr(torch, dtype)))
+        if dtype in FLOAT8S:
+            raise Refusal("it rounds to an 8-bit float, which PyTorch's versions do in different ways")
         return self.emit(relax.op.astype(x, dtype))
 
     def widened(self, x: Tensor) -> Tensor:

@@ -9,9 +9,11 @@ import torch
 import tvm
 from tvm import relax
 
+from ...ir.expressions import FLOAT8S
 from .refusal import Refusal
 
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+DTYPES += FLOAT8S
 _ALIGNMENT = 64  # what TVM's buffers assume
 _WORTH_SHARING = 1 << 16  # bytes
 

@@ -1,0 +1,1 @@
+"""Quantised Hugging Face checkpoints, as plain PyTorch that decodes their weights where it uses them."""
