@@ -43,16 +43,16 @@ def read_coded(value: Expr, at: tuple[Expr, Expr, Expr], shape: tuple[int, int, 
 
 def as_float8(a: Expr, b: Expr, axes: list[Expr]) -> tuple[Expr, Expr] | None:
     """The same product as of two 8-bit floats, each times the other factors that have only its axes."""
-    factors = [*_factors(a), *_factors(b)]
+    factors = [*(first := _factors(a)), *_factors(b)]
     codes = [each for each in factors if dtype_of(each) in FLOAT8S]
     if len(codes) != 2 or not all(isinstance(each, tvm.ir.TensorLoad) for each in codes):
         return None
     scales: list[list[Expr]] = [[], []]
-    for factor in (each for each in factors if dtype_of(each) not in FLOAT8S):
+    for place, factor in (each for each in enumerate(factors) if dtype_of(each[1]) not in FLOAT8S):
         sides = [i for i, code in enumerate(codes) if all(uses(code, var) for var in axes if uses(factor, var))]
         if not sides:
             return None
-        scales[sides[0]].append(cast("float32", factor))
+        scales[sides[0 if place < len(first) else -1]].append(cast("float32", factor))
     a, b = (
         tirx.Mul(cast("float32", code), functools.reduce(tirx.Mul, own)) if own else cast("float32", code)
         for code, own in zip(codes, scales, strict=True)
