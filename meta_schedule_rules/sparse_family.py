@@ -79,12 +79,14 @@ class SparseProblem:
         product = SparseProduct.from_json(self.product)
         values = random_array(Param("values", (self.pattern.nnz,), product.dtype), 0)
         dense = {
-            each.name: random_array(Param(each.name, product.shape(each), product.dtype), 1 + i)
+            each.name: random_array(
+                Param(each.name, product.array_shape(each, self.pattern.nnz), product.dtype_of(each.name)), 1 + i
+            )
             for i, each in enumerate(product.dense_operands)
         }
         expected, rows = reference(Workload(product, self.pattern, values), dense), Rows.of(product, self.pattern)
         packer = _Conversions(product, self.pattern, rows, values)
-        arrays = [*dense.values(), np.zeros(expected.shape, numpy_dtype(product.dtype))]
+        arrays = [*dense.values(), np.zeros(expected.shape, numpy_dtype(product.dtype_of(product.output.name)))]
         tolerance = _TF32_TOLERANCE if self.allow_tf32 and product.dtype == "float32" else None
         return Case(arrays, {len(dense): expected}, (), packer.constants, tolerance, packer.prepare)
 

@@ -183,8 +183,10 @@ def _formats(product: SparseProduct, loops: Knobs) -> dict[str, dict[str, tuple[
         ordered = ordered | {"bucket": (0, 8, 32, 128)}
     tiled = {"rows": (2, 4, 8, 16, 32), "unroll": (1,)}
     formats: dict[str, dict[str, tuple[int, ...]]] = {"csr": lists, "dcsr": lists, "coo": lists | {"rows": (2, 4, 8)}}
+    if product.score:
+        return {"csr": lists}
     formats |= {"ell": ordered | tiled, "sell": ordered | tiled}
-    if len(product.col_indices) == 1:
+    if len(product.coordinates) == 1 and not product.keeps_repeats:
         formats["csc"] = lists | {"rows": (4, 8, 16, 32), "unroll": (1,)}
         blocks = {"rows": (2, 3, 4, 6, 8, 16, 32), "cols": (1, 2, 3, 4, 8), "fill": (0, 30, 60)}
         blocks |= {"sort": (0, 2)} if product.lane_index else {}
@@ -196,7 +198,7 @@ def _formats(product: SparseProduct, loops: Knobs) -> dict[str, dict[str, tuple[
                 "fill": (1, 15, 30, 60),
                 "skew": (1,),
             }
-    else:
+    elif product.col_indices[1:] or not product.col_indices:
         formats["csf"] = lists | {"unroll": (1,)}
     return formats
 
@@ -208,12 +210,16 @@ def _cpu_loops(product: SparseProduct, hardware: Mapping[str, float]) -> dict[st
     loops = {"vector": (vector,), "threads": tuple(sorted({1, ceil_div(cores, 4), cores}))}
     if product.reduction is None:
         return loops | {"repeat": upto((1, 2, 4), vectors)}
-    loops |= {"repeat": upto((1, 2, 4, 8, 16), vectors), "strips_outside": upto((0, 1), vectors - 1)}
+    loops |= {"repeat": upto((1, 2, 4, 8, 16), vectors)}
+    if product.lane_index in product.varying or product.score:
+        return loops
+    loops |= {"strips_outside": upto((0, 1), vectors - 1)}
     return loops | {"stream": upto((0, 1), vector - 3)}
 
 
 def _gpu_loops(product: SparseProduct, architecture: str) -> dict[str, tuple[int, ...]]:
-    widest = 1 if product.has_inner_loops else math.gcd(product.width, 16 // product.itemsize)
+    is_narrow = product.has_inner_loops or product.lane_index in product.varying
+    widest = 1 if is_narrow else math.gcd(product.width, 16 // product.itemsize)
     vectors = product.width // widest
     loops = {
         "vector": upto(_POWERS, widest)[-2:],
@@ -223,6 +229,6 @@ def _gpu_loops(product: SparseProduct, architecture: str) -> dict[str, tuple[int
         "threads": (64, 128, 256, 512),
         "sharers": _POWERS[:7],
     }
-    if product.reduction and vectors > 8:
+    if product.reduction and vectors > 8 and not (product.score or product.lane_index in product.varying):
         loops["strips_outside"] = (0, 1)
     return loops | ({"cluster": (1, 2, 4, 8)} if product.reduction and architecture == HOPPER else {})

@@ -1,27 +1,27 @@
 """A kernel that holds its packed matrix."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
 
 from tvm_dsm.errors import ArgumentError, ResourceError
 from tvm_dsm.ir.expressions import numpy_dtype
-from tvm_dsm.runtime.arguments import sized
 from tvm_dsm.runtime.arrays import library_of
 from tvm_dsm.runtime.binary import Binary, export, exported_arrays
 from tvm_dsm.runtime.kernel import Kernel
 from tvm_dsm.runtime.signature import Param, Signature
 
-from .codegen.function import ENTRIES, Recipe
+from .codegen.function import Recipe
 from .formats.arrays import Packed
 from .formats.layouts import entries_in, is_sparse
 from .formats.packing import pack
 from .formats.pattern import Pattern, Rows
-from .notation.product import SparseProduct
+from .notation.product import ENTRIES, SparseProduct
 from .workload import Workload
 
 _PADDING_OF_OTHER_PATTERNS = 256  # a plan should serve the next graph, even one that it suits badly
@@ -38,40 +38,56 @@ def constants(signature: Signature, pattern: Pattern, packed: Packed, values: np
     return [*(numbers[name] for name in Recipe.from_json(signature.recipe).numbers), packed.index, values]
 
 
-class SparseKernel(Kernel):
-    """Takes the dense operands in order of appearance, and then the output."""
+class MatrixKernel(Kernel):
+    """Takes the dense operands in order of appearance, and then the outputs."""
 
-    def __init__(self, built: Binary, workload: Workload, packed: Packed | None = None) -> None:
-        signature = built.signature
+    def __init__(self, built: Binary, workload: Workload, hidden: Sequence[Any]) -> None:
         self._generic, self.workload, self._product, self._pattern = built, workload, workload.product, workload.pattern
-        self._packed = packed or _packed(signature, workload.product, workload.pattern)
-        params = tuple(replace(param, shape=sized(param, numbers_of(self._pattern))) for param in signature.params)
-        hidden = constants(signature, self._pattern, self._packed, self._packed.values(workload.stored))
-        super().__init__(replace(built, signature=replace(signature, params=params)), hidden)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SparseKernel, (self._generic, self.workload, self._packed)
+        numbers, signature = numbers_of(workload.pattern), built.signature
+        params, scratch = (
+            tuple(replace(x, shape=tuple(numbers.get(str(n), n) for n in x.shape or ())) for x in each)
+            for each in (signature.params, signature.scratch)
+        )
+        super().__init__(replace(built, signature=replace(signature, params=params, scratch=scratch)), hidden)
 
     @property
     def pattern(self) -> scipy.sparse.sparray:
         """A copy of the matrix as sorted CSR without repeats, or as such a COO array if it has more than two axes."""
         return self.workload.to_scipy()
 
-    def with_values(self, values: Any) -> "SparseKernel":
+    def with_values(self, values: Any) -> Self:
         """The same pattern with other values, which are copied: a matrix in any layout, or an array in entry order."""
         if is_sparse(values):
-            workload = self.workload.with_entries(*entries_in(values))
-        else:
-            library = library_of(values)
-            workload = self.workload.with_values(np.asarray(values if library is None else library.to_numpy(values)))
-        return SparseKernel(self._generic, workload, self._packed)
+            return self._with(self.workload.with_entries(*entries_in(values)))
+        library = library_of(values)
+        return self._with(
+            self.workload.with_values(np.asarray(values if library is None else library.to_numpy(values)))
+        )
 
-    def with_matrix(self, matrix: Any) -> "SparseKernel":
+    def with_matrix(self, matrix: Any) -> Self:
         """The same plan for another pattern, of any size. Nothing is tuned or compiled."""
         pattern, values = entries_in(matrix)
         if len(pattern.shape) != len(self._pattern.shape):
             raise ArgumentError(f"Expected {len(self._pattern.shape)} axes, not the shape {pattern.shape}.")
-        return SparseKernel(self._generic, Workload.of(self._product.with_sparse_shape(pattern.shape), pattern, values))
+        return self._with(Workload.of(self._product.with_sparse_shape(pattern.shape), pattern, values))
+
+    def _with(self, workload: Workload) -> Self:
+        raise NotImplementedError
+
+
+class SparseKernel(MatrixKernel):
+    """Of one product."""
+
+    def __init__(self, built: Binary, workload: Workload, packed: Packed | None = None) -> None:
+        self._packed = packed or packed_for(built.signature, workload.product, workload.pattern)
+        values = self._packed.values(workload.stored)
+        super().__init__(built, workload, constants(built.signature, workload.pattern, self._packed, values))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseKernel, (self._generic, self.workload, self._packed)
+
+    def _with(self, workload: Workload) -> Self:
+        return type(self)(self._generic, workload, self._packed if workload.pattern is self._pattern else None)
 
     @property
     def sources(self) -> np.ndarray:
@@ -109,7 +125,7 @@ class SparseKernel(Kernel):
         return SparseKernel(built, workload, Packed(index, sources, about["numbers"]))
 
 
-def _packed(signature: Signature, product: SparseProduct, pattern: Pattern) -> Packed:
+def packed_for(signature: Signature, product: SparseProduct, pattern: Pattern) -> Packed:
     plan, rows = Recipe.from_json(signature.recipe).plan, Rows.of(product, pattern)
     try:
         return pack(product, plan, rows, bool(signature.architecture), _PADDING_OF_OTHER_PATTERNS)

@@ -60,7 +60,14 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
         f"Up to {_MAX_SHARES} shares are for the chunks of an output at each entry, on a GPU": plan.shares
         > (_MAX_SHARES if sampled and architecture and not level.has_blocks else 0),
         "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
-        "CSF needs two reduced sparse indices, and BCSR and CSC one": not level.fits(len(product.col_indices)),
+        "CSF needs two reduced sparse indices, and BCSR and CSC one": not level.fits(len(product.coordinates)),
+        "Blocks and columns have no room for an entry that repeats": product.keeps_repeats
+        and plan.format in ("bcsr", "csc", "dense"),
+        "A softmax needs CSR, and one strip of columns at a time": product.score
+        and (plan.format not in ("csr", "dcsr") or plan.strips_outside),
+        "A width that varies rules out copies, streaming stores and a GPU's vectors": product.lane_index
+        in product.varying
+        and (plan.strips_outside or plan.stream or (architecture and plan.vector > 1)),
         "CSR, DCSR and CSF have one row in a tile": plan.rows > 1 and not sampled and "row" not in dict(level.loops),
         "Diagonal blocks have one column, and a fill for those at the edges": plan.skew
         and (plan.cols > 1 or not plan.fill or plan.tensor_cores),
@@ -69,7 +76,12 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
         and max(plan.rows, plan.cols) > _MAX_TILE_ROWS,
         "A dense reduction inside a term rules out vectors": product.has_inner_loops and plan.vector > 1,
         "Streaming stores need whole vectors of an output's last axis": plan.stream
-        and (sampled or product.output.indices[-1:] != (product.lane_index,) or plan.vector * itemsize % 16),
+        and (
+            sampled
+            or product.wide
+            or product.output.indices[-1:] != (product.lane_index,)
+            or plan.vector * itemsize not in (16, 32, 64, 128, 256)
+        ),
         "TVM widens bfloat16 in a CPU's registers, so it cannot be streamed": plan.stream
         and product.dtype == "bfloat16",
         "A thread holds too many sums": held > (1024 if architecture is None else 128) and not plan.tensor_cores,

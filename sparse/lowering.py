@@ -21,16 +21,18 @@ def lower_sparse(func: tirx.PrimFunc, target: Target) -> Program:
     return lower_plan(product_of(func), read_plan(func), gpu_architecture(target))
 
 
-def lower_plan(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> Program:
+def lower_plan(product: SparseProduct, plan: SparsePlan, architecture: str | None, *, is_step: bool = False) -> Program:
+    """A step of a program may write what it reads."""
     check(product, plan, architecture)
     function = Function(product, plan, architecture)
     if plan.is_dense:
         return lower_dense_format(function)
-    return lower_for_gpu(function) if architecture else lower_for_cpu(function)
+    return lower_for_gpu(function) if architecture else lower_for_cpu(function, not is_step)
 
 
 def plan_identity(product: SparseProduct, plan: SparsePlan) -> str:
     """All that `lower_plan` depends on. The sparse operand's extents are run-time numbers."""
     dense = {index: extent for index, extent in product.extents.items() if index not in product.sparse.indices}
     numbers = sorted((name, value) for name, value in product.operands.items() if isinstance(value, float))
-    return repr((product.text, product.sparse.name, dense, numbers, product.dtype, product.scatters, plan))
+    forms = product.wide, product.varying, list(map(product.axes, product.dense_operands))
+    return repr((product.text, product.sparse.name, dense, numbers, product.dtype, product.scatters, forms, plan))

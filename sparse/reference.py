@@ -1,7 +1,7 @@
 """A sparse product in float64 with NumPy, straight from its expression."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import scipy.sparse
 
 from .formats.pattern import Rows
 from .notation.operations import IDENTITIES, IN_NUMPY
-from .notation.parser import Access, Apply, Node, Number
+from .notation.parser import Access, Apply, Node, Number, children
 from .workload import Workload
 
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -27,23 +27,25 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     def column(array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, *[1] * len(axes))
 
-    def value(node: Node, at: Mapping[str, np.ndarray], known: Any) -> Any:
+    def value(node: Node, at: Mapping[Any, np.ndarray], known: Any) -> Any:
         if isinstance(node, Number):
             return np.float64(node.value)
-        if node == product.sparse or node is product.reduction:
+        if node in (product.sparse, product.reduction):
             return known
+        if isinstance(node, Apply) and node.op == "on":  # a sum over an index that only the first has counts its values
+            return np.broadcast_arrays(*(value(arg, at, known) for arg in node.args))[1]
         if isinstance(node, Access):
-            array, indices = dense[node.name], node.indices
+            array, indices = dense[node.name], product.axes(node)
             if axes and indices[-1:] == (axes[-1],) and len(set(indices)) == len(indices) > 1:
                 # Whole rows at a time, which is several times faster.
                 return array[tuple(at[index][..., 0] for index in indices[:-1])].astype(np.float64)
             return array[tuple(at[index] for index in indices)].astype(np.float64)
         if isinstance(node, Apply):
             return IN_NUMPY[node.op](*(value(arg, at, known) for arg in node.args))
-        reduced = tuple(1 + axes.index(index) for index in node.indices)
-        return IN_NUMPY[node.op].reduce(value(node.body, at, known), reduced, keepdims=True)
+        summed = tuple(1 + axes.index(index) for index in node.indices)
+        return IN_NUMPY[node.op].reduce(value(node.body, at, known), summed, keepdims=True)
 
-    def evaluated(node: Node, row: np.ndarray, cols: Mapping[str, np.ndarray], known: np.ndarray) -> np.ndarray:
+    def evaluated(node: Node, row: np.ndarray, cols: Mapping[Any, np.ndarray], known: np.ndarray) -> np.ndarray:
         at = {**grids, **{index: column(coords) for index, coords in cols.items()}}
         for index in reversed(product.row_indices):
             at[index], row = column(row % extents[index]), row // extents[index]
@@ -51,8 +53,21 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
         return np.broadcast_to(value(node, at, known), (len(row), *outer, *ones)).reshape(len(row), *outer)
 
     reduction, owner = product.reduction, rows.owners()
-    totals = np.full((rows.count if reduction else len(owner), *outer), IDENTITIES[reduction.op] if reduction else 0.0)
-    plain = product.factor
+
+    def at_entries(node: Node) -> Iterator[tuple[slice, np.ndarray]]:
+        for piece in (slice(i, i + step) for i in range(0, len(owner), step)):
+            cols = dict(zip(product.coordinates, rows.cols, strict=True)) | {None: rows.positions}
+            stored = column(values[rows.positions[piece]].astype(np.float64))
+            yield piece, evaluated(node, owner[piece], {index: each[piece] for index, each in cols.items()}, stored)
+
+    def reduced(op: str, pieces: Iterator[tuple[slice, np.ndarray]]) -> np.ndarray:
+        found = np.full((rows.count, *outer), IDENTITIES[op])
+        for piece, terms in pieces:
+            mine, firsts = np.unique(owner[piece], return_index=True)
+            found[mine] = IN_NUMPY[op](found[mine], _by_row(op, terms, firsts))
+        return found
+
+    totals, plain = np.empty((len(owner) * (reduction is None), *outer)), product.factor
     if plain and (len(outer) > 1 or plain.indices != product.col_indices + product.dense_indices):
         plain = None
     with np.errstate(all="ignore"):
@@ -60,17 +75,22 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
             parts = values[rows.positions].astype(np.float64), rows.cols[0], rows.starts
             matrix = scipy.sparse.csr_array(parts, shape=(rows.count, extents[plain.indices[0]]))
             totals = matrix @ dense[plain.name].astype(np.float64)
-        for piece in (slice(i, i + step) for i in range(0, 0 if plain else len(owner), step)):
-            cols = {index: coords[piece] for index, coords in zip(product.col_indices, rows.cols, strict=True)}
-            stored = column(values[rows.positions[piece]].astype(np.float64))
-            terms = evaluated(reduction.body if reduction else product.value, owner[piece], cols, stored)
-            if reduction is None:
+        elif reduction is None:
+            for piece, terms in at_entries(product.value):
                 totals[rows.positions[piece]] = terms
-            else:
-                mine, firsts = np.unique(owner[piece], return_index=True)
-                totals[mine] = IN_NUMPY[reduction.op](totals[mine], _by_row(reduction.op, terms, firsts))
+        elif product.score:
+            score, factor = children(reduction.body)
+            peaks = reduced("max", at_entries(score))
+
+            def powers() -> Iterator[tuple[slice, np.ndarray]]:
+                return ((piece, np.exp(x - peaks[owner[piece]])) for piece, x in at_entries(score))
+
+            pairs = zip(powers(), at_entries(factor), strict=True)
+            totals = reduced("sum", ((piece, a * b) for (piece, a), (_, b) in pairs)) / reduced("sum", powers())
+        else:
+            totals = reduced(reduction.op, at_entries(reduction.body))
         if reduction:
-            totals[rows.lengths == 0] = 0
+            totals[rows.lengths == 0] = reduction.empty
             for piece in (slice(i, i + step) for i in range(0, rows.count * (reduction is not product.value), step)):
                 known = totals[piece].reshape(*totals[piece].shape, *[1] * (len(axes) - len(outer)))
                 totals[piece] = evaluated(product.value, np.arange(rows.count)[piece], {}, known)

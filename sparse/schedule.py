@@ -10,7 +10,7 @@ from tvm_dsm.errors import ScheduleError
 from tvm_dsm.ir.loops import Expr, mark, nests
 
 from .formats.plan import FORMATS, SparsePlan
-from .logical import BLOCK
+from .functions import BLOCK
 from .notation.product import SparseProduct
 
 _AXIS, _LEVEL = "sparse.axis", "sparse.level"

@@ -1,6 +1,7 @@
-"""A product with its sparse operand's entries, and the rules for their order and their type."""
+"""A product or a program with its sparse operand's entries, and the rules for their order and their type."""
 
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -10,40 +11,42 @@ from tvm_dsm.ir.expressions import numpy_dtype
 
 from .formats.pattern import Pattern
 from .notation.product import SparseProduct
-from .notation.sums import is_linear
+from .notation.program import Program
+
+Expression = TypeVar("Expression", SparseProduct, Program)
 
 
 @dataclass(frozen=True, eq=False)
-class Workload:
-    product: SparseProduct
+class Workload(Generic[Expression]):
+    product: Expression
     pattern: Pattern
     """Canonical, unless the order of entries is the given one."""
     values: np.ndarray
     """In the pattern's order and the product's type."""
 
     @staticmethod
-    def of(product: SparseProduct, pattern: Pattern, values: np.ndarray, *, may_round: bool = False) -> "Workload":
+    def of(product: Expression, pattern: Pattern, values: np.ndarray, *, may_round: bool = False) -> "Workload":
         """From the entries as a matrix lists them."""
-        if product.entry_order not in ("given", "csr"):
+        if product.entry_order in ("obvious", "ambiguous"):
             product = replace(product, entry_order="obvious" if pattern.is_canonical else "ambiguous")
-        if product.entry_order != "given":
+        if product.entry_order not in ("given", "apart"):
             pattern, values = pattern.canonical, pattern.summed(values)
-        elif pattern.has_repeats and product.reduction is not None:
+        elif pattern.has_repeats and product.sums_repeats:
             converted(pattern.summed(values), product.dtype, may_round=may_round)
-        elif pattern.has_repeats and not is_linear(product.value, product.sparse):
+        elif pattern.has_repeats and product.entry_order == "given" and not product.is_linear:
             raise ArgumentError(
-                f"{product.sparse.name} repeats an entry, and {product.output.name} is not linear in it, so a repeat "
-                'has no output of its own. Sum the repeats first, or pass entry_order="csr".'
+                f"{product.sparse_name} repeats an entry, and the output is not linear in it, so a repeat has no "
+                'output of its own. Sum the repeats first, or pass entry_order="csr".'
             )
         workload = Workload(product, pattern, converted(values, product.dtype, may_round=may_round))
-        if product.reduction is None:
-            workload.require_order("an output at each entry")
+        if product.shows_entries:
+            workload.require_order("an array over its entries")
         return workload
 
     @property
     def sums_repeats(self) -> bool:
         """Where each entry has an output, so has each repeat."""
-        return self.product.reduction is not None and self.pattern.has_repeats
+        return self.product.sums_repeats and self.pattern.has_repeats
 
     @property
     def stored(self) -> np.ndarray:
@@ -55,7 +58,7 @@ class Workload:
     def require_order(self, what: str) -> None:
         if self.product.entry_order == "ambiguous":
             raise ArgumentError(
-                f"{self.product.sparse.name} is not in sorted CSR order without repeats, so the order of {what} is "
+                f"{self.product.sparse_name} is not in sorted CSR order without repeats, so the order of {what} is "
                 'ambiguous. Give sparse.compute entry_order="given" for the order in which the matrix stores its '
                 'entries, or entry_order="csr" for that of kernel.pattern.'
             )
@@ -83,7 +86,9 @@ class Workload:
         """SciPy has no 16-bit types, and no CSR for more than two axes."""
         values, pattern = self.pattern.summed(self.values), self.pattern.canonical
         matrix = scipy.sparse.coo_array(
-            (values.astype(self.product.sum_dtype), pattern.coords), pattern.shape, copy=True
+            (values.astype(np.promote_types(self.product.dtype.lstrip("b"), "float32")), pattern.coords),
+            pattern.shape,
+            copy=True,
         )
         return matrix.tocsr() if matrix.ndim <= 2 else matrix
 

@@ -196,7 +196,16 @@ def test_pytorch():
         "language_model": tiny.made("llama", DEVICE),
         "prompt": tiny.padded_prompt(1, 4, DEVICE)[0],
     }
-    check_block(run("pytorch", block() | names | {"kernel": small_kernel(), "model": model}))
+    names |= {"a": torch.eye(8, device=DEVICE).to_sparse(), "gnn": torch.nn.Identity()}
+    check_block(run("pytorch", block() | names | {"kernel": small_kernel(), "model": model}, only=slice(3)))
+    found = run("pytorch", block() | names, only=slice(3, None))
+    assert torch.equal(found.y, found.x)
+
+
+def test_sparse_programs():
+    ones = np.ones((40, 4, 16), np.float32)
+    found = run("sparse-programs", {"a": A, "q": ones, "k": ones, "v": ones})
+    np.testing.assert_allclose(found.y[:, 0, 0], A.sum(1) > 0, rtol=1e-6)
 
 
 def test_quantisation(capsys):

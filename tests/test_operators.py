@@ -13,7 +13,7 @@ from tvm import te
 from tvm.script import tirx as T
 
 import tvm_dsm
-from tvm_dsm.errors import ArgumentError, ExpressionError, OptionError
+from tvm_dsm.errors import ArgumentError, OptionError
 from tvm_dsm.tuner.jobs import Job
 
 torch = pytest.importorskip("torch")
@@ -232,13 +232,11 @@ def test_under_autocast_the_inputs_take_the_kernels_type(target):
     assert_close(torch.autograd.grad(y.sum(), layer.bias)[0], ones.sum().expand(4), 1e-2)
 
 
-def test_an_epilogue_has_no_gradient():
-    operator, x = sparse_op("y[i] = relu(A[i,k] * x[k])", scipy.sparse.eye_array(4), x=(4,)), torch.ones(4).double()
-    with pytest.raises(ExpressionError, match="no gradient"):
-        torch.func.jvp(operator, (x,), (x,))
-    y = operator(x.requires_grad_())
-    with pytest.raises(ExpressionError, match="no gradient"):
-        y.sum().backward()
+def test_an_epilogue_has_derivatives_under_torch_func():
+    a, x = scipy.sparse.eye_array(4, k=1) * 2, torch.arange(-2.0, 2).double()
+    operator, dense = sparse_op("y[i] = tanh(A[i,k] * x[k])", a, x=(4,)), torch.tensor(a.toarray())
+    for transform in (torch.func.jacfwd, torch.func.jacrev, torch.func.hessian):
+        torch.testing.assert_close(transform(operator)(x), transform(lambda x: torch.tanh(dense @ x))(x))
 
 
 def test_a_model_that_holds_an_operator_is_copied_saved_and_loaded_in_a_new_process(tmp_path):

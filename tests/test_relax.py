@@ -239,6 +239,23 @@ def test_the_passes_serve_a_pipeline_of_ones_own_from_a_database(target, tmp_pat
     assert len(texts) == 1
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_sparse_program_is_one_call_with_a_task_for_each_step(target):
+    a = scipy.sparse.random_array((40, 40), density=0.2, rng=0, dtype=np.float32)
+    text = "Y[i,o] = relu(A[i,k] * X[k,f] * W[f,o]); d[i] = A[i,k]"
+    first, second = (tvm_dsm.sparse.compute(text, A=each, X=(40, 8), W=(8, 8)) for each in (a, 2 * a))
+
+    def body(builder, x, w):
+        return call_sparse(second, builder.emit(builder.emit(call_sparse(first, x, w))[0]), w)
+
+    result = tvm_dsm.tune(function_of(body, x=((40, 8), "float32"), w=((8, 8), "float32")), target, max_trials=0)
+    x, w, dense = torch.randn(40, 8), torch.randn(8, 8), torch.tensor(a.toarray())
+    y, d = result.build()(on(target, x), on(target, w))
+    assert len(result.tasks) == 3
+    assert_close(y, (2 * dense @ (dense @ x @ w).relu() @ w).relu(), 1e-5)
+    assert_close(d, 2 * dense.sum(1), 1e-5)
+
+
 def test_a_tensorir_chain_in_a_module_is_a_task():
     func = chain(16, 64, 32, 32).mod["main"].without_attr("global_symbol")
 

@@ -7,6 +7,7 @@ from typing import Any
 from .runtime import binary
 from .runtime.kernel import Kernel
 from .sparse.kernel import SparseKernel
+from .sparse.program_kernel import RECIPE, ProgramKernel
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -16,4 +17,6 @@ def load(path: str | os.PathLike[str]) -> Any:
         from .relax.model import Model  # late, as Relax takes a while to import
 
         return Model.of_export(built, Path(path))
+    if built.signature.recipe.startswith(RECIPE):
+        return ProgramKernel.of_export(built, Path(path))
     return SparseKernel.of_export(built, Path(path)) if built.signature.recipe else Kernel(built)

@@ -7,10 +7,18 @@ from typing import Any
 import torch._dynamo
 
 from .pytorch.backend import backend
+from .pytorch.graphs.operations import spmm
 from .pytorch.operators import custom_op
 from .pytorch.reports import report
 
-__all__ = ["backend", "custom_op", "from_pretrained", "report"]
+__all__ = ["accelerate", "backend", "custom_op", "from_pretrained", "report", "spmm"]
+
+
+def accelerate(model: Any) -> Any:
+    """Gives PyTorch Geometric's GCN, GraphSAGE, GAT and Transformer layers our kernels. The model itself is changed."""
+    from .pytorch.graphs import geometric
+
+    return geometric.accelerate(model)
 
 
 def from_pretrained(name: str | os.PathLike, model_class: Any = None, **options: Any) -> Any:

@@ -69,7 +69,7 @@ class Chunk:
         product = self._product
         known: dict[Node, Expr] = {product.sparse: stored} | ({product.inner_sum: total} if product.inner_sum else {})
         at = self._place(position)
-        if product.scatters:
+        if product.scatters and not product.reads_entries:
             at = {**at, None: self._code.let("position", self._at("positions", position))}
         self._function.store_entry(self._code, at, known)
 
@@ -118,7 +118,8 @@ class Chunk:
         }
         if p is not None:
             at |= {index: let("col", self._at(f"col{axis}", p)) for axis, index in enumerate(product.col_indices)}
-        return {**at, None: p}
+        is_elsewhere = product.scatters and product.reads_entries and p is not None
+        return {**at, None: let("position", self._at("positions", p)) if is_elsewhere else p}
 
     def _along(self, at: At, step: Expr) -> At:
         first = cast("int32", step * self._stride + self._lane * self._vector)

@@ -19,9 +19,7 @@ from tvm_dsm.runtime.signature import Param, Signature
 from ..formats.plan import SparsePlan
 from ..notation.operations import IDENTITIES, ON_CPU, ON_GPU, literal
 from ..notation.parser import Access, Apply, IndexReduction, Node, Number, accesses
-from ..notation.product import SparseProduct
-
-ENTRIES = "nnz"
+from ..notation.product import ENTRIES, SparseProduct
 
 At = Mapping[Any, Expr]
 """The value of each index. None is the position among the stored entries."""
@@ -47,7 +45,9 @@ def extent_name(product: SparseProduct, index: str | None) -> str | int:
     """A sparse axis is a run-time number, so that one function serves every matrix."""
     if index is None:
         return ENTRIES
-    return f"axis{product.sparse.indices.index(index)}" if index in product.sparse.indices else product.extents[index]
+    if index in product.sparse.indices:
+        return f"axis{product.sparse.indices.index(index)}"
+    return product.varying.get(index, product.extents[index])
 
 
 class Function:
@@ -63,11 +63,12 @@ class Function:
         self._vector_loop: tuple[Expr, int, Code] | None = None
         """While one is open on a CPU: its variable, its width, and the code before it."""
         self._numbers: dict[str, Expr] = {}
+        self._varying = {name: tvm.ir.Var(f"extent{i}", "int32") for i, name in enumerate(product.varying.values())}
         self.buffers: list[Buffer] = []
         self._params: list[Param] = []
         self.arrays: dict[str, Buffer] = {}
         for access in product.dense_operands:
-            self._declare(access.name, access.indices, False)
+            self._declare(access.name, product.axes(access), False)
         self._declare(product.output.name, product.output_axes(), True)
         self.index, self.values = (
             new_buffer(name, [tvm.ir.Var(f"{name}_size", "int32")], dtype)
@@ -81,7 +82,15 @@ class Function:
 
     def extent(self, index: str | None) -> Expr:
         name = extent_name(self.product, index)
-        return self.number(name) if isinstance(name, str) else name
+        return name if isinstance(name, int) else self._varying[name] if name in self._varying else self.number(name)
+
+    @property
+    def width(self) -> Expr:
+        return self.extent(self.product.lane_index) if self.product.lane_index else 1
+
+    @property
+    def batches(self) -> Expr:
+        return math.prod(map(self.extent, self.product.batch_indices))
 
     def offset(self, indices: tuple[str | None, ...], at: At) -> Expr:
         flat = cast("int64", 0)
@@ -90,7 +99,7 @@ class Function:
         return flat + cast("int64", self.after_wait) * 8
 
     def element(self, operand: Access, at: At) -> Expr:
-        return self.arrays[operand.name][self.offset(operand.indices, at)]
+        return self.arrays[operand.name][self.offset(self.product.axes(operand), at)]
 
     def unflatten(self, flat: Expr, indices: tuple[str, ...]) -> dict[Any, Expr]:
         at: dict[Any, Expr] = {}
@@ -111,6 +120,8 @@ class Function:
             return cast(self.product.sum_dtype, self.copies[node](at))
         if isinstance(node, Access):
             return cast(self.product.sum_dtype, self.element(node, at))
+        if isinstance(node, Apply) and node.op == "on":
+            return self.value(code, node.args[1], at, known)
         if isinstance(node, Apply):
             args = [self.value(code, arg, at, known) for arg in node.args]
             return self.operations[node.op](*(arg if node.op in ("+", "*") else self._held(code, arg) for arg in args))
@@ -127,18 +138,25 @@ class Function:
 
     def output(self, code: Code, at: At, known: Mapping[Node, Expr]) -> Expr:
         value = self.value(code, self.product.value, at, known)
-        if (self.architecture, self.product.dtype) != ("sm_75", "bfloat16"):
+        if (self.architecture, self.product.dtype_of(self.product.output.name)) != ("sm_75", "bfloat16"):
             return value
         # There TVM rounds by adding to the bits, which carries out of the GPU's own NaN and leaves a zero.
         return tirx.Select(tirx.isnan(value := self._held(code, value)), literal(math.nan, "float32"), value)
 
-    def load_vectors(self, code: Code, node: Node, at: At, width: int, skip: Node | None = None) -> dict[Node, Buffer]:
+    def load_vectors(
+        self, code: Code, node: Node, at: At, width: int, skip: Node | None = None, along: str | None = None
+    ) -> dict[Node, Buffer]:
         """On a GPU, loads each operand of `node` that can be with one instruction. A CPU needs no such help."""
         staged: dict[Node, Buffer] = {}
         for access in _accesses_outside(node, skip) if self.architecture and width > 1 else ():
-            if self.product.along_lanes(access.indices) and access not in staged:
+            is_loaded = access != self.product.sparse and access.name not in self.product.wide
+            if (
+                is_loaded
+                and self.product.along_lanes(axes := self.product.axes(access), along)
+                and access not in staged
+            ):
                 staged[access] = code.registers("vector", width, self.product.dtype)
-                first = self.offset(access.indices, at)
+                first = self.offset(axes, at)
                 with code.loop_of(tirx.ForKind.VECTORIZED, "v", width) as v:
                     code.store(staged[access], v, self.arrays[access.name][first + cast("int64", v)])
         return staged
@@ -187,7 +205,7 @@ class Function:
         return register[lane]
 
     def _declare(self, name: str, indices: tuple[str | None, ...], is_output: bool) -> None:
-        label, dtype = f"array{len(self.buffers)}", self.product.dtype
+        label, dtype = f"array{len(self.buffers)}", self.product.dtype_of(name)
         shape = [self.extent(index) for index in indices]
         size = math.prod((cast("int64", extent) for extent in shape), start=cast("int64", 1))
         self.buffers.append(new_buffer(label, shape, dtype, data_alignment=self._alignment))

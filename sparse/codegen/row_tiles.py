@@ -14,7 +14,7 @@ from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..formats.blocks import add_remainder
 from ..formats.plan import Part
-from ..notation.operations import IDENTITIES
+from ..notation.operations import IDENTITIES, literal
 from ..notation.parser import Node, accesses
 from .function import At, Function
 
@@ -44,14 +44,17 @@ ALONE = Share()
 
 
 class RowTile:
+    more_state = 0
+    """Registers after the sums. With any, two sharers' are joined by `merge`, and not one by one."""
+
     def __init__(self, function: Function, code: Code, part: Part, number: int, tile: Expr, strip: Strip) -> None:
         """Loads only the packed matrix, which no other launch writes."""
         assert function.product.reduction is not None
         self.function, self.code, self.part, self.plan, self.strip = function, code, part, part.plan, strip
         self.product, self.reduction = function.product, function.product.reduction
         self._prefix, self.number = f"{number}.", tile
-        self.accumulator = code.registers("sums", self.held_rows * strip.repeat * strip.vector, self.product.sum_dtype)
-        self.count = int(self.accumulator.shape[0])
+        self.count = self.held_rows * strip.repeat * strip.vector + self.more_state
+        self.accumulator = code.registers("sums", self.count, self.product.sum_dtype)
         self.rows = code.registers("rows", self.held_rows, "int32")
         total = math.prod(function.extent(index) for index in self.product.row_indices)
         with code.loop("r", self.held_rows, unroll=True) as r:
@@ -111,7 +114,7 @@ class RowTile:
         """Adds one entry to row `r`. `gathered` has operands that are already loaded for each row."""
         function, code, body = self.function, self.code, self.reduction.body
         with code.loop("u", self.strip.repeat, unroll=True) as u:
-            at = {**self._place(r, u), **dict(zip(self.product.col_indices, cols, strict=True))}
+            at = {**self._place(r, u), **dict(zip(self.product.coordinates, cols, strict=True))}
             staged = function.load_vectors(code, body, at, self.strip.vector)
             with function.each_lane(code, self.strip.vector) as v:
                 known = {self.product.sparse: value} | {access: vector[v] for access, vector in staged.items()}
@@ -153,17 +156,22 @@ class RowTile:
         function, code, product, strip = self.function, self.code, self.product, self.strip
         out, axes = function.arrays[product.output.name], product.output.indices
         with code.loop("r", self.held_rows, unroll=True) as r, code.loop("u", strip.repeat, unroll=True) as u:
-            inside = all_of(self.plan.rows == 1 or self.rows[r] >= 0, strip.first + u * strip.step < product.width)
+            inside = all_of(self.plan.rows == 1 or self.rows[r] >= 0, strip.first + u * strip.step < function.width)
             with code.when(inside):
                 at = self._place(r, u)
                 staged = function.load_vectors(code, product.value, at, strip.vector, skip=self.reduction)
-                whole = store_vector and strip.vector > 1 and product.along_lanes(axes)
+                whole = (
+                    store_vector
+                    and strip.vector > 1
+                    and product.along_lanes(axes)
+                    and product.output.name not in product.wide
+                )
                 result = code.registers("result", strip.vector, product.dtype) if whole else None
                 with function.each_lane(code, strip.vector) as v:
                     total = self.accumulator[(r * strip.repeat + u) * strip.vector + v]
                     if self.reduction.op != "sum":
                         entries = function.index[function.number("entries") + self.rows[r]]
-                        total = tirx.Select(entries > 0, total, function.constant(0))
+                        total = tirx.Select(entries > 0, total, self._empty())
                     known: dict[Node, Expr] = {self.reduction: total}
                     known |= {access: vector[v] for access, vector in staged.items()}
                     value = function.output(code, function.shifted(at, v), known)
@@ -174,6 +182,13 @@ class RowTile:
                 if store_vector and result is not None:
                     store_vector(result, function.offset(axes, at))
 
+    def merge(self, other: Buffer) -> None:
+        raise NotImplementedError
+
+    def _empty(self) -> Expr:
+        empty = self.reduction.empty
+        return literal(empty, self.product.sum_dtype) if empty else self.function.constant(0)
+
     def _place(self, r: Expr, u: Expr) -> At:
         """A row or a column beyond the edge is clamped, so that it can be loaded; it is never stored."""
         product, strip = self.product, self.strip
@@ -183,12 +198,14 @@ class RowTile:
         )
         if product.lane_index:
             col = cast("int32", strip.first + u * strip.step)
-            at[product.lane_index] = tirx.min(col, product.width - strip.vector) if self.function.architecture else col
+            at[product.lane_index] = (
+                tirx.min(col, self.function.width - strip.vector) if self.function.architecture else col
+            )
         return at
 
     def cols_at(self, p: Expr, known: int = 0) -> list[Expr]:
         """The coordinates that follow those that are known."""
-        return [self.at(f"col{axis}", p) for axis in range(len(self.product.col_indices) - known)]
+        return [self.at(f"col{axis}", p) for axis in range(len(self.product.coordinates) - known)]
 
     def steps(
         self, start: Expr, end: Expr, share: Share = ALONE, unroll: int = 1
@@ -218,7 +235,11 @@ class RowTile:
             if access.indices == self.product.col_indices[:1] and access != self.product.sparse:
                 gathered[access] = self.code.registers("gathered", self.plan.rows, self.product.dtype)
                 places = (gathered[access][0], self.function.arrays[access.name][0], self.at("col0", slot))
-                self.code.do(tirx.call_extern("void", "gather", *map(T.address_of, places)))
+                self.code.do(
+                    tirx.call_extern(
+                        "void", f"gather_{self.plan.rows}_{self.product.dtype}", *map(T.address_of, places)
+                    )
+                )
         return gathered
 
     def _vectors(self) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from tvm_dsm.ir.loops import Buffer, Expr
 from ..codegen.chunks import Chunk
 from ..codegen.function import At, Function
 from ..codegen.row_tiles import ALONE, RowTile, Strip
+from ..codegen.softmax_tiles import SoftmaxTile
 from ..formats.plan import Part, parts
 from ..notation.parser import accesses
 
@@ -26,18 +27,18 @@ _MASK_WORDS = 32  # of a cpu_set_t
 
 # What TensorIR cannot say: a non-temporal store, the fence after it, a gather, and a pointer as a number.
 _INSTRUCTIONS = """
-define i64 @as_number(ptr %pointer) alwaysinline {{
+define linkonce_odr i64 @as_number(ptr %pointer) alwaysinline {{
   %number = ptrtoint ptr %pointer to i64
   ret i64 %number
 }}
-define void @stream_store(ptr %to, ptr %from) alwaysinline {{
+define linkonce_odr void @stream_store_{size}(ptr %to, ptr %from) alwaysinline {{
   %vector = load <{words} x float>, ptr %from, align 4
   store <{words} x float> %vector, ptr %to, align {size}, !nontemporal !0
   ret void
 }}
 declare <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(
     <{rows} x ptr>, i32, <{rows} x i1>, <{rows} x {real}>)
-define void @gather(ptr %to, ptr %from, ptr %at) alwaysinline {{
+define linkonce_odr void @gather_{rows}_{dtype}(ptr %to, ptr %from, ptr %at) alwaysinline {{
   %indices = load <{rows} x i32>, ptr %at, align 4
   %pointers = getelementptr {real}, ptr %from, <{rows} x i32> %indices
   %vector = call <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(
@@ -45,7 +46,7 @@ define void @gather(ptr %to, ptr %from, ptr %at) alwaysinline {{
   store <{rows} x {real}> %vector, ptr %to, align 4
   ret void
 }}
-define void @stream_fence() alwaysinline {{
+define linkonce_odr void @stream_fence() alwaysinline {{
   fence seq_cst
   ret void
 }}
@@ -53,10 +54,11 @@ define void @stream_fence() alwaysinline {{
 """
 
 
-def lower_for_cpu(function: Function) -> Program:
+def lower_for_cpu(function: Function, checks_overlap: bool) -> Program:
     code, plan = function.host, function.plan
     with code.scope() as body:
-        _refuse_overlap(function)
+        if checks_overlap:
+            _refuse_overlap(function)
         with _on_each_thread(code, plan.threads) as thread:
             if function.product.reduction is None:
                 _run_chunks(function, thread)
@@ -67,7 +69,13 @@ def lower_for_cpu(function: Function) -> Program:
                 code.do(tirx.call_extern("void", "stream_fence"))
     size = plan.vector * function.product.itemsize if plan.stream else 16
     real, kind = ("double", "f64") if function.product.dtype == "float64" else ("float", "f32")
-    gather = {"rows": plan.rows, "real": real, "kind": kind, "all": ", ".join(["i1 true"] * plan.rows)}
+    gather = {
+        "dtype": function.product.dtype,
+        "rows": plan.rows,
+        "real": real,
+        "kind": kind,
+        "all": ", ".join(["i1 true"] * plan.rows),
+    }
     source = tvm.ir.StringImm(_INSTRUCTIONS.format(words=size // 4, size=size, **gather))
     code.add(tirx.AttrStmt(0, "pragma_import_llvm", source, sequence(body)))
     return function.program({})
@@ -118,7 +126,7 @@ def _my_tiles(function: Function, prefix: str, thread: Expr) -> tuple[Expr, Expr
 
 def _run_chunks(function: Function, thread: Expr) -> None:
     code, mine = function.host, _my_tiles(function, "", thread)
-    with code.loop("batch", function.product.batches) as batch, code.loop_of(_SERIAL, "piece", *mine) as number:
+    with code.loop("batch", function.batches) as batch, code.loop_of(_SERIAL, "piece", *mine) as number:
         chunk = Chunk(function, code, number, batch)
         chunk.hold_row()
         with code.loop_of(_SERIAL, "p", chunk.end - chunk.start, chunk.start) as p:
@@ -130,7 +138,7 @@ def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None
     code, mine = function.host, _my_tiles(function, f"{number}.", thread)
 
     def run(tile: Expr, strip: Strip) -> None:
-        work = RowTile(function, code, part, number, tile, strip)
+        work = (SoftmaxTile if function.product.score else RowTile)(function, code, part, number, tile, strip)
         work.reduce(ALONE)
         streams = part.plan.stream and strip.vector == part.plan.vector
         work.finish((lambda vector, offset: _stream(function, vector, offset)) if streams else None)
@@ -173,9 +181,16 @@ def _from_copy(copy: Buffer, col: str, lane: str, width: int, first: Expr, at: A
 
 def _strips(function: Function) -> Iterator[Strip]:
     """Iterating over it emits the loops: whole strips, then the whole vectors that are left, then a short one."""
-    code, vector, repeat, width = function.host, function.plan.vector, function.plan.repeat, function.product.width
-    vectors, tail = divmod(width, vector)
-    with code.loop("batch", function.product.batches) as batch:
+    code, vector, repeat, width = function.host, function.plan.vector, function.plan.repeat, function.width
+    with code.loop("batch", function.batches) as batch:
+        if not isinstance(width, int):
+            done: Expr = 0
+            for count, length in dict.fromkeys(((repeat, vector), (1, vector), (1, 1))):
+                with code.loop("strip", (width - done) // (count * length)) as strip:
+                    yield Strip(done + strip * count * length, length, count, length, batch)
+                done = width // (count * length) * (count * length)
+            return
+        vectors, tail = divmod(width, vector)
         if vectors >= repeat:
             with code.loop("strip", vectors // repeat) as strip:
                 yield Strip(strip * repeat * vector, vector, repeat, vector, batch)
@@ -190,6 +205,10 @@ def _stream(function: Function, vector: Buffer, offset: Expr) -> None:
     address = T.address_of(out[offset])
     misalignment = cast("int32", _as_number(address) % (width * function.product.itemsize))
     with code.when(equal(misalignment, 0)):
-        code.do(tirx.call_extern("void", "stream_store", address, T.address_of(vector[0])))
+        code.do(
+            tirx.call_extern(
+                "void", f"stream_store_{width * function.product.itemsize}", address, T.address_of(vector[0])
+            )
+        )
     with code.otherwise(), function.each_lane(code, width) as v:
         code.store(out, offset + cast("int64", v), vector[v])

@@ -19,7 +19,7 @@ class Loads:
         self.cols = math.prod(product.extents[index] for index in product.col_indices[:1])
         outputs = statistics.rows * product.width if product.reduction else statistics.entries
         self.output_bytes = outputs * product.batches * self.itemsize
-        dense = sum(math.prod(product.shape(access)) for access in product.dense_operands)
+        dense = sum(math.prod(product.array_shape(access, statistics.entries)) for access in product.dense_operands)
         self.least_bytes = self.output_bytes + dense * self.itemsize + statistics.entries * (4 + self.itemsize)
 
     def of(self, plan: SparsePlan) -> list[tuple[SparsePlan, Load]]:

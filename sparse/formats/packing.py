@@ -17,7 +17,7 @@ MAX_PADDING = 16
 _DENSE_FACTOR, _DENSE_SLOTS = 4, 1 << 26  # the dense format has no indices to read, and so pays at more padding
 BAND = 16
 """A band has this many rows for each column of a panel, so that they fit in the next level of cache."""
-_ROW_COST = 3  # writing a row takes about as long as this many entries
+ROW_COST = 3  # writing a row takes about as long as this many entries
 
 
 def slot_limit(plan: SparsePlan, entries: int, padding: int = MAX_PADDING) -> int:
@@ -61,7 +61,7 @@ def pack(product: SparseProduct, plan: SparsePlan, rows: Rows, on_gpu: bool, pad
         members = order[fits[order]]
         work = _pack_part(out, product, part, rows, members)
         if not on_gpu:
-            out.add("bounds", _balanced(work + _ROW_COST * part.plan.rows, plan.threads))
+            out.add("bounds", _balanced(work + ROW_COST * part.plan.rows, plan.threads))
         shortest = (part.longest or 0) + 1
     return out.finish()
 

@@ -104,7 +104,7 @@ class Rows:
     def of(product: SparseProduct, pattern: Pattern) -> "Rows":
         if pattern.is_canonical:
             positions = np.arange(pattern.nnz, dtype=np.int32)
-        elif pattern.has_repeats and product.reduction is not None:
+        elif pattern.has_repeats and product.sums_repeats:
             return Rows.of(product, pattern.canonical)
         else:
             pattern = pattern.taken(positions := pattern.runs[0])
@@ -113,7 +113,7 @@ class Rows:
         for index in product.row_indices:
             row = row * np.int32(product.extents[index]) + coords[index]
         starts = np.concatenate(([0], np.cumsum(np.bincount(row, minlength=product.row_count))))
-        cols = tuple(coords[index] for index in product.col_indices)
+        cols = tuple(positions if index is None else coords[index] for index in product.coordinates)
         if product.sparse.indices[: len(product.row_indices)] == product.row_indices:
             return Rows(starts, cols, positions)
         order = np.argsort(row, kind="stable")

@@ -138,7 +138,12 @@ def parts(plan: SparsePlan, on_gpu: bool) -> list[Part]:
 def mma_operand(product: SparseProduct) -> Access | None:
     """The dense operand, if the product is one that tensor cores can do."""
     factor = product.factor
-    if not factor or product.dtype == "float64" or product.width % mma_vector(product) or product.has_inner_loops:
+    if (
+        not (factor and product.is_plain)
+        or product.dtype == "float64"
+        or product.width % mma_vector(product)
+        or product.has_inner_loops
+    ):
         return None
     return (
         factor if product.along_lanes(factor.indices) and not set(factor.indices) & set(product.row_indices) else None
@@ -147,7 +152,7 @@ def mma_operand(product: SparseProduct) -> Access | None:
 
 def dot_operands(product: SparseProduct) -> tuple[Access, Access] | None:
     """The row's and the column's operand, if each entry needs a dot product that tensor cores can do."""
-    body = product.inner_sum.body if product.inner_sum else None
+    body = product.inner_sum.body if product.inner_sum and product.is_plain else None
     if not isinstance(body, Apply) or body.op != "*" or len(body.args) != 2 or product.dtype == "float64":
         return None
     by_index = {

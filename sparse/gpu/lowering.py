@@ -8,7 +8,6 @@ from tvm import tirx
 from tvm_dsm.codegen.cta import Cta
 from tvm_dsm.codegen.emit import all_of, tiles_of
 from tvm_dsm.codegen.host import DEPENDENT_LAUNCH, Program
-from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Expr
 from tvm_dsm.runtime.target import HOPPER
@@ -16,6 +15,7 @@ from tvm_dsm.runtime.target import HOPPER
 from ..codegen.chunks import Chunk
 from ..codegen.function import Function
 from ..codegen.row_tiles import RowTile, Share, Strip
+from ..codegen.softmax_tiles import SoftmaxTile
 from ..formats.plan import WARP, WARPGROUP, Part, mma_strip, parts
 from .dot_chunks import DotChunk
 from .reductions import SharerReduction, across_warp, scattered_across
@@ -32,7 +32,7 @@ def lower_for_gpu(function: Function) -> Program:
         firsts.append(function.host.let("clusters", firsts[-1] + _clusters(function, part, number)))
     if sampled:
         chunks = plan.shares or tiles_of(function.number("tiles"), plan.threads // (plan.lanes * plan.sharers))
-        firsts.append(chunks * function.product.batches)
+        firsts.append(chunks * function.batches)
     cta = Cta({"all": tirx.max(cast("int32", firsts[-1]), 1)}, {"part": plan.cluster}, plan.threads)
     if function.architecture == HOPPER:
         cta.release_next_launch()
@@ -62,8 +62,8 @@ def _strip_width(part: Part) -> int:
     return mma_strip(plan) if plan.tensor_cores else plan.lanes * plan.repeat * plan.vector
 
 
-def _strips(function: Function, part: Part) -> int:
-    return ceil_div(function.product.width, _strip_width(part)) * function.product.batches
+def _strips(function: Function, part: Part) -> Expr:
+    return tiles_of(function.width, _strip_width(part)) * function.batches
 
 
 def _tiles_per_cluster(part: Part) -> int:
@@ -77,7 +77,7 @@ def _clusters(function: Function, part: Part, number: int) -> Expr:
 def _run_part(function: Function, cta: Cta, part: Part, number: int, cluster: Expr) -> None:
     """A CTA has neighbouring tiles and one strip, so that the rows that they share stay in L1."""
     plan, strips, tiles = part.plan, _strips(function, part), function.number(f"{number}.tiles")
-    across = ceil_div(function.product.width, _strip_width(part))
+    across = tiles_of(function.width, _strip_width(part))
     thread, group = cta.rank * plan.threads + cta.thread, plan.lanes * plan.sharers
     if plan.strips_outside:
         strip, place = _divided(cta, cluster, tiles_of(tiles, _tiles_per_cluster(part)))
@@ -95,7 +95,7 @@ def _run_part(function: Function, cta: Cta, part: Part, number: int, cluster: Ex
         columns = Strip(
             first + thread % plan.lanes * plan.vector, plan.lanes * plan.vector, plan.repeat, plan.vector, batch
         )
-        work = RowTile(function, cta, part, number, mine, columns)
+        work = (SoftmaxTile if function.product.score else RowTile)(function, cta, part, number, mine, columns)
     share = Share(thread % group // plan.lanes, plan.sharers)
     work.prefetch(share)
     _start_on_operands(function, cta)
@@ -109,7 +109,7 @@ def _divided(cta: Cta, number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 
 
 def _run_blocks(function: Function, cta: Cta) -> None:
-    place, batch = _divided(cta, cta.in_grid["all"], function.product.batches)
+    place, batch = _divided(cta, cta.in_grid["all"], function.batches)
     number, blocks = cta.let("block", place * (function.plan.threads // WARP) + cta.warp), function.number("tiles")
     with cta.when(number < blocks):
         block = SampledBlock(function, cta, number, batch)
@@ -120,7 +120,7 @@ def _run_blocks(function: Function, cta: Cta) -> None:
 
 def _run_chunks(function: Function, cta: Cta) -> None:
     plan, group = function.plan, function.plan.lanes * function.plan.sharers
-    (place, batch), at_once = _divided(cta, cta.in_grid["all"], function.product.batches), plan.threads // group
+    (place, batch), at_once = _divided(cta, cta.in_grid["all"], function.batches), plan.threads // group
     if plan.shares:
         first, last = (cta.let("bound", function.index[function.number("bounds") + place + i]) for i in (0, 1))
     else:

@@ -62,7 +62,13 @@ class SharerReduction:
         """Returns whether this thread ends with whole sums."""
         cta, plan = self._cta, work.plan
         group, unit = plan.lanes * plan.sharers, max(plan.lanes, WARP)
-        across_warp(cta, work.accumulator, ON_GPU[work.reduction.op], plan.lanes, min(group, WARP))
+        if not work.more_state:
+            across_warp(cta, work.accumulator, ON_GPU[work.reduction.op], plan.lanes, min(group, WARP))
+        for distance in (n for n in (1, 2, 4, 8, 16) if work.more_state and plan.lanes <= n < group):
+            other = cta.registers("other", work.count, work.product.sum_dtype)
+            with cta.loop("i", work.count, unroll=True) as i:
+                cta.store(other, i, cta.from_lane_across(work.accumulator[i], distance))
+            work.merge(other)
         if group <= unit:
             return equal(share.me, 0)
         units, holds = min(group, plan.threads) // unit, cta.thread % unit < plan.lanes
@@ -124,7 +130,13 @@ class SharerReduction:
             self._cta.ptx(f"st.shared.{kind}", where, *(work.accumulator[i] for i in indices))
 
     def _add(self, work: RowTile, space: str, address: Expr, lanes: int) -> None:
-        cta, other = self._cta, self._cta.registers("other", self._vector(work), work.product.sum_dtype)
+        cta = self._cta
+        other = cta.registers("other", work.count if work.more_state else self._vector(work), work.product.sum_dtype)
+        if work.more_state:
+            for kind, indices, where in self._vectors(work, address, lanes):
+                cta.ptx(f"ld.{space}.{kind}", *(other[i] for i in indices), where)
+            work.merge(other)
+            return
         for kind, indices, where in self._vectors(work, address, lanes):
             cta.ptx(f"ld.{space}.{kind}", *(other[v] for v in range(len(indices))), where)
             for v, i in enumerate(indices):

@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_dsm.ir.expressions import dtype_of
 from tvm_dsm.ir.loops import Expr
 
-IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
+IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf, "mix": 0.0}
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "+": operator.add,
@@ -22,6 +22,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "*": lambda *factors: functools.reduce(operator.mul, factors),
     "/": operator.truediv,
     "neg": operator.neg,
+    "on": lambda _, x: x,
 }
 
 
@@ -35,9 +36,12 @@ def _sigmoid(x: Expr) -> Expr:
 
 IN_TIR: dict[str, Callable[..., Expr]] = {
     **_ARITHMETIC,
-    **{name: getattr(tirx, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "max", "min")},
+    **{name: getattr(tirx, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "erf", "max", "min")},
     # A select, as max would turn NaN into zero on one target and not on the other.
     "relu": lambda x: tirx.Select(x < _like(x, 0), _like(x, 0), x),
+    "leaky_relu": lambda x, slope: tirx.Select(x > _like(x, 0), x, x * slope),
+    "choose": lambda c, x, y: tirx.Select(c > _like(c, 0), x, y),
+    "weighted": lambda score, x: tirx.exp(score) * x,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: _like(x, 0.5) * x * (_like(x, 1) + tirx.erf(x * _like(x, 0.5**0.5))),
@@ -72,6 +76,9 @@ IN_NUMPY: dict[str, Any] = {
     "max": np.maximum,
     "min": np.minimum,
     "relu": lambda x: np.maximum(x, 0),
+    "leaky_relu": lambda x, slope: np.where(x > 0, x, x * slope),
+    "choose": lambda c, x, y: np.where(c > 0, x, y),
+    "erf": scipy.special.erf,
     "sigmoid": scipy.special.expit,
     "silu": lambda x: x * scipy.special.expit(x),
     "gelu": lambda x: 0.5 * x * (1 + scipy.special.erf(x * 0.5**0.5)),

@@ -2,27 +2,47 @@
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
-
-import numpy as np
+from typing import Any, Literal
 
 from tvm_dsm.errors import ExpressionError
 from tvm_dsm.ir.expressions import numpy_dtype
+from tvm_dsm.runtime.signature import Shape
 
-from .parser import Access, Apply, IndexReduction, Node, Number, accesses, children, mistake, parse, rebuilt, walk
-from .sums import ImplicitSums, refuse_crossing, vanishes
+from .parser import (
+    Access,
+    Apply,
+    IndexReduction,
+    Node,
+    Number,
+    accesses,
+    children,
+    free_accesses,
+    mapped,
+    mistake,
+    parse,
+    walk,
+)
+from .sums import ImplicitSums, is_linear, vanishes
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 MAX_EXTENT = 2**31 - 1
 
-Operand = tuple[int, ...] | float
+ENTRIES = "nnz"
+"""In a shape, the one axis over the stored entries that stands for all of the sparse operand's."""
+USUAL_EXTENT = 64
+"""Plans are made for this, where an extent is known only at the call."""
+
+Operand = Shape | float
 """A shape, or the value of a scalar."""
 
-EntryOrder = Literal["given", "csr", "obvious", "ambiguous"]
-"""A caller chooses one of the first two. Otherwise it is obvious if the matrix came in sorted CSR order."""
+EntryOrder = Literal["given", "csr", "obvious", "ambiguous", "apart"]
+"""A caller chooses one of the first two. Otherwise it is obvious if the matrix came in sorted CSR order.
+
+The last is the given order, where a repeat always counts as an entry of its own.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +57,61 @@ class SparseProduct:
     sparse: Access
     extents: Mapping[str, int]
     entry_order: EntryOrder = "obvious"
+    wide: tuple[str, ...] = ()
+    """The arrays that hold sums as they are, unrounded."""
+    varying: Mapping[str, str] = field(default_factory=dict)
+    """The name of each dense index's extent that is known only at the call."""
 
     @cached_property
     def reduction(self) -> IndexReduction | None:
         """The reduction over the stored entries. Without one, the output has a value for each entry."""
-        holders = (
-            node for node in walk(self.value) if isinstance(node, IndexReduction) and self.sparse in accesses(node)
-        )
-        return next(holders, None)
+        return next((node for node in walk(self.value) if is_over_entries(node, self.sparse.name)), None)  # type: ignore[return-value]
+
+    @property
+    def sparse_name(self) -> str:
+        return self.sparse.name
+
+    @property
+    def sparse_shape(self) -> tuple[int, ...]:
+        return self.shape(self.sparse)
+
+    @cached_property
+    def reads_entries(self) -> bool:
+        return any(None in self.axes(each) for each in self.dense_operands)
+
+    @property
+    def shows_entries(self) -> bool:
+        return self.reduction is None
+
+    @property
+    def sums_repeats(self) -> bool:
+        if self.reduction is None or self.entry_order != "apart":
+            return self.reduction is not None
+        return self.reduction.op == "sum" and not self.reads_entries and is_linear(self.reduction.body, self.sparse)
+
+    @property
+    def keeps_repeats(self) -> bool:
+        """Whether a row's reduction may meet a column twice, so that a format needs a slot for each entry."""
+        return self.reduction is not None and not self.sums_repeats
+
+    @property
+    def is_linear(self) -> bool:
+        return is_linear(self.value, self.sparse)
+
+    @cached_property
+    def coordinates(self) -> tuple[str | None, ...]:
+        """What a format stores of each entry beside its value. None is its position."""
+        return (*self.col_indices, *[None] * (self.reads_entries and self.reduction is not None))
+
+    @cached_property
+    def score(self) -> Node | None:
+        """Of the softmax that weights the terms."""
+        return children(self.reduction.body)[0] if self.reduction and self.reduction.op == "mix" else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its arrays are as the tensor cores' kernels take them."""
+        return not (self.wide or self.varying or self.reads_entries)
 
     @cached_property
     def row_indices(self) -> tuple[str, ...]:
@@ -73,7 +140,8 @@ class SparseProduct:
         """For a value at each entry: the one dense sum, such as SDDMM's, that is worth vector lanes."""
         found = [node for node in walk(self.value) if isinstance(node, IndexReduction)]
         simple = self.reduction is None and len(found) == 1 and found[0].op == "sum" and len(found[0].indices) == 1
-        return found[0] if simple else None
+        is_fixed = simple and found[0].indices[0] not in self.varying
+        return found[0] if is_fixed and self.sparse not in accesses(found[0]) else None
 
     @cached_property
     def factor(self) -> Access | None:
@@ -96,6 +164,8 @@ class SparseProduct:
         """Its usual name, for a profiler."""
         if self.reduction is None:
             return "sddmm" if self.inner_sum else "entrywise"
+        if self.score:
+            return "edge softmax spmm"
         return ("spmm" if self.lane_index else "spmv") + f" {self.reduction.op}" * (self.reduction.op != "sum")
 
     @property
@@ -117,22 +187,24 @@ class SparseProduct:
     @cached_property
     def has_inner_loops(self) -> bool:
         """Whether an element needs a dense reduction of its own, which rules out vectors."""
-        return sum(isinstance(node, IndexReduction) for node in walk(self.value)) > 1
+        counts = [sum(isinstance(node, IndexReduction) for node in walk(x)) for x in (self.value, self.score) if x]
+        return counts[0] - sum(counts[1:]) > 1
 
     @cached_property
     def ignores_zeros(self) -> bool:
         """Whether an added zero entry leaves every finite result as it is."""
-        return self.reduction is not None and self.reduction.op == "sum" and vanishes(self.reduction.body, self.sparse)
+        is_sum = self.reduction is not None and self.reduction.op == "sum"
+        return is_sum and vanishes(children(self.reduction)[0], self.sparse, at_zeros=True)  # type: ignore[arg-type]
 
     @property
     def scatters(self) -> bool:
         """Whether each entry's output goes to a position that is looked up."""
-        return self.reduction is None and self.entry_order == "given"
+        return self.reduction is None and self.entry_order in ("given", "apart")
 
     @property
     def as_compiled(self) -> "SparseProduct":
         """Without an order of entries that the code does not depend on."""
-        return self if self.scatters else replace(self, entry_order="obvious")
+        return self if self.scatters or self.keeps_repeats else replace(self, entry_order="obvious")
 
     @property
     def sum_dtype(self) -> str:
@@ -142,28 +214,45 @@ class SparseProduct:
     def itemsize(self) -> int:
         return numpy_dtype(self.dtype).itemsize
 
-    def along_lanes(self, indices: tuple[str | None, ...]) -> bool:
-        """Whether a vector of the lane index is contiguous in an array with these indices."""
-        lane = self.lane_index
+    def dtype_of(self, name: str) -> str:
+        return self.sum_dtype if name in self.wide else self.dtype
+
+    def along_lanes(self, indices: tuple[str | None, ...], lane: str | None = None) -> bool:
+        """Whether a vector of the lane index, or of another, is contiguous in an array with these indices."""
+        lane = lane or self.lane_index
         return lane is not None and indices[-1:] == (lane,) and indices.count(lane) == 1
 
     def shape(self, access: Access) -> tuple[int, ...]:
         return tuple(self.extents[index] for index in access.indices)
 
-    def output_axes(self) -> tuple[str | None, ...]:
+    def axes(self, operand: Access) -> tuple[str | None, ...]:
         """None stands for the axis over the stored entries."""
+        shape = self.operands[operand.name]
+        if not isinstance(shape, tuple) or ENTRIES not in shape:
+            return operand.indices
+        at = shape.index(ENTRIES)
+        return (*operand.indices[:at], None, *operand.indices[at + len(self.sparse.indices) :])
+
+    def array_shape(self, operand: Access, entries: int) -> tuple[int, ...]:
+        return tuple(entries if index is None else self.extents[index] for index in self.axes(operand))
+
+    def output_axes(self) -> tuple[str | None, ...]:
         if self.reduction is not None:
             return self.output.indices
         return tuple(None if i in self.row_indices else i for i in self.output.indices if i not in self.col_indices)
 
     def with_sparse_shape(self, shape: tuple[int, ...]) -> "SparseProduct":
-        extents = {**self.extents, **dict(zip(self.sparse.indices, shape, strict=True))}
-        shapes = {access.name: tuple(extents[i] for i in access.indices) for access in accesses(self.value)}
-        return analyze(self.text, {**self.operands, **shapes}, self.sparse.name, self.dtype, self.entry_order)
+        extents: dict[Any, int | str] = {**self.extents, **self.varying, None: ENTRIES}
+        extents |= zip(self.sparse.indices, shape, strict=True)
+        shapes = {each.name: tuple(extents[i] for i in self.axes(each)) for each in accesses(self.value)}
+        if self.output.name in self.operands:
+            shapes[self.output.name] = tuple(extents[i] for i in self.output_axes())
+        operands = {**self.operands, **shapes}
+        return analyze(self.text, operands, self.sparse.name, self.dtype, self.entry_order, self.wide)
 
     def to_json(self) -> str:
-        order = [self.entry_order] * (self.entry_order != "obvious")
-        return json.dumps([self.text, self.operands, self.sparse.name, self.dtype, *order], sort_keys=True)
+        rest = [self.entry_order, self.wide] if self.wide else [self.entry_order] * (self.entry_order != "obvious")
+        return json.dumps([self.text, self.operands, self.sparse.name, self.dtype, *rest], sort_keys=True)
 
     @staticmethod
     def from_json(text: str) -> "SparseProduct":
@@ -171,78 +260,67 @@ class SparseProduct:
         return analyze(expression, {k: tuple(v) if isinstance(v, list) else v for k, v in operands.items()}, *rest)
 
 
+def is_over_entries(node: Node, sparse_name: str) -> bool:
+    """Whether it is a reduction over indices of the sparse operand, which it holds."""
+    if not isinstance(node, IndexReduction):
+        return False
+    uses = (x.indices for x, bound in free_accesses(node.body) if x.name == sparse_name and bound.isdisjoint(x.indices))
+    return any(set(indices) & set(node.indices) for indices in uses)
+
+
 def analyze(
-    text: str, operands: Mapping[str, Operand], sparse_name: str, dtype: str, entry_order: EntryOrder = "obvious"
+    text: str,
+    operands: Mapping[str, Operand],
+    sparse_name: str,
+    dtype: str,
+    entry_order: EntryOrder = "obvious",
+    wide: Sequence[str] = (),
 ) -> SparseProduct:
-    output, value = parse(text)
-    extents = _extents(text, output, value, operands)
-    uses = [access for access in accesses(value) if access.name == sparse_name]
-    for access in (output, *uses):
-        if len(set(access.indices)) < len(access.indices):
-            raise mistake(text, access.at, f"{access.name} repeats an index, which only a dense operand may do.")
-        if access is not output and access != uses[0]:
-            raise mistake(text, access.at, f"Each use of the sparse operand {sparse_name} needs the same indices.")
-    sparse = uses[0]
-    value = ImplicitSums(text, output, sparse, _with_scalars(value, operands)).placed()
-    product = SparseProduct(text, dict(operands), dtype, output, value, sparse, extents, entry_order)
-    _check_roles(product)
+    """For a statement that one kernel can do. `operands` may also have the output's shape."""
+    output, value = parse(text, is_ours=True)
+    sparse, value = next(each for each in accesses(value) if each.name == sparse_name), with_scalars(value, operands)
+    shapes = {name: whole_shape(each, operands[sparse_name]) for name, each in operands.items()}
+    named = extents_of(text, [*accesses(value), *[output] * (output.name in operands)], shapes)
+    extents = {index: USUAL_EXTENT if isinstance(extent, str) else extent for index, extent in named.items()}
+    varying = {index: extent for index, extent in named.items() if isinstance(extent, str)}
+    value = ImplicitSums(text, output, sparse, value).placed()
+    product = SparseProduct(text, dict(operands), dtype, output, value, sparse, extents, entry_order, (*wide,), varying)
+    _check_sizes(product)
     return product
 
 
-def check_meaning(product: SparseProduct) -> None:
-    """Refuses what could be read in two ways, or not be kept. An export's product is settled, and is not asked."""
-    for node in walk(product.value):
-        if isinstance(node, Number) and abs(node.value) > float(np.finfo(product.sum_dtype).max):
-            raise ExpressionError(f"The number {node.value} in {product.text!r} is too large for {product.sum_dtype}.")
-    if product.reduction and not product.reduction.at:
-        refuse_crossing(product.text, product.reduction, product.sparse)
+def whole_shape(operand: Operand, sparse: Operand) -> Shape:
+    """With the sparse operand's axes in the place of one over its entries."""
+    assert isinstance(sparse, tuple)
+    shape = operand if isinstance(operand, tuple) else ()
+    return tuple(each for extent in shape for each in (sparse if extent == ENTRIES else [extent]))
 
 
-def _extents(text: str, output: Access, value: Node, operands: Mapping[str, Operand]) -> dict[str, int]:
-    extents: dict[str, tuple[int, str]] = {}
-    for access in accesses(value):
+def extents_of(text: str, used: Sequence[Access], shapes: Mapping[str, Shape]) -> dict[str, int | str]:
+    extents: dict[str, tuple[int | str, str]] = {}
+    for access in used:
         name = access.name
-        if name == output.name:
-            raise mistake(
-                text, access.at, f"{name} is the output, and cannot also be read. Give the input another name."
-            )
-        if name not in operands:
+        if name not in shapes:
             raise mistake(text, access.at, f"{name} is not given. Pass {name}= a shape, a number or a sparse matrix.")
-        shape = operands[name] if isinstance(operands[name], tuple) else ()
-        assert isinstance(shape, tuple)
-        if len(shape) != len(access.indices):
+        if len(shape := shapes[name]) != len(access.indices):
             raise mistake(text, access.at, f"{name} has {len(shape)} axes, but {len(access.indices)} indices here.")
         for index, extent in zip(access.indices, shape, strict=True):
             known, source = extents.setdefault(index, (extent, name))
             if known != extent:
                 raise mistake(text, access.at, f"Index {index} runs over {extent} in {name}, but {known} in {source}.")
-    if unused := operands.keys() - {access.name for access in accesses(value)}:
-        raise ExpressionError(f"{', '.join(sorted(unused))} is given, but the right side of {text!r} does not use it.")
-    if missing := [index for index in output.indices if index not in extents]:
-        raise mistake(text, output.at, f"Index {missing[0]} is on the left only, so nothing gives its extent.")
     return {index: extent for index, (extent, _) in extents.items()}
 
 
-def _with_scalars(node: Node, operands: Mapping[str, Operand]) -> Node:
-    if isinstance(node, Access) and isinstance(value := operands[node.name], float):
-        return Number(value)
-    return rebuilt(node, [_with_scalars(child, operands) for child in children(node)])
+def with_scalars(node: Node, operands: Mapping[str, Operand]) -> Node:
+    def known(part: Node) -> Node:
+        value = operands.get(part.name) if isinstance(part, Access) and not part.indices else None
+        return Number(value) if isinstance(value, float) else part
+
+    return mapped(node, known)
 
 
-def _check_roles(product: SparseProduct) -> None:
-    text, sparse, output = product.text, product.sparse, product.output
-    holders = [node for node in walk(product.value) if isinstance(node, IndexReduction) and sparse in accesses(node)]
-    if any(index not in sparse.indices for node in holders for index in node.indices):
-        raise mistake(text, sparse.at, f"A dense index is reduced over a result of {sparse.name}. Use two steps.")
-    if product.reduction is None:
-        first = output.indices.index(sparse.indices[0])
-        if output.indices[first : first + len(sparse.indices)] != sparse.indices:
-            wanted = ",".join(sparse.indices)
-            raise mistake(text, output.at, f"{output.name} has the pattern of {sparse.name}, so index it by {wanted}.")
-        if not vanishes(product.value, sparse):
-            raise mistake(
-                text, sparse.at, f"{output.name} would be dense: it is not zero where {sparse.name} is. Multiply by it."
-            )
+def _check_sizes(product: SparseProduct) -> None:
+    sparse, output = product.sparse, product.output
     for index, extent in product.extents.items():
         if not (0 if index in sparse.indices else 1) <= extent <= MAX_EXTENT:
             raise ExpressionError(f"Index {index} runs over {extent}, and must run over 1 to 2**31 - 1.")

@@ -1,7 +1,7 @@
 """A function whose number of rows is known only at the call, seen as a few functions of fixed sizes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import tvm
@@ -38,7 +38,7 @@ def is_varying(func: tirx.PrimFunc) -> bool:
     return bool(_symbols(func))
 
 
-def read_varying(func: tirx.PrimFunc) -> Varying:
+def read_varying(func: tirx.PrimFunc, ranges: Sequence[int] = RANGES) -> Varying:
     """Raises PatternError unless all its stages are ours, and treat all rows alike, however many there are."""
     symbols = _symbols(func)
     extents = [extent for param in func.params if tirx.is_buffer_var(param) for extent in param.shape]
@@ -55,7 +55,7 @@ def read_varying(func: tirx.PrimFunc) -> Varying:
     per_unit, rest = divmod(first.rows, math.prod(probes[0].values()))
     if rest or second.rows != per_unit * math.prod(probes[1].values()) or second.text != first.text:
         raise PatternError(_UNALIKE)
-    rows = [most for most in RANGES if most * first.widest <= MAX_ELEMENTS // 2] or RANGES[:1]
+    rows = [most for most in ranges if most * first.widest <= MAX_ELEMENTS // 2] or RANGES[:1]
     units = sorted({max(2, ceil_div(most, per_unit)) for most in rows})
     functions = tuple(_fixed(func, dict.fromkeys(symbols, 1) | {symbols[-1]: count}) for count in units)
     if any(_Outline(each, varies).text != first.text for each in functions):

@@ -10,12 +10,16 @@ import torch
 from ..errors import OptionError
 from ..runtime.kernel import Kernel
 from ..runtime.signature import Param
-from ..sparse.kernel import SparseKernel
+from ..sparse.kernel import MatrixKernel, SparseKernel
+from ..sparse.notation.derivatives import is_multilinear
 from ..tuner.settings import Settings
 from .no_gradient import NoGradient
+from .program_gradients import Programs
 from .registration import NAMESPACE, define, register_autocast, register_transforms, returned
 from .sparse_gradients import Products
 from .sparse_values import WithValues
+
+Allocate = Callable[[Sequence[Any]], list[Any]]
 
 _SEARCH_OBJECTS = ("rules", "strategy", "cost_model")  # options that cannot be pickled
 
@@ -25,13 +29,21 @@ class _Definition:
 
     def __init__(self, kernel: Kernel, name: str, digest: str) -> None:
         self._kernel, self._name, self.digest, self._options = kernel, name, digest, dict[str, Any]()
-        self.operator, self._products = _define(kernel, name), None
-        dtypes = [getattr(torch, param.dtype, None) for param in kernel.params if param.role != "output"]
-        if isinstance(kernel, SparseKernel):
+        inputs, outputs = ([param for param in kernel.params if (param.role == "output") == x] for x in (False, True))
+        allocate, dtypes = _allocator(inputs, outputs), [getattr(torch, param.dtype, None) for param in inputs]
+        self._products: Products | Programs | None = None
+        if isinstance(kernel, SparseKernel) and is_multilinear(kernel.workload.product):
+            self.operator = _define(kernel, name, allocate, _by_slots(kernel, allocate))
             self._products = Products(kernel, self.operator, Settings.of({}))
-            dtypes.append(getattr(torch, kernel.workload.product.dtype))
+        elif isinstance(kernel, MatrixKernel):
+            self._products = programs = Programs(kernel, allocate)
+            with_values = _by_slots(kernel, allocate) if isinstance(kernel, SparseKernel) else programs.with_values
+            programs.register(operator := _define(kernel, name, allocate, with_values))
+            self.operator = operator
         else:
+            self.operator = _define(kernel, name, allocate, None)
             register_transforms(self.operator, NoGradient(name))
+        dtypes += [getattr(torch, kernel.workload.product.dtype)] if isinstance(kernel, MatrixKernel) else []
         register_autocast(self.operator, dtypes)
         self.operator.__reduce_ex__ = lambda protocol: (_unpickled, (self._kernel, self._name, self._options))
 
@@ -97,32 +109,38 @@ def _digest(kernel: Kernel) -> str:
     digest = hashlib.sha256(f"{kernel._binary.digest()} {kernel._binary.signature}".encode())
     for each in kernel._constants:
         digest.update(each.tobytes() if hasattr(each, "tobytes") else repr(each).encode())
-    if isinstance(kernel, SparseKernel):  # these say what `values=` means
+    if isinstance(kernel, MatrixKernel):  # these say what `values=` means
         digest.update(kernel.workload.product.to_json().encode())
         for axis in kernel.workload.pattern.coords:
             digest.update(axis.tobytes())
     return digest.hexdigest()
 
 
-def _define(kernel: Kernel, name: str) -> Any:
+def _by_slots(kernel: SparseKernel, allocate: Allocate) -> Callable[..., list[Any]]:
+    call = WithValues(kernel)
+
+    def run(values: Any, *inputs: Any) -> list[Any]:
+        call(values, *inputs, *(made := allocate(inputs)))
+        return made
+
+    return run
+
+
+def _define(kernel: Kernel, name: str, allocate: Allocate, with_values: Callable[..., list[Any]] | None) -> Any:
     inputs = [param for param in kernel.params if param.role != "output"]
-    outputs = [param for param in kernel.params if param.role == "output"]
     order = sorted(range(len(kernel.params)), key=lambda i: kernel.params[i].role == "output")
     places = [order.index(i) for i in range(len(order))]  # by position, as two parameters may have one name
-    allocate, with_values = _allocator(inputs, outputs), isinstance(kernel, SparseKernel) and WithValues(kernel)
 
     def run(*args: Any) -> Any:
-        made = allocate(args)
-        if with_values and len(args) > len(inputs):
-            with_values(args[-1], *args[:-1], *made)
-        else:
-            everything = (*args, *made)
-            kernel(*[everything[i] for i in places])
+        if with_values and len(args) > len(inputs) and args[-1] is not None:
+            return returned(with_values(args[-1], *args[:-1]))
+        everything = (*args[: len(inputs)], *(made := allocate(args)))
+        kernel(*[everything[i] for i in places])
         return returned(made)
 
     arguments = [f"{_schema_type(param, i)} arg{i}" for i, param in enumerate(inputs)]
     arguments += ["Tensor? values=None"] * bool(with_values)
-    schema = f"({', '.join(arguments)}) -> {_returns(len(outputs))}"
+    schema = f"({', '.join(arguments)}) -> {_returns(len(kernel.params) - len(inputs))}"
     return define(name, schema, run, lambda *args: returned(allocate(args)))
 
 
@@ -130,7 +148,7 @@ def _returns(count: int) -> str:
     return "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
 
 
-def _allocator(inputs: list[Param], outputs: list[Param]) -> Callable[[Sequence[Any]], list[Any]]:
+def _allocator(inputs: list[Param], outputs: list[Param]) -> Allocate:
     sources: dict[int | str, Callable[[Sequence[Any]], Any]] = {}
     for i, param in enumerate(inputs):
         if param.shape is None:

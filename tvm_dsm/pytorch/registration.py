@@ -82,7 +82,7 @@ def register_transforms(operator: Any, derivatives: Derivatives) -> None:
         state = keys, is_nested and torch.is_grad_enabled(), is_nested and torch._C._is_fwd_grad_enabled()
         with enable_single_level_autograd_function():
             results = function.apply(state, *args, *[None] * (arity - len(args)))
-        return returned(results[: len(results) - len(written)])
+        return _as_declared(operator, results[: len(results) - len(written)])
 
     _library.impl(operator, record, "Autograd", with_keyset=True)
     torch.library.register_vmap(operator, functools.partial(_one_by_one, operator), lib=_library)
@@ -107,6 +107,11 @@ def register_autocast(operator: Any, dtypes: Sequence[Any]) -> None:
 
 def returned(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _as_declared(operator: Any, results: Sequence[Any]) -> Any:
+    is_list = any(isinstance(each.type, torch.ListType) for each in operator._schema.returns)
+    return list(results) if is_list else returned(results)
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:
@@ -136,4 +141,4 @@ def _one_by_one(operator: Any, info: Any, axes: Sequence[int | None], *args: Any
     calls = ([member(*pair, i) for pair in zip(args, axes, strict=True)] for i in range(info.batch_size or 1))
     members = [_as_tuple(operator(*each)) for each in calls]
     results = [torch.stack(each)[: info.batch_size] for each in zip(*members, strict=True)]
-    return returned(results), returned([0] * len(results))
+    return _as_declared(operator, results), _as_declared(operator, [0] * len(results))

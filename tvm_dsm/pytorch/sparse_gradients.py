@@ -1,4 +1,4 @@
-"""The derivatives of a sparse operator, of any order and in either mode.
+"""The derivatives of a plain sparse product's operator, of any order and in either mode.
 
 The output of a plain product, summed against a tensor of its own shape, is a number that is linear in each of its
 *places*: the dense operands, the matrix's values, and that tensor. Leave one place open, and the rest give a sparse
@@ -44,10 +44,6 @@ class Products:
 
     def product(self, open: int, places: Sequence[Any]) -> Any:
         return self._forward(*places[:-1]) if open == len(self._names) else self._gradient(open, *places)
-
-    def require_linear(self, place: int) -> None:
-        if place < len(self._names):
-            derivative(self._workload.product, self._names[place])
 
     def _allocate(self, open: int, *places: Any) -> Any:
         return places[-1].new_empty(self._shapes[open])
@@ -99,7 +95,6 @@ class _Derivatives:
         (open, places), terms = self._places(args), []
         for place, tangent in enumerate(tangents, -self.is_gradient):
             if tangent is not None:
-                self.products.require_linear(place)
                 terms.append(self.products.product(open, _with(places, place, tangent)))
         return functools.reduce(operator.add, terms)
 

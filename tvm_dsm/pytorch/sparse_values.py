@@ -11,6 +11,7 @@ from ..errors import ArgumentError
 from ..runtime import driver
 from ..runtime.arrays import upload
 from ..sparse.kernel import SparseKernel
+from ..sparse.workload import Workload
 
 
 class WithValues:
@@ -25,24 +26,28 @@ class WithValues:
             self.kernel(*args)
             return
         workload, device = self.kernel.workload, args[-1].device
-        workload.require_order("values=")
-        dtype, entries = getattr(torch, workload.product.dtype), workload.pattern.nnz
-        if values.shape != (entries,) or values.dtype != dtype or values.device != device:
-            raise ArgumentError(
-                f"values must be {entries} of {dtype} on {device}, not {tuple(values.shape)} of {values.dtype} "
-                f"on {values.device}."
-            )
+        check_values(workload, values, device)
         if device not in self._routes:
             self._routes[device] = lasting(self.kernel.routes(), device)
         (sources, *repeats), values = self._routes[device], values.detach()
         if repeats:  # a segment's sum has a fixed order, which index_add's has not on a GPU
             column = values.index_select(0, repeats[0]).double()[:, None]
-            values = torch.segment_reduce(column, "sum", offsets=repeats[1], unsafe=True)[:, 0].to(dtype)
+            values = torch.segment_reduce(column, "sum", offsets=repeats[1], unsafe=True)[:, 0].to(values.dtype)
         slots = torch.nn.functional.pad(values, (0, 1)).index_select(0, sources)
         if values.is_cuda:
             # The kernel reads its matrix before it waits for the launch ahead, which must not be its writer.
             values.new_ones(1)
         self._taking_slots(slots, *args)
+
+
+def check_values(workload: Workload, values: Any, device: Any) -> None:
+    workload.require_order("values=")
+    dtype, entries = getattr(torch, workload.product.dtype), workload.pattern.nnz
+    if values.shape != (entries,) or values.dtype != dtype or values.device != device:
+        raise ArgumentError(
+            f"values must be {entries} of {dtype} on {device}, not {tuple(values.shape)} of {values.dtype} "
+            f"on {values.device}."
+        )
 
 
 def lasting(arrays: Sequence[np.ndarray], device: Any) -> list[Any]:

@@ -19,7 +19,10 @@ from ..errors import PatternError
 from ..ir.loops import nests
 from ..runtime.binary import Binary
 from ..sparse.kernel import SparseKernel
-from ..sparse.logical import module_of
+from ..sparse.logical import code_of, is_program, module_of
+from ..sparse.notation.program import Program
+from ..sparse.program_kernel import ProgramKernel
+from ..tuner.programs import ProgramUnit
 from ..tuner.result import Result
 from ..tuner.settings import Settings
 from ..tuner.units import Unit
@@ -34,7 +37,7 @@ Named = tuple[str, tvm.IRModule]
 class Callee:
     name: str
     mod: tvm.IRModule
-    unit: Unit
+    unit: Unit | ProgramUnit
     bindings: list[relax.VarBinding] = field(default_factory=list)
 
 
@@ -55,9 +58,10 @@ def find_callees(mod: tvm.IRModule, target: Target, settings: Settings) -> tuple
     def note(builder: relax.BlockBuilder, block: relax.DataflowBlock) -> Replacements:
         for binding in block.bindings:
             if isinstance(binding, relax.VarBinding) and (called := _called(binding.value, function)):
-                same = (each for each in found if tvm_ffi.structural_equal(each.mod["main"], called[1]["main"]))
+                same = (each for each in found if tvm_ffi.structural_equal(code_of(each.mod), code_of(called[1])))
                 if not (callee := next(same, None)):
-                    found.append(callee := Callee(*called, Unit.of(called[1], target, settings)))
+                    unit = (ProgramUnit if is_program(called[1]) else Unit).of(called[1], target, settings)
+                    found.append(callee := Callee(*called, unit))
                 callee.bindings.append(binding)
         return {}
 
@@ -113,7 +117,8 @@ def _is_chain(func: tirx.PrimFunc) -> bool:
 
 def _call(builder: relax.BlockBuilder, binding: relax.VarBinding, symbol: str, binary: Binary) -> relax.Expr:
     if sparse := read_sparse_call(binding.value):
-        hidden = SparseKernel(binary, sparse[0])._constants
+        kernel = (ProgramKernel if isinstance(sparse[0].product, Program) else SparseKernel)(binary, sparse[0])
+        hidden, binary = kernel._constants, kernel._binary
         arrays = (relax.const(tvm.runtime.tensor(x)) if isinstance(x, np.ndarray) else int(x) for x in hidden)
         args = [*(relax.prim_value(x) if isinstance(x, int) else x for x in arrays), *sparse[1]]
     else:

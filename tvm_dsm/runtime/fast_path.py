@@ -31,7 +31,7 @@ def fast_path_for(
     """
     torch: Any = sys.modules.get("torch")
     is_numpy = type(call.values[-1]) is np.ndarray
-    if is_numpy and signature.recipe:
+    if is_numpy and signature.recipe.startswith("{"):  # that of one sparse product
         return functools.partial(_unchecked, function)
     kind = tvm.runtime.Tensor if is_numpy else type(call.values[-1])
     is_torch = torch is not None and kind is torch.Tensor

@@ -16,7 +16,7 @@ from ..codegen.host import Program
 from ..dense.lowering import Call, lower_ranges, with_parts
 from ..dense.partition import partition
 from ..dense.problem import unscheduled_stages
-from ..dense.varying import Varying, is_varying, read_varying
+from ..dense.varying import RANGES, Varying, is_varying, read_varying
 from ..errors import OptionError, PatternError
 from ..ir.loops import entry
 from ..runtime.device import planning_for
@@ -45,11 +45,12 @@ class Unit:
     varying: Varying | None = None
 
     @staticmethod
-    def of(mod: tvm.IRModule, target: Target, settings: Settings) -> "Unit":
+    def of(mod: tvm.IRModule, target: Target, settings: Settings, ranges: Sequence[int] = ()) -> "Unit":
+        """`ranges` has the rows to tune for, if they vary."""
         planner = _Planner(target, settings)
         try:
             if gpu_architecture(target) == HOPPER and is_varying(entry(mod)):
-                varying = read_varying(entry(mod))
+                varying = read_varying(entry(mod), ranges or RANGES)
                 unit = Unit(mod, [planner.parts(tvm.IRModule({"main": each})) for each in varying.functions], varying)
                 if stock := [job for job in unit.jobs if not job.family or job.has_foreign_rules]:
                     raise PatternError(stock[0].reason or "its rows vary")

@@ -1,0 +1,90 @@
+"""The steps of a program as one function, of each sparse step's hidden arguments and then the caller's arrays."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from tvm_dsm.codegen import host
+from tvm_dsm.codegen.emit import Code, new_buffer, sequence
+from tvm_dsm.codegen.launches import LAUNCH_PARAMS, named
+from tvm_dsm.codegen.splicing import before_linking
+from tvm_dsm.ir.expressions import cast
+from tvm_dsm.ir.loops import Buffer, Expr
+from tvm_dsm.runtime.binary import STARTS_EARLY
+from tvm_dsm.runtime.signature import Param, Signature
+from tvm_dsm.runtime.target import gpu_architecture
+
+from .functions import EXTENT_PREFIX, is_fixed
+from .notation.product import ENTRIES
+from .notation.program import Program
+from .notation.steps import Step
+from .program_kernel import Steps
+
+# TVM tells LLVM that two steps' views of one array are two arrays.
+_FENCE = """
+define linkonce_odr void @between_steps() alwaysinline {
+  fence syncscope("singlethread") seq_cst
+  ret void
+}
+"""
+
+
+def link(program: Program, steps: Sequence[Step], lowered: Sequence[host.Program], target: Target) -> host.Program:
+    """The first hidden arguments are the sparse operand's extents and its number of entries."""
+    code, architecture = Code(), gpu_architecture(target)
+    extent = functools.cache(lambda name: tvm.ir.Var(f"size{extent.cache_info().currsize}", "int64"))
+    hidden, alignment = (
+        [extent(name) for name in (*program.sizes, ENTRIES)],
+        max(x.signature.alignment for x in lowered),
+    )
+    params, scratch = [program.param(name) for name, _ in program.params], list[tuple[Param, Buffer]]()
+
+    def declared(param: Param) -> Buffer:
+        shape = [extent(each) if isinstance(each, str) else cast("int64", each) for each in param.shape or ()]
+        return new_buffer("array", shape, param.dtype, data_alignment=alignment)
+
+    def temporary(param: Param) -> Buffer:
+        scratch.append((param, declared(param)))
+        return scratch[-1][1]
+
+    arrays = {each.name: declared(each) for each in params}
+    given = list(arrays.values())
+    for step, own in zip(steps, lowered, strict=True):
+        arrays |= {name: temporary(program.param(name)) for name in step.arrays if name not in arrays}
+        mine = [arrays[name] for name in step.arrays] + [temporary(_with_our_names(x)) for x in own.signature.scratch]
+        func = before_linking(own, target)
+        hidden += list(func.params)[: -len(mine)]
+        body = sequence([*_views(list(func.params)[-len(mine) :], mine, hidden), func.body])
+        if not architecture:
+            fence = tirx.Evaluate(tirx.call_extern("void", "between_steps"))
+            code.add(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_FENCE), sequence([body, fence])))
+        elif own.pipeline == host.PIPELINE:
+            code.add(body)
+        else:
+            code.add(named(body, own.name, waits=STARTS_EARLY in own.func.attrs.get(LAUNCH_PARAMS, ())))
+    allocations = [] if architecture else [tirx.AllocBuffer(each) for _, each in scratch]
+    scratch *= bool(architecture)
+    func = tirx.PrimFunc([*hidden, *given, *(each for _, each in scratch)], sequence([*allocations, code.body()]))
+    starts_early = any(STARTS_EARLY in each.func.attrs.get(LAUNCH_PARAMS, ()) for each in lowered)
+    sparse = [(step.product, own.signature) for step, own in zip(steps, lowered, strict=True) if step.product]
+    recipe = Steps(sparse, len(sparse) < len(steps), any(is_fixed(program, step) for step in steps)).to_recipe()
+    signature = Signature(tuple(params), tuple(each for each, _ in scratch), architecture, alignment, recipe)
+    return host.Program(func.with_attr(host.DEPENDENT_LAUNCH if starts_early else {}), host.PIPELINE, signature)
+
+
+def _with_our_names(param: Param) -> Param:
+    shape = (each.removeprefix(EXTENT_PREFIX) if isinstance(each, str) else each for each in param.shape or ())
+    return replace(param, shape=tuple(shape))
+
+
+def _views(params: Sequence[Buffer], arrays: Sequence[Buffer], known: Sequence[Expr]) -> list[tirx.Stmt]:
+    pairs = (
+        pair for param, array in zip(params, arrays, strict=True) for pair in zip(param.shape, array.shape, strict=True)
+    )
+    extents = {own: ours for own, ours in pairs if isinstance(own, tvm.ir.Var) and own not in set(known)}
+    bound = [tirx.Bind(own, cast(str(own.ty.dtype), ours)) for own, ours in extents.items()]
+    return [*bound, *(tirx.DeclBuffer(param, data=array.data) for param, array in zip(params, arrays, strict=True))]

@@ -1,0 +1,99 @@
+"""Graphs that are new at each call, and PyTorch Geometric."""
+
+import copy
+
+import pytest
+
+from tvm_dsm.errors import ArgumentError
+
+torch = pytest.importorskip("torch")
+pyg = pytest.importorskip("torch_geometric")
+from tvm_dsm.pytorch.graphs import running  # noqa: E402
+from tvm_dsm.torch import accelerate, spmm  # noqa: E402
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def edges(nodes, count, device):
+    return (torch.rand(2, count) ** 2 * nodes).long().to(device)
+
+
+def assert_same(got, want, leaves):
+    torch.testing.assert_close(got, want)
+    weights = torch.randn_like(want)
+    for pair in zip(
+        *(torch.autograd.grad(y, own, weights) for y, own in zip((got, want), leaves, strict=True)), strict=True
+    ):
+        torch.testing.assert_close(*pair)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+def test_spmm_takes_a_new_graph_at_each_call_and_compiles_once(reduce, device):
+    torch.manual_seed(0)
+    counts, operators = [], set(torch.ops.tvm_dsm)
+    for nodes, layout in ((40, torch.sparse_coo), (75, torch.sparse_csr), (9, torch.sparse_csc)):
+        at = edges(nodes, 2 * nodes, device).unique(dim=1)
+        values, x = (
+            torch.randn(shape, device=device).double().requires_grad_() for shape in (at.shape[1], (nodes + 3, 2, 3))
+        )
+        a = torch.sparse_coo_tensor(at, values, (nodes, nodes + 3)).coalesce().to_sparse(layout=layout)
+        want = pyg.utils.scatter(values[:, None, None] * x[at[1]], at[0], 0, nodes, reduce)
+        assert_same(spmm(a, x, reduce), want, [(x, values) if layout == torch.sparse_coo else (x,)] * 2)
+        counts.append(len(running._compiled))
+    assert counts[0] == counts[-1] and set(torch.ops.tvm_dsm) == operators
+
+
+def test_spmm_with_ties_no_edges_or_bad_ones():
+    index, x = pyg.EdgeIndex([[0, 0, 0, 2], [1, 2, 1, 0]], sparse_size=(4, 3)), torch.ones(3, 1, requires_grad=True)
+    assert_same(spmm(index, x, "max"), pyg.utils.scatter(x[index[1]], index[0], 0, 4, "max"), [x, x])
+    assert spmm(torch.zeros(2, 3).to_sparse(), x, "min").tolist() == [[0], [0]]
+    with pytest.raises(ArgumentError, match="outside the shape"):
+        spmm(pyg.EdgeIndex([[0], [3]], sparse_size=(4, 3)), x)
+    with pytest.raises(ArgumentError, match="Expected 3 rows"):
+        spmm(index, x[:2])
+
+
+MODELS = {
+    "gcn": lambda: pyg.nn.GCN(6, 8, 2),
+    "sage": lambda: pyg.nn.GraphSAGE(6, 6, 2, aggr="max", act="tanh"),
+    "gat": lambda: pyg.nn.GAT(6, 8, 2, heads=2),
+    "transformer": lambda: pyg.nn.TransformerConv(6, 4, heads=3),
+    "with dropout": lambda: pyg.nn.TransformerConv(6, 4, heads=2, dropout=0.3),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_keeps_pygs_numbers_and_gradients(name, device, monkeypatch):
+    torch.manual_seed(0)
+    theirs = MODELS[name]().double().to(device)
+    ours, index, x = (
+        copy.deepcopy(accelerate(copy.deepcopy(theirs))),
+        edges(30, 80, device),
+        torch.randn(30, 6).double().to(device),
+    )
+    for graph in (index, pyg.EdgeIndex(index, sparse_size=(30, 30)).sort_by("col")[0], index):
+        torch.manual_seed(1)
+        want = theirs(x, graph)
+        with monkeypatch.context() as patch:
+            patch.setattr(pyg.nn.MessagePassing, "aggregate", None)
+            torch.manual_seed(1)
+            got = ours(x, graph)
+        assert_same(got, want, [list(each.parameters()) for each in (ours, theirs)])
+        index[0, 0] = 7
+
+
+def test_two_kinds_of_node_attention_weights_and_what_stays_with_pyg():
+    torch.manual_seed(0)
+    pair, index = (torch.randn(12, 6), torch.randn(5, 6)), torch.stack([torch.arange(12), torch.arange(12) % 4])
+    calls = [
+        (pyg.nn.SAGEConv(6, 3), {}),
+        (pyg.nn.SAGEConv(6, 3, aggr="std"), {}),
+        (pyg.nn.GATConv(6, 3, add_self_loops=False, edge_dim=2), {"edge_attr": torch.randn(12, 2)}),
+        (pyg.nn.TransformerConv(6, 3), {"return_attention_weights": True}),
+    ]
+    for layer, options in calls:
+        torch.testing.assert_close(
+            accelerate(copy.deepcopy(layer))(pair, index, **options), layer(pair, index, **options)
+        )

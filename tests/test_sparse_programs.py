@@ -1,0 +1,177 @@
+"""Programs of several statements, and their gradients."""
+
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+import tvm
+from programs import HOPPER
+
+import tvm_dsm
+from tvm_dsm.errors import ArgumentError, ExpressionError
+from tvm_dsm.sparse import compute
+from tvm_dsm.sparse.logical import module_of, workload_of
+from tvm_dsm.sparse.notation.gradients import gradient_program, with_values_as_operand
+from tvm_dsm.sparse.workload import Workload
+
+torch = pytest.importorskip("torch")
+from sparse_programs import Program, check, with_random_plans  # noqa: E402
+
+from tvm_dsm.torch import custom_op  # noqa: E402
+
+TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 5e-3}
+A = scipy.sparse.random_array((30, 30), density=0.1, rng=0, format="csr")
+ATTENTION = """let S[i,k,h] = A[i,k] * Q[i,h,d] * K[k,h,d]
+               let P[i,k,h] = softmax(S[i,k,h], k)
+               Y[i,h,j] = P[i,k,h] * V[k,h,j]"""
+GCN = "Y[i,o] = relu(A[i,k] * X[k,f] * W[f,o] + b[o])"
+
+
+def cases(count, on_gpu):
+    return [
+        *(("llvm", n) for n in range(count)),
+        *(pytest.param(HOPPER, n, marks=pytest.mark.gpu) for n in range(on_gpu)),
+    ]
+
+
+def built(text, a=A, target="llvm", **operands):
+    return tvm_dsm.tune(compute(text, A=a, **operands), target, max_trials=0).build()
+
+
+def randoms(kernel):
+    return [np.random.default_rng(i).normal(size=p.shape) for i, p in enumerate(kernel.params) if p.role != "output"]
+
+
+@pytest.mark.parametrize(("target", "seed"), cases(24, 60))
+def test_any_plans_give_the_programs_results(target, seed):
+    p = Program(seed)
+    kernel = with_random_plans(p.module(), target, seed)
+    inputs = [p.inputs[each.name] for each in kernel.params if each.role == "input"]
+    check(kernel, target, inputs, [p.results[name] for name in p.outputs], TOLERANCES[p.dtype])
+
+
+@pytest.mark.parametrize(("target", "seed"), cases(10, 20))
+def test_and_its_gradients(target, seed):
+    p = Program(100 + seed, "float64")
+    workload, outputs = workload_of(p.module()), [p.results[name] for name in p.outputs]
+    workload.product.entry_order = "apart"
+    program = with_values_as_operand(workload.product)
+    inputs, given = (
+        [p.inputs.get(name, p.values) for name in program.named("input")],
+        [x.detach().cos() for x in outputs],
+    )
+    mod = module_of(Workload(gradient_program(program, program.named("input")), workload.pattern, workload.values))
+    expected = torch.autograd.grad(outputs, inputs, given, materialize_grads=True)
+    check(with_random_plans(mod, target, seed), target, [*inputs, *given], expected, 1e-10)
+
+
+@pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_is_one_kernel_whose_softmax_is_numpys(target, seed):
+    rng, width = np.random.default_rng(seed), [32, 8, 72][seed % 3]
+    stored = rng.random((20, 900)) < rng.random((20, 1)) ** 6
+    stored[:5, :2], stored[5] = True, False
+    values = np.where(stored, 30 * rng.standard_normal(stored.shape), 0).astype("float32")
+    q, k, v = (rng.random((n, 2, width), "float32") for n in (20, 900, 900))
+    values[:3, 0], values[3, stored[3]] = (-np.inf, np.inf, np.nan), -np.inf
+    a = scipy.sparse.coo_array((values[stored], stored.nonzero()), stored.shape)
+    kernel = with_random_plans(compute(ATTENTION, A=a, Q=q, K=k, V=v), target, seed)
+    assert len(kernel._steps.sparse) == 1 and not kernel._binary.signature.scratch
+    with np.errstate(all="ignore"):
+        scores = np.where(stored, values * np.einsum("ihd,khd->hik", q, k, dtype=float), -np.inf)
+        want = np.einsum("hik,khj->ihj", scipy.special.softmax(scores, 2), v)
+    want[~stored.any(1)] = 0
+    got = kernel(*(tvm.runtime.tensor(each, tvm.cpu() if target == "llvm" else tvm.cuda()) for each in (q, k, v)))
+    np.testing.assert_allclose(got.numpy(), want, atol=2e-3)
+
+
+@pytest.mark.parametrize(("widths", "first"), [((16, 64), "sum(A[i,k] * X[k,f]; k)"), ((64, 16), "X[k,f] * W[f,o]")])
+def test_a_gcn_layer_gathers_the_narrower_rows_and_gets_the_tensor_cores(widths, first):
+    mod = compute(GCN, A=A, X=(30, widths[0]), W=widths, b=widths[1:], dtype="float16")
+    result = tvm_dsm.tune(mod, HOPPER, max_trials=0)
+    assert first in str(result).splitlines()[0] and "wgmma" in result.build().source
+
+
+@pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
+def test_a_program_is_tuned_and_serves_other_values_and_sizes_after_an_export(target, tmp_path):
+    result = tvm_dsm.tune(compute(GCN, A=A, X=(30, 16), W=(16, 8), b=(8,), dtype="float16"), target, max_trials=2)
+    assert result.measured
+    result.build().export(tmp_path / "k.so")
+    kernel, other = pickle.loads(pickle.dumps(tvm_dsm.load(tmp_path / "k.so"))), scipy.sparse.eye_array(70, 95, k=2)
+    for each, a in ((kernel, A), (kernel.with_values(-A.data), -A), (kernel.with_matrix(other), other)):
+        x, w, b = (array.astype("float16") for array in randoms(each))
+        got = each(*(tvm.runtime.tensor(array, tvm.cpu() if target == "llvm" else tvm.cuda()) for array in (x, w, b)))
+        np.testing.assert_allclose(got.numpy(), np.maximum(a @ x.astype(float) @ w + b, 0), atol=2e-2)
+
+
+def test_updates_in_place_see_the_old_values_and_later_statements_the_new():
+    kernel = built(
+        "y[i] = 2 * A[i,k] * x[k] + s * y[i]; x[i] = A[i,k] * x[k]; s = x[i] * A[i,k] * y[k]", x=(30,), y=(30,), s=()
+    )
+    assert [(p.name, p.role) for p in kernel.params] == [("y", "inout"), ("x", "inout"), ("s", "inout")]
+    y, x, s = arrays = [np.array(each) for each in randoms(kernel)]
+    want = [new := 2 * A @ x + s * y, A @ x, A @ x @ A @ new]
+    kernel(*arrays)
+    for pair in zip(arrays, want, strict=True):
+        np.testing.assert_allclose(*pair)
+    with pytest.raises(ArgumentError, match="overlaps"):
+        kernel(x, x, s)
+    with pytest.raises(ExpressionError, match="in place, and so has no gradient"):
+        custom_op(kernel)
+
+
+def test_no_plan_streams_vectors_of_twelve():
+    with pytest.raises(tvm_dsm.errors.OptionError):
+        mod = compute("Y[i,j] = A[i,k] * X[k,j]", A=A, X=(30, 12), dtype="float32")
+        tvm_dsm.tune(mod, "llvm", max_trials=0, space={"vector": 12, "stream": 1})
+
+
+def test_one_kernel_takes_any_width():
+    kernel = tvm_dsm.tune(compute("Y[i,j] = A[i,k] * X[k,j]", A=A, X=(30, "width")), "llvm", max_trials=2).build()
+    for x in (np.random.default_rng(0).random((30, width)) for width in (1, 7, 64, 300)):
+        np.testing.assert_allclose(kernel(x), A @ x)
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        (ATTENTION, dict.fromkeys("QKV", (6, 2, 3))),
+        ("y[i] = max(A[i,k] * x[k]); t = tanh(A[i,k] * x[i] * x[k])", {"x": (6,)}),
+        ("Y[i,j] = silu(sum(abs(A[i,k]) * X[k,j]) + b[j])", {"X": (6, 2), "b": (2,)}),
+    ],
+)
+def test_an_operator_has_derivatives_in_both_modes_where_edges_repeat(text, shapes):
+    a = scipy.sparse.coo_array((np.arange(1.0, 9), ([0, 3, 0, 5, 3, 1, 0, 5], [1, 2, 1, 0, 4, 4, 5, 5])))
+    operator = custom_op(built(text, a, entry_order="given", **shapes), max_trials=0)
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in (*shapes.values(), a.nnz)]
+    assert torch.autograd.gradcheck(operator, leaves, check_forward_ad=True, fast_mode=True)
+    if "silu" in text:
+        assert torch.autograd.gradgradcheck(operator, leaves, fast_mode=True)
+        eager = torch.func.grad(lambda x: operator(x, leaves[1]).sum())(leaves[0])
+        torch.compile(operator, backend="aot_eager", fullgraph=True)(*leaves[:2]).sum().backward()
+        torch.testing.assert_close(leaves[0].grad, eager)
+
+
+@pytest.mark.parametrize(
+    ("text", "operands", "message"),
+    [
+        ("let t[i] = A[i,k] * x[k]; y[i] = x[i]", {"x": (30,)}, "t is given, but no right side"),
+        ("y[i] = A[i,k] * t[k]; let t[i] = y[i]", {}, "t is not given"),
+        ("let x[i] = A[i,k] * x[k]; y[i] = x[i]", {"x": (30,)}, "x is taken"),
+        ("y[i] = A[i,k]", {"y": (30,)}, "y is never read"),
+        ("y[i,j] = A[i,k] * y[k] * w[j]", {"y": (30,), "w": (2,)}, "must keep its shape"),
+        ("P[i,k,h] = A[i,k] * softmax(x[i,h], h)", {"x": (30, 2)}, "name an index of A"),
+        ("let S[i,k] = 2 * A[i,k]; y[i] = S[k,i] * A[i,k]", {}, "needs the same indices"),
+        ("let S[i,k] = 2 * A[i,k]; D[i,k] = exp(S[i,k])", {}, "would be dense"),
+        ("y[i] = max(A[i,k], empty=x)", {}, "a number or inf"),
+        ("Y[i,j] = A[i,k] * X[k,j]", {"X": (30, "2 * n")}, "plain word"),
+        ("y[i] = on(A[i,k], x[k])", {"x": (30,)}, "Unknown function on"),
+        ("y[i] = A[i,k];" * 33, {}, "up to 32 statements"),
+    ],
+)
+def test_a_mistake_is_named(text, operands, message):
+    with pytest.raises(ExpressionError, match=message):
+        compute(text, A=A, **operands)

@@ -1,0 +1,96 @@
+"""PyTorch Geometric's layers, with their passes over the edges as our programs. Whatever else is asked stays PyG's."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import operations
+from .edges import Edges
+
+_HOOKED = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+_known = WeakIdKeyDictionary()
+
+
+def _edges(layer: Any, edge_index: Any, x: Any, size: Any = None) -> Edges | None:
+    """`x` has the features of the sources, and perhaps of the targets. The layers of a model share one packing."""
+    is_list = torch.is_tensor(edge_index) and edge_index.layout == torch.strided and not edge_index.is_floating_point()
+    has_hooks = any(getattr(layer, f"_{name}_forward_{when}hooks") for name in _HOOKED for when in ("", "pre_"))
+    if not is_list or has_hooks or layer.flow != "source_to_target" or edge_index.shape[:-1] != (2,):
+        return None
+    declared = size or (edge_index.sparse_size() if type(edge_index).__name__ == "EdgeIndex" else (None, None))
+    shape = len(x[1]) if x[1] is not None else declared[1] or len(x[0]), len(x[0])
+    if any(each not in (None, own) for each, own in zip(declared, shape[::-1], strict=True)):
+        return None
+    plain = edge_index.as_tensor() if type(edge_index).__name__ == "EdgeIndex" else edge_index
+    if plain.is_inference():  # which has no version to show a change
+        return Edges(plain[1], plain[0], shape)
+    key, edges = _known.get(edge_index, (None, None))
+    if key != (edge_index._version, shape):
+        _known[edge_index] = (edge_index._version, shape), (edges := Edges(plain[1], plain[0], shape))
+    return edges
+
+
+def _reduction(layer: Any) -> str | None:
+    kinds = pyg.SumAggregation, pyg.MeanAggregation, pyg.MaxAggregation, pyg.MinAggregation
+    return dict(zip(kinds, operations.REDUCTIONS, strict=True)).get(type(layer.aggr_module))
+
+
+class GCNConv(pyg.GCNConv):
+    @torch.compiler.disable
+    def propagate(self, edge_index: Any, x: Any, edge_weight: Any, size: Any = None) -> Any:
+        if not (x.ndim == 2 and (reduce := _reduction(self)) and (edges := _edges(self, edge_index, (x, x), size))):
+            return super().propagate(edge_index, x=x, edge_weight=edge_weight, size=size)
+        return operations.aggregated(edges, x, None if edge_weight is None else edge_weight.view(-1), reduce)
+
+
+class SAGEConv(pyg.SAGEConv):
+    @torch.compiler.disable
+    def propagate(self, edge_index: Any, x: Any, size: Any = None) -> Any:
+        if not (x[0].ndim == 2 and (reduce := _reduction(self)) and (edges := _edges(self, edge_index, x, size))):
+            return super().propagate(edge_index, x=x, size=size)
+        return operations.aggregated(edges, x[0], None, reduce)
+
+
+class GATConv(pyg.GATConv):
+    @torch.compiler.disable
+    def edge_updater(self, edge_index: Any, alpha: Any, edge_attr: Any, size: Any = None) -> Any:
+        is_plain = alpha[1] is not None and (edge_attr is None or self.lin_edge is None)
+        if not (is_plain and (edges := _edges(self, edge_index, alpha, size))):
+            return super().edge_updater(edge_index, alpha=alpha, edge_attr=edge_attr, size=size)
+        weights = operations.additive_weights(edges, alpha[1], alpha[0], self.negative_slope)
+        return torch.nn.functional.dropout(weights, self.dropout, self.training)
+
+    @torch.compiler.disable
+    def propagate(self, edge_index: Any, x: Any, alpha: Any, size: Any = None) -> Any:
+        if not (_reduction(self) == "sum" and (edges := _edges(self, edge_index, x, size))):
+            return super().propagate(edge_index, x=x, alpha=alpha, size=size)
+        return operations.by_heads(edges, x[0], alpha)
+
+
+class TransformerConv(pyg.TransformerConv):
+    _shows_weights = False
+
+    def forward(self, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None) -> Any:
+        self._shows_weights = return_attention_weights is not None
+        return super().forward(x, edge_index, edge_attr, return_attention_weights)
+
+    @torch.compiler.disable
+    def propagate(self, edge_index: Any, query: Any, key: Any, value: Any, edge_attr: Any, size: Any = None) -> Any:
+        is_plain = edge_attr is None and self.lin_edge is None and _reduction(self) == "sum"
+        if not (is_plain and (edges := _edges(self, edge_index, (key, query), size))):
+            return super().propagate(edge_index, query=query, key=key, value=value, edge_attr=edge_attr, size=size)
+        if not (self._shows_weights or (self.training and self.dropout)):
+            return operations.attention(edges, query, key, value)
+        self._alpha = operations.dot_weights(edges, query, key)
+        return operations.by_heads(edges, value, torch.nn.functional.dropout(self._alpha, self.dropout, self.training))
+
+
+_OURS = {each.__base__: each for each in (GCNConv, SAGEConv, GATConv, TransformerConv)}
+
+
+def accelerate(model: Any) -> Any:
+    for layer in (each for each in model.modules() if type(each) in _OURS):
+        layer.__class__ = _OURS[type(layer)]
+    return model
