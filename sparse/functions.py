@@ -9,7 +9,9 @@ from tvm import te, tirx
 
 from tvm_dsm.ir.expressions import HALVES, cast, dtype_of
 from tvm_dsm.ir.loops import Expr
+from tvm_dsm.runtime.signature import Param
 
+from .notation.complex_parts import PARTS
 from .notation.operations import IN_TIR, literal
 from .notation.parser import Access, Apply, IndexReduction, Node, Number, accesses, children, free_indices, walk
 from .notation.product import SparseProduct
@@ -50,6 +52,25 @@ def dense_function(program: Program, step: Step) -> tirx.PrimFunc:
     inputs = {each: program.dtype_of(arrays[name]) for name, each in uses.items() if name != output.name}
     writer = _Writer(extents, inputs, "float64" if program.dtype == "float64" else "float32")
     return writer.function(output, program.dtype_of(output.name), functools.partial(writer.value, value))
+
+
+def splitting_function(param: Param) -> tirx.PrimFunc:
+    """From the pairs of a complex array to its real and its imaginary part."""
+    pairs = te.placeholder([*(shape := _shape_of(param)), 2], param.dtype, "pairs")
+    parts = te.compute(shape, lambda *at: pairs(*at, 0), "real"), te.compute(shape, lambda *at: pairs(*at, 1), "imag")
+    return te.create_prim_func([pairs, *parts])
+
+
+def joining_function(param: Param) -> tirx.PrimFunc:
+    shape = _shape_of(param)
+    real, imag = (te.placeholder(shape, param.dtype, name) for name in PARTS)
+    pairs = te.compute([*shape, 2], lambda *at: tirx.Select(at[-1] < 1, real(*at[:-1]), imag(*at[:-1])), "pairs")
+    return te.create_prim_func([real, imag, pairs])
+
+
+def _shape_of(param: Param) -> list[Expr]:
+    variable = functools.cache(lambda name: tvm.ir.Var(EXTENT_PREFIX + name, "int64"))
+    return [variable(each) if isinstance(each, str) else tirx.IntImm("int64", each) for each in param.shape or ()]
 
 
 def is_fixed(program: Program, step: Step) -> bool:

@@ -38,6 +38,13 @@ def constants(signature: Signature, pattern: Pattern, packed: Packed, values: np
     return [*(numbers[name] for name in Recipe.from_json(signature.recipe).numbers), packed.index, values]
 
 
+def with_other_values(workload: Workload, values: Any) -> Workload:
+    if is_sparse(values):
+        return workload.with_entries(*entries_in(values))
+    library = library_of(values)
+    return workload.with_values(np.asarray(values if library is None else library.to_numpy(values)))
+
+
 class MatrixKernel(Kernel):
     """Takes the dense operands in order of appearance, and then the outputs."""
 
@@ -57,12 +64,7 @@ class MatrixKernel(Kernel):
 
     def with_values(self, values: Any) -> Self:
         """The same pattern with other values, which are copied: a matrix in any layout, or an array in entry order."""
-        if is_sparse(values):
-            return self._with(self.workload.with_entries(*entries_in(values)))
-        library = library_of(values)
-        return self._with(
-            self.workload.with_values(np.asarray(values if library is None else library.to_numpy(values)))
-        )
+        return self._with(with_other_values(self.workload, values))
 
     def with_matrix(self, matrix: Any) -> Self:
         """The same plan for another pattern, of any size. Nothing is tuned or compiled."""

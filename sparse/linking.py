@@ -1,7 +1,7 @@
 """The steps of a program as one function, of each sparse step's hidden arguments and then the caller's arrays."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import tvm
@@ -18,7 +18,10 @@ from tvm_dsm.runtime.binary import STARTS_EARLY
 from tvm_dsm.runtime.signature import Param, Signature
 from tvm_dsm.runtime.target import gpu_architecture
 
+from .composite import Composite
+from .composite_kernel import RECIPE
 from .functions import EXTENT_PREFIX, is_fixed
+from .notation.complex_parts import REAL_TYPES
 from .notation.product import ENTRIES
 from .notation.program import Program
 from .notation.steps import Step
@@ -35,13 +38,37 @@ define linkonce_odr void @between_steps() alwaysinline {
 
 def link(program: Program, steps: Sequence[Step], lowered: Sequence[host.Program], target: Target) -> host.Program:
     """The first hidden arguments are the sparse operand's extents and its number of entries."""
-    code, architecture = Code(), gpu_architecture(target)
+    sparse = [(step.product, own.signature) for step, own in zip(steps, lowered, strict=True) if step.product]
+    recipe = Steps(sparse, len(sparse) < len(steps), any(is_fixed(program, step) for step in steps)).to_recipe()
+    arrays = {name: program.param(name) for step in steps for name in step.arrays}
+    calls = [(own, step.arrays) for step, own in zip(steps, lowered, strict=True)]
+    params = [program.param(name) for name, _ in program.params]
+    return _in_turn(calls, [*program.sizes, ENTRIES], params, arrays, target, recipe)
+
+
+def link_parts(composite: Composite, lowered: Sequence[host.Program], target: Target) -> host.Program:
+    """The sparse operands' values come after the hidden arguments, and are not in the signature."""
+    bound = [Param(name, each.shape, each.dtype.name) for name, each in composite.operands.bound().items()]
+    calls = [(own, part.arrays) for part, own in zip(composite.parts, lowered, strict=True)]
+    arrays = {each.name: each for each in composite.intermediates}
+    linked = _in_turn(calls, [], [*bound, *composite.params], arrays, target, RECIPE)
+    is_complex = composite.operands.dtype in REAL_TYPES
+    params = tuple(replace(x, name=x.name.removesuffix("_pairs" * is_complex)) for x in composite.params)
+    return replace(linked, signature=replace(linked.signature, params=params))
+
+
+def _in_turn(
+    calls: Sequence[tuple[host.Program, Sequence[str]]],
+    numbers: Sequence[str],
+    params: Sequence[Param],
+    intermediates: Mapping[str, Param],
+    target: Target,
+    recipe: str,
+) -> host.Program:
+    """It takes the named `numbers`, each call's hidden arguments, and then `params`."""
+    code, architecture, scratch = Code(), gpu_architecture(target), list[tuple[Param, Buffer]]()
     extent = functools.cache(lambda name: tvm.ir.Var(f"size{extent.cache_info().currsize}", "int64"))
-    hidden, alignment = (
-        [extent(name) for name in (*program.sizes, ENTRIES)],
-        max(x.signature.alignment for x in lowered),
-    )
-    params, scratch = [program.param(name) for name, _ in program.params], list[tuple[Param, Buffer]]()
+    hidden, alignment = list(map(extent, numbers)), max(own.signature.alignment for own, _ in calls)
 
     def declared(param: Param) -> Buffer:
         shape = [extent(each) if isinstance(each, str) else cast("int64", each) for each in param.shape or ()]
@@ -53,9 +80,9 @@ def link(program: Program, steps: Sequence[Step], lowered: Sequence[host.Program
 
     arrays = {each.name: declared(each) for each in params}
     given = list(arrays.values())
-    for step, own in zip(steps, lowered, strict=True):
-        arrays |= {name: temporary(program.param(name)) for name in step.arrays if name not in arrays}
-        mine = [arrays[name] for name in step.arrays] + [temporary(_with_our_names(x)) for x in own.signature.scratch]
+    for own, names in calls:
+        arrays |= {name: temporary(intermediates[name]) for name in dict.fromkeys(names) if name not in arrays}
+        mine = [arrays[name] for name in names] + [temporary(_with_our_names(x)) for x in own.signature.scratch]
         func = before_linking(own, target)
         hidden += list(func.params)[: -len(mine)]
         body = sequence([*_views(list(func.params)[-len(mine) :], mine, hidden), func.body])
@@ -69,9 +96,7 @@ def link(program: Program, steps: Sequence[Step], lowered: Sequence[host.Program
     allocations = [] if architecture else [tirx.AllocBuffer(each) for _, each in scratch]
     scratch *= bool(architecture)
     func = tirx.PrimFunc([*hidden, *given, *(each for _, each in scratch)], sequence([*allocations, code.body()]))
-    starts_early = any(STARTS_EARLY in each.func.attrs.get(LAUNCH_PARAMS, ()) for each in lowered)
-    sparse = [(step.product, own.signature) for step, own in zip(steps, lowered, strict=True) if step.product]
-    recipe = Steps(sparse, len(sparse) < len(steps), any(is_fixed(program, step) for step in steps)).to_recipe()
+    starts_early = any(STARTS_EARLY in own.func.attrs.get(LAUNCH_PARAMS, ()) for own, _ in calls)
     signature = Signature(tuple(params), tuple(each for each, _ in scratch), architecture, alignment, recipe)
     return host.Program(func.with_attr(host.DEPENDENT_LAUNCH if starts_early else {}), host.PIPELINE, signature)
 

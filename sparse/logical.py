@@ -1,60 +1,26 @@
-"""`compute`: the workload of a sparse product, which is its dense-indexed function plus the operand's arrays."""
+"""A workload as a module: its dense-indexed functions, with the sparse operand's arrays as attributes."""
 
-import contextlib
-import math
 from dataclasses import replace
-from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import tirx
 
-from tvm_dsm.errors import ExpressionError, OptionError
+from tvm_dsm.errors import OptionError
 from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.ir.loops import entry
 
-from .formats.layouts import entries_in, is_sparse
 from .formats.pattern import Pattern
 from .functions import dense_function, logical_function
-from .notation.parser import parse, statements_in
-from .notation.product import DTYPES, Operand, SparseProduct, analyze
+from .notation.product import SparseProduct
 from .notation.program import Program
-from .notation.reading import read_program
-from .notation.steps import cut, needs_steps
+from .notation.steps import cut
 from .workload import Workload
 
 _PRODUCT, _PATTERN = "sparse.product", "sparse.pattern"  # of the function, and so in the database
 _COORDS, _VALUES, _ORDER = "sparse.coords", "sparse.values", "sparse.entry_order"  # of the module
 _PROGRAM = "sparse.program"
-
-
-def compute(
-    expression: str, /, *, dtype: Any = None, entry_order: Literal["given", "csr"] | None = None, **operands: Any
-) -> tvm.IRModule:
-    """A module for `tune`, from index notation with a sparse operand. docs/sparse.md has the notation.
-
-    An operand is a SciPy or PyTorch sparse matrix, the shape of a dense array, or a number. `entry_order` is that of
-    bare values and of arrays over the entries: "given" for the matrix's own, or "csr".
-    """
-    first, *_ = [(text, parse(text)) for text, _ in statements_in(expression)]
-    if entry_order not in (None, "given", "csr"):
-        raise OptionError(f'entry_order must be "given" or "csr", not {entry_order!r}.')
-    sparse = [name for name, value in operands.items() if is_sparse(value)]
-    if len(sparse) != 1:
-        raise ExpressionError(
-            f"Exactly one operand must be a SciPy or PyTorch sparse matrix, and here {len(sparse)} are."
-        )
-    pattern, values = entries_in(matrix := operands[sparse[0]])
-    described = {name: pattern.shape if name in sparse else _operand(name, value) for name, value in operands.items()}
-    entries, how = (pattern if entry_order == "given" else pattern.canonical).nnz, entry_order or "obvious"
-    program = read_program(expression, described, sparse[0], entries, _dtype(dtype, matrix.dtype), how)
-    if not needs_steps(program):
-        product = analyze(first[0], described, sparse[0], program.dtype, program.entry_order)
-        return module_of(Workload.of(product, pattern, values, may_round=dtype is not None))
-    if entry_order == "given" and program.entry_axes:
-        program.entry_order = "apart"
-    return module_of(Workload.of(program, pattern, values, may_round=dtype is not None))
 
 
 def module_of(workload: Workload) -> tvm.IRModule:
@@ -110,23 +76,3 @@ def workload_of(mod: tvm.IRModule) -> Workload:
     product = replace(product, entry_order=str(mod.attrs[_ORDER]))
     pattern = Pattern(product.sparse_shape, tuple(mod.attrs[_COORDS].numpy()))
     return Workload(product, pattern, mod.attrs[_VALUES].numpy().view(numpy_dtype(product.dtype)))
-
-
-def _operand(name: str, value: Any) -> Operand:
-    with contextlib.suppress(OverflowError):
-        if isinstance(value, Real) and math.isfinite(value):
-            return float(value)
-    shape = getattr(value, "shape", value)
-    if isinstance(shape, tuple | list) and all(isinstance(extent, Integral | str) for extent in shape):
-        return tuple(extent if isinstance(extent, str) else int(extent) for extent in shape)
-    raise ExpressionError(f"{name} must be a shape, a finite number or a sparse matrix, not {value!r}.")
-
-
-def _dtype(given: Any, own: Any) -> str:
-    if given is None:
-        name = getattr(own, "name", str(own)).removeprefix("torch.")
-        return name if name in DTYPES else "float32"
-    name = getattr(given, "__name__", str(given)).removeprefix("torch.")
-    if name not in DTYPES:
-        raise ExpressionError(f"dtype must be one of {', '.join(DTYPES)}, not {given!r}.")
-    return name

@@ -65,10 +65,8 @@ class Workload(Generic[Expression]):
 
     def with_values(self, values: np.ndarray) -> "Workload":
         self.require_order("a bare array of values")
-        if values.shape != (self.pattern.nnz,) or not np.can_cast(values.dtype, np.float64, "same_kind"):
-            raise ArgumentError(
-                f"Expected {self.pattern.nnz} real values, not {values.dtype} of the shape {values.shape}."
-            )
+        if values.shape != (self.pattern.nnz,) or not np.can_cast(values.dtype, np.complex128, "same_kind"):
+            raise ArgumentError(f"Expected {self.pattern.nnz} values, not {values.dtype} of the shape {values.shape}.")
         return replace(self, values=converted(values, self.product.dtype))
 
     def with_entries(self, pattern: Pattern, values: np.ndarray) -> "Workload":
@@ -83,18 +81,21 @@ class Workload(Generic[Expression]):
         return replace(self, values=converted(values, self.product.dtype))
 
     def to_scipy(self) -> scipy.sparse.sparray:
-        """SciPy has no 16-bit types, and no CSR for more than two axes."""
-        values, pattern = self.pattern.summed(self.values), self.pattern.canonical
-        matrix = scipy.sparse.coo_array(
-            (values.astype(np.promote_types(self.product.dtype.lstrip("b"), "float32")), pattern.coords),
-            pattern.shape,
-            copy=True,
-        )
-        return matrix.tocsr() if matrix.ndim <= 2 else matrix
+        values = self.pattern.summed(self.values).astype(np.promote_types(self.product.dtype.lstrip("b"), "float32"))
+        return as_scipy(self.pattern.canonical, values)
+
+
+def as_scipy(pattern: Pattern, values: np.ndarray) -> scipy.sparse.sparray:
+    """SciPy has no 16-bit types, and no CSR for more than two axes."""
+    wide = values.astype(np.promote_types(values.dtype.name.lstrip("b"), "float32"))
+    matrix = scipy.sparse.coo_array((wide, pattern.coords), pattern.shape, copy=True)
+    return matrix.tocsr() if matrix.ndim <= 2 else matrix
 
 
 def converted(values: np.ndarray, dtype: str, *, may_round: bool = False) -> np.ndarray:
     """A copy. No value may overflow, and one of a type that no kernel has must stay exact, unless `may_round`."""
+    if values.dtype.kind == "c" and "complex" not in dtype:
+        raise ArgumentError(f"Expected real values for a kernel of {dtype}, not {values.dtype}.")
     with np.errstate(all="ignore"):
         result = np.array(values, numpy_dtype(dtype), order="C")
         if values.dtype == result.dtype:
@@ -103,8 +104,11 @@ def converted(values: np.ndarray, dtype: str, *, may_round: bool = False) -> np.
             raise ArgumentError(
                 f"The entry {values[lost][0]} is too large for {dtype}. Use a wider dtype, or scale it."
             )
-        if not may_round and (values.dtype.kind in "iu" or values.dtype.itemsize > 8):
-            if (lost := (result.astype(values.dtype) != values) & (values == values)).any():
+        if not may_round and (values.dtype.kind in "iu" or values.real.itemsize > 8):
+            if (
+                lost := ((result if values.dtype.kind == "c" else result.real).astype(values.dtype) != values)
+                & (values == values)
+            ).any():
                 raise ArgumentError(
                     f"The {values.dtype} entry {values[lost][0]} would be rounded in {dtype}. Give sparse.compute "
                     'dtype="float64", or convert the values with astype if they may be rounded.'

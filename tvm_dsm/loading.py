@@ -6,6 +6,7 @@ from typing import Any
 
 from .runtime import binary
 from .runtime.kernel import Kernel
+from .sparse import composite_kernel
 from .sparse.kernel import SparseKernel
 from .sparse.program_kernel import RECIPE, ProgramKernel
 
@@ -17,6 +18,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         from .relax.model import Model  # late, as Relax takes a while to import
 
         return Model.of_export(built, Path(path))
+    if built.signature.recipe == composite_kernel.RECIPE:
+        return composite_kernel.CompositeKernel.of_export(built, Path(path))
     if built.signature.recipe.startswith(RECIPE):
         return ProgramKernel.of_export(built, Path(path))
     return SparseKernel.of_export(built, Path(path)) if built.signature.recipe else Kernel(built)

@@ -10,9 +10,10 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from .runtime.target import parse_target
+from .sparse.composite import is_composite
 from .sparse.logical import is_program
 from .tuner.building import as_module
-from .tuner.programs import ProgramUnit
+from .tuner.programs import CompositeUnit, ProgramUnit
 from .tuner.result import Result
 from .tuner.settings import Settings
 from .tuner.units import Unit
@@ -37,8 +38,10 @@ def tune(
 ) -> Result:
     """Finds fast schedules for a TensorIR function or a Relax module. docs/api.md describes each option."""
     settings = Settings.of({name: value for name, value in locals().items() if name not in ("mod", "target")})
-    if is_program(mod):
-        return ProgramUnit.of(mod, parse_target(target), settings).tune(settings)
+    if is_program(mod) or is_composite(mod):
+        return (
+            (ProgramUnit if is_program(mod) else CompositeUnit).of(mod, parse_target(target), settings).tune(settings)
+        )
     if isinstance(mod, tvm.IRModule) and "main" in mod and not isinstance(mod["main"], tirx.PrimFunc):
         from .relax.tuning import tune_model  # late, as Relax takes a while to import
 

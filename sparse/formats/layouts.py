@@ -39,8 +39,8 @@ def entries_in(matrix: Any) -> tuple[Pattern, np.ndarray]:
 
 
 def _check(shape: tuple[int, ...], coords: list[np.ndarray], values: np.ndarray) -> None:
-    if not np.can_cast(values.dtype, np.float64, "same_kind"):
-        raise ValueError(f"it is {values.dtype}, and only real values work")
+    if not np.can_cast(values.dtype, np.complex128, "same_kind"):
+        raise ValueError(f"it is {values.dtype}, and only numbers work")
     if len(values) > MAX_ENTRIES:
         raise ValueError(f"it has {len(values)} entries, and the limit is 2**31 - 1")
     if len(coords) != len(shape) or values.ndim != 1 or any(axis.shape != values.shape for axis in coords):

@@ -52,7 +52,7 @@ class Pattern:
         order, starts = self.runs
         if not self.has_repeats:
             return values[order]
-        wide = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(values.dtype.kind, np.float64)
+        wide = {"b": np.int64, "i": np.int64, "u": np.uint64, "c": np.complex128}.get(values.dtype.kind, np.float64)
         with np.errstate(invalid="ignore", over="ignore"):
             return np.add.reduceat(values[order].astype(wide), starts)
 

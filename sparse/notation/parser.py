@@ -10,7 +10,7 @@ from tvm_dsm.errors import ExpressionError
 MAX_LENGTH = 500
 MAX_DEPTH = 40
 MAX_STATEMENTS = 32
-FUNCTIONS = ("abs", "exp", "gelu", "leaky_relu", "log", "relu", "sigmoid", "silu", "softmax", "sqrt", "tanh")
+FUNCTIONS = ("abs", "conj", "exp", "gelu", "leaky_relu", "log", "relu", "sigmoid", "silu", "softmax", "sqrt", "tanh")
 REDUCTIONS = ("sum", "max", "min")
 _INTERNAL = ("choose", "erf", "mix", "on", "weighted")
 """Only for the steps of a program, whose reductions also list their indices, as in `sum(x[k]; k)`."""
@@ -32,6 +32,8 @@ class Access:
     at: int = field(default=0, compare=False)
     bracket: int = field(default=0, compare=False)
     """Where the innermost bracket round it opens."""
+    is_conjugate: bool = field(default=False, compare=False)
+    """Only a complex program tells the two apart, until it is split into real parts."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +225,10 @@ class _Parser:
         if self._is_ours and self._take(";"):
             indices = self._indices()
         self._expect(")")
+        if name == "conj":
+            return mapped(
+                args[0], lambda x: replace(x, is_conjugate=not x.is_conjugate) if isinstance(x, Access) else x
+            )
         if indices or (name in REDUCTIONS and not args[1:]):
             return IndexReduction(name, args[0], indices, at, empty)
         return Apply(name, (*args, Number(_LEAK)) if name == "leaky_relu" and not args[1:] else tuple(args), at)

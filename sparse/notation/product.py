@@ -314,7 +314,9 @@ def extents_of(text: str, used: Sequence[Access], shapes: Mapping[str, Shape]) -
 def with_scalars(node: Node, operands: Mapping[str, Operand]) -> Node:
     def known(part: Node) -> Node:
         value = operands.get(part.name) if isinstance(part, Access) and not part.indices else None
-        return Number(value) if isinstance(value, float) else part
+        if not (isinstance(part, Access) and isinstance(value, float | complex)):
+            return part
+        return Number(value.conjugate() if part.is_conjugate else value)
 
     return mapped(node, known)
 

@@ -28,14 +28,21 @@ from .sums import ImplicitSums, refuse_crossing, vanishes
 
 
 def read_program(
-    text: str, operands: Mapping[str, Operand], sparse_name: str, entries: int, dtype: str, entry_order: EntryOrder
+    text: str,
+    operands: Mapping[str, Operand],
+    sparse_name: str,
+    entries: int,
+    dtype: str,
+    entry_order: EntryOrder,
+    *,
+    needs_matrix: bool = True,
 ) -> Program:
     """An operand with too few axes for its indices has one over the `entries`."""
     shape = operands[sparse_name]
     reader = _Reader(Program(sparse_name, dtype, entry_order, shape), operands, entries)  # type: ignore[arg-type]
     for piece, is_let in statements_in(text):
         reader.add(piece, is_let)
-    return reader.finish(text)
+    return reader.finish(text, set() if needs_matrix else {sparse_name})
 
 
 class _Reader:
@@ -68,10 +75,10 @@ class _Reader:
         is_alone = is_softmax and not any(isinstance(each, IndexReduction) for each in walk(value))
         program.statements.append(Statement(output, program.statements.pop().value if is_alone else value))
 
-    def finish(self, text: str) -> Program:
+    def finish(self, text: str, spare: set[str]) -> Program:
         program = self._program
         used = {each.name for statement in program.statements for each in accesses(statement.value)} | self._used
-        if unused := sorted((self._operands.keys() | self._lets) - used - self._roles.keys()):
+        if unused := sorted((self._operands.keys() | self._lets) - used - spare - self._roles.keys()):
             raise ExpressionError(f"{', '.join(unused)} is given, but no right side of {text!r} uses it.")
         program.params = sorted(self._roles.items(), key=lambda pair: pair[1] != "input")
         program.name_sparse_axes()
@@ -136,7 +143,7 @@ class _Reader:
 
     @property
     def _sum_dtype(self) -> str:
-        return "float64" if self._program.dtype == "float64" else "float32"
+        return "float64" if self._program.dtype in ("float64", "complex128") else "float32"
 
     def _declare(self, output: Access, value: Node, shape: tuple[int | str, ...], is_let: bool) -> None:
         program, name, text, at = self._program, output.name, self._text, None

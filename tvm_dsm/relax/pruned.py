@@ -15,7 +15,7 @@ from tvm.target import Target
 from ..ir.expressions import HALVES, numpy_dtype
 from ..runtime.device import current_gpu
 from ..runtime.target import gpu_architecture, parse_target
-from ..sparse.logical import compute
+from ..sparse.computing import compute
 from ..tuner.jobs import Job
 from ..tuner.measure.bench import unchecked_time_us
 from ..tuner.settings import Settings

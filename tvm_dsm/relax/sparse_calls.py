@@ -8,6 +8,7 @@ from ..errors import ArgumentError, OptionError
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import entry
 from ..runtime.arguments import sized
+from ..sparse.composite import is_composite
 from ..sparse.formats.pattern import Pattern
 from ..sparse.kernel import numbers_of
 from ..sparse.logical import is_program, is_sparse_function, workload_of
@@ -22,6 +23,8 @@ _CONSTANTS = 3
 
 def call_sparse(mod: tvm.IRModule, *operands: relax.Expr) -> relax.Call:
     """Calls a module from `tvm_dsm.sparse.compute` on its dense operands, in order of appearance."""
+    if is_composite(mod):
+        raise OptionError("call_sparse takes real numbers, and one sparse operand.")
     if not (isinstance(mod, tvm.IRModule) and mod.functions and (is_program(mod) or is_sparse_function(entry(mod)))):
         raise OptionError("call_sparse takes a module from tvm_dsm.sparse.compute, and then its dense operands.")
     workload = workload_of(mod)

@@ -86,7 +86,7 @@ def _order(device: tvm.runtime.Device, earlier: int, later: int) -> None:
 def bind(signature: Signature, args: tuple[Any, ...], named: dict[str, Any]) -> Call:
     """Allocates the outputs that were left out, and tells PyTorch that all outputs are being written."""
     params = signature.params
-    values = _in_order(params, args, named)
+    values = in_order(params, args, named)
     arrays: dict[int, Argument] = {}
     extents: dict[str, int] = {}
     for i, (param, value) in enumerate(zip(params, values, strict=True)):
@@ -123,7 +123,7 @@ def sized(param: Param, extents: dict[str, int]) -> tuple[int, ...]:
         raise ArgumentError(f"The inputs do not give the extent {unknown} of {param.name}. Pass that array.") from None
 
 
-def _in_order(params: tuple[Param, ...], args: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+def in_order(params: tuple[Param, ...], args: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
     if len(args) > len(params):
         raise ArgumentError(f"The kernel takes {len(params)} arguments, {_names(params)}, but got {len(args)}.")
     values = [*args, *[None] * (len(params) - len(args))]

@@ -99,6 +99,13 @@ class Library:
     def to_numpy(self, array: Any) -> np.ndarray:
         return (array if isinstance(array, tvm.runtime.Tensor) else tvm.runtime.from_dlpack(array)).numpy()
 
+    def as_pairs(self, array: Any, *, is_written: bool) -> Any:
+        """A view of a complex array as a real one with a last axis of two. This is NumPy's way, and CuPy's."""
+        return array[..., None].view(array.real.dtype)
+
+    def as_complex(self, pairs: Any) -> Any:
+        return pairs.view(np.result_type(pairs.dtype, np.complex64))[..., 0]
+
     def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
         """A TVM tensor as an array of this library."""
         return tensor
@@ -163,7 +170,7 @@ class _Torch(Library):
         array.detach().copy_(copy)
 
     def to_numpy(self, array: Any) -> np.ndarray:
-        host = array.detach().cpu()
+        host = array.detach().cpu().resolve_conj()
         return (host.float() if host.dtype == sys.modules["torch"].bfloat16 else host).numpy()
 
     def empty_like(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
@@ -171,6 +178,14 @@ class _Torch(Library):
 
     def number_like(self, array: Any, number: float, dtype: str) -> Any:
         return self.empty_like(array, (), dtype).fill_(np.array(number, numpy_dtype(dtype)).item())
+
+    def as_pairs(self, array: Any, *, is_written: bool) -> Any:
+        if is_written and array.is_conj():
+            raise ArgumentError("An output cannot be a conjugate view.")
+        return sys.modules["torch"].view_as_real(array.resolve_conj())
+
+    def as_complex(self, pairs: Any) -> Any:
+        return sys.modules["torch"].view_as_complex(pairs)
 
     def adopted(self, tensor: tvm.runtime.Tensor) -> Any:
         return sys.modules["torch"].from_dlpack(tensor)

@@ -15,6 +15,7 @@ from ..meta_schedule_rules.families import lowering_of
 from ..runtime.device import planning_for
 from ..runtime.kernel import Kernel
 from ..runtime.target import gpu_of, parse_target
+from ..sparse.composite import is_composite
 from ..sparse.logical import is_program
 
 
@@ -45,7 +46,7 @@ def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -
     mod = sch.mod if isinstance(sch, Schedule) else sch
     if not isinstance(mod, tvm.IRModule) or not mod.functions:
         raise OptionError(f"build takes a Schedule or an IRModule with a function, not {type(sch).__name__}.")
-    if is_program(mod):
+    if is_program(mod) or is_composite(mod):
         raise OptionError("A sparse program is built from its steps' plans. Use tune(mod, target).build().")
     parsed = parse_target(target)
     built = generate(lower(entry(mod), parsed), parsed)

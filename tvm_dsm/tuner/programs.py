@@ -10,11 +10,14 @@ from tvm.target import Target
 
 from ..codegen.compiler import generate
 from ..codegen.host import Program
+from ..runtime.binary import Binary
 from ..runtime.device import planning_for
 from ..runtime.kernel import Kernel
 from ..runtime.target import gpu_architecture, gpu_of
-from ..sparse.linking import link
-from ..sparse.logical import step_modules, workload_of
+from ..sparse.composite import Composite
+from ..sparse.composite_kernel import CompositeKernel
+from ..sparse.linking import link, link_parts
+from ..sparse.logical import is_program, step_modules, workload_of
 from ..sparse.lowering import lower_plan
 from ..sparse.notation import program as notation
 from ..sparse.notation.steps import Step, cut
@@ -39,7 +42,7 @@ class Linked:
 
     def names(self) -> list[str]:
         return [
-            title + f". {name}" * bool(unit.jobs[1:])
+            title + f". {name}" * bool(unit.jobs[1:] or isinstance(unit, Linked))
             for title, unit in zip(self.titles, self.units, strict=True)
             for name in unit.names()
         ]
@@ -95,6 +98,31 @@ class ProgramUnit(Linked):
 
     def kernel(self, results: Sequence[Result]) -> ProgramKernel:
         return ProgramKernel(generate(self.program(results), self.jobs[0].target), workload_of(self.mod))
+
+
+class CompositeUnit(Linked):
+    @staticmethod
+    def of(mod: tvm.IRModule, target: Target, settings: Settings) -> "CompositeUnit":
+        units = [
+            ProgramUnit.of(x.mod, target, settings)
+            if is_program(x.mod)
+            else Unit.of(x.mod, target, replace(settings, space=None, rules=None))
+            for x in Composite.of_module(mod).parts
+        ]
+        return CompositeUnit(mod, units, [f"Part {i}" for i in range(1, len(units) + 1)])
+
+    def kernel(self, results: Sequence[Result]) -> CompositeKernel:
+        target, lowered, hidden = self.jobs[0].target, [], list[Any]()
+        for unit, own in zip(self.units, self._by_unit(results), strict=True):
+            lowered.append(program := unit.program(own))
+            if is_program(unit.mod):
+                packed = ProgramKernel(Binary(None, program.signature, ""), workload_of(unit.mod))
+                lowered[-1], hidden = (
+                    replace(program, signature=packed._binary.signature),
+                    [*hidden, *packed._constants],
+                )
+        composite = Composite.of_module(self.mod)
+        return CompositeKernel(generate(link_parts(composite, lowered, target), target), composite.operands, hidden)
 
 
 def _rows_of(program: notation.Program, step: Step) -> tuple[int, ...]:

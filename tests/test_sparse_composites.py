@@ -1,0 +1,138 @@
+"""Complex numbers, and several sparse operands."""
+
+import pickle
+import random
+
+import numpy as np
+import pytest
+import scipy.sparse
+import tvm
+from programs import HOPPER
+
+import tvm_dsm
+from tvm_dsm.errors import ArgumentError, ExpressionError, ResourceError
+from tvm_dsm.sparse import compute
+
+TOLERANCES = {"float32": 1e-5, "float64": 1e-12, "complex64": 1e-5, "complex128": 1e-12}
+TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
+SEVERAL = {
+    "C[i,j] = A[i,k] * A[k,j]": "[A @ A]",
+    "C[i,j] = conj(B[k,i]) * A[k,l] * B[l,j]": "[B.conj().T @ A @ B]",
+    "let S[i,j] = A[i,k] * B[k,j]; C[i,j] = B[k,i] * S[k,j] / s": "[B.T @ A @ B / s]",
+    "C[i,j] = s * A[i,j] - x[i] * B[j,i] + A[i,j] * B[i,j]": "[s * A - x[:, None] * B.T + A * B]",
+    "C[i,j] = (A[i,k] + B[i,k]) * x[k] * B[k,j]; d[i] = C[i,j]": "[C := (A + B) * x @ B, C.sum(1)]",
+    "Y[i,j] = A[i,k] * B[k,l] * X[l,j] + A[i,k] * x[k] - X[i,j]": "[A @ B @ X + (A @ x)[:, None] - X]",
+    "x[i] = (A[i,k] - B[k,i]) * x[k] + s * x[i]; t = A[i,j] * B[j,i]": "[(A - B.T) @ x + s * x, (A * B.T).sum()]",
+    "let u[i] = B[i,k] * x[k]; let t = u[i] * u[i]; y[i] = A[i,k] * u[k] / t": "[A @ (u := B @ x) / (u @ u)]",
+}
+ONE = {
+    "y[i] = A[i,k] * x[k]": "[A @ x]",
+    "Y[i,j] = conj(A[k,i]) * X[k,j] / s": "[A.conj().T @ X / s]",
+    "x[i] = s * A[i,k] * x[k] - x[i]; t = conj(x[i]) * x[i]": "[y := s * A @ x - x, y.conj() @ y]",
+    "C[i,k] = A[i,k] * X[i,j] * conj(X[k,j])": "[A * (X @ X.conj().T)]",
+    "y[i] = max(abs(A[i,k] * x[k])) - x[i] / x[i] / x[i]": "[abs(A * x).max(1) - 1 / x]",
+}
+CASES = [*((text, dtype) for text in SEVERAL for dtype in ("float", "complex")), *((x, "complex") for x in ONE)]
+
+
+def numbers(rng, shape, dtype):
+    real, imag = rng.standard_normal((2, *shape))
+    return np.array(real + 1j * imag if "complex" in dtype else real, dtype)
+
+
+def matrix(rng, n, dtype):
+    """In no order, with repeats and empty rows."""
+    return scipy.sparse.coo_array((numbers(rng, [3 * n], dtype), (n * rng.random((2, 3 * n)) ** 2).astype(int)), (n, n))
+
+
+def called(kernel, target, arrays):
+    """TVM has no complex tensors, so a GPU's are given as pairs."""
+    values = [np.array(arrays[x.name]) if x.role != "output" else np.zeros(x.shape, x.dtype) for x in kernel.params]
+    if target == "llvm":
+        kernel(*values)
+    else:
+        pairs = [x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x for x in values]
+        tvm_dsm.Kernel.__call__(kernel, *(tensors := [tvm.runtime.tensor(each, tvm.cuda()) for each in pairs]))
+        values = [own.numpy().view(x.dtype).reshape(x.shape) for own, x in zip(tensors, values, strict=True)]
+    return {param.name: each for param, each in zip(kernel.params, values, strict=True) if param.role != "input"}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("text", "kind"), CASES)
+def test_the_results_are_scipys_also_for_other_values(text, kind, target):
+    seed = CASES.index((text, kind))
+    rng, pick = np.random.default_rng(seed), random.Random(seed).choice
+    dtype, n = pick([each for each in TOLERANCES if kind in each]), pick([7, 33, 90])
+    arrays = {"x": numbers(rng, [n], dtype), "X": numbers(rng, [n, pick([3, 16])], dtype), "s": numbers(rng, [], dtype)}
+    sparse = {name: matrix(rng, n, dtype) for name in "AB" if f"{name}[" in text}
+    dense = {name: x for name, x in arrays.items() if f"{name}[" in text or (name == "s" and " s" in text)}
+    dense |= {"s": arrays["s"].item()} if "s" in dense and seed % 2 else {}
+    kernel = tvm_dsm.tune(compute(text, entry_order="csr", **sparse, **dense), target, max_trials=0).build()
+    for _ in range(2):
+        wide = {name: x.astype(complex) for name, x in (arrays | {k: x.toarray() for k, x in sparse.items()}).items()}
+        for (name, got), want in zip(
+            called(kernel, target, arrays).items(), eval((SEVERAL | ONE)[text], wide), strict=True
+        ):
+            if name == "C":
+                got = scipy.sparse.csr_array((got, kernel.pattern.indices, kernel.pattern.indptr), (n, n)).toarray()
+            assert np.linalg.norm(got - want) <= TOLERANCES[dtype] * np.linalg.norm(want)
+        sparse["A"].data = numbers(rng, [3 * n], dtype)
+        kernel = kernel.with_values(A=sparse["A"])
+
+
+def test_a_galerkin_product_is_tuned_exported_and_given_values_by_name(tmp_path):
+    a, p = (
+        scipy.sparse.eye_array(40, k=1) + 2 * scipy.sparse.eye_array(40),
+        scipy.sparse.kron(np.eye(20), [[1], [3]], "csr"),
+    )
+    result = tvm_dsm.tune(compute("C[i,j] = P[k,i] * A[k,l] * P[l,j]", A=(a := a.tocsr()), P=p), "llvm", max_trials=4)
+    assert result.measured and len(result.tasks) == 2
+    result.build().export(tmp_path / "k.so")
+    kernel, want = pickle.loads(pickle.dumps(tvm_dsm.load(tmp_path / "k.so"))), (p.T @ a @ p).tocsr().sorted_indices()
+    np.testing.assert_array_equal(kernel.pattern.indices, want.indices)
+    np.testing.assert_allclose(kernel(), want.data)
+    np.testing.assert_allclose(kernel.with_values(A=-a.data, P=2 * p)(), -4 * want.data)
+    for wrong in (lambda: kernel.with_values(a), lambda: kernel.with_values(B=a)):
+        with pytest.raises(ArgumentError, match="by the names"):
+            wrong()
+    with pytest.raises(ArgumentError, match="real values"):
+        kernel.with_values(A=1j * a)
+
+
+def test_a_product_may_have_no_entries_but_not_too_many():
+    a = scipy.sparse.coo_array(([1.0], ([0], [1])), (3, 3))
+    assert tvm_dsm.tune(compute("C[i,j] = A[i,k] * A[k,j]", A=a), "llvm", max_trials=0).build()().shape == (0,)
+    with pytest.raises(ResourceError, match="10,000,000,000 products"):
+        compute("C[i,j] = A[i,k] * A[j,k]", A=scipy.sparse.csr_array(np.ones((100_000, 1))))
+
+
+def test_complex_arrays_of_any_layout_and_numbers():
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    a, x = matrix(rng, 9, "complex64"), numbers(rng, [5, 9], "complex64").T
+    mod = compute("Y[i,j] = A[i,k] * X[k,j] / s", A=a, X=(9, "width"), s=())
+    kernel = tvm_dsm.tune(mod, "llvm", max_trials=0).build()
+    assert [(each.shape, each.dtype) for each in kernel.params[1:]] == [((), "complex64"), ((9, "width"), "complex64")]
+    np.testing.assert_allclose(kernel(x, 1e30j) * 1e30j, a @ x, atol=1e-5)
+    np.testing.assert_allclose(kernel(torch.tensor(x[:, :2]).conj(), 2), a @ x[:, :2].conj() / 2, atol=1e-5)
+    with pytest.raises(ArgumentError, match="must be complex64, not float32"):
+        kernel(x.real, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "operands", "message"),
+    [
+        ("y[i] = relu(A[i,k] * x[k])", {"x": (3,), "dtype": "complex64"}, "relu takes no complex"),
+        ("y[i] = s * A[i,k]", {"s": 1j, "dtype": "float32"}, "an operand is complex"),
+        ("y[i] = A[i,k]" + " * x[k]" * 20, {"x": (3,), "dtype": "complex64"}, "too many complex products"),
+        ("C[i,j] = A[i,j] / A[j,i]", {}, "divide by its zeros"),
+        ("C[i,j] = abs(A[i,k] * A[k,j])", {}, "statement of its own"),
+        ("y[i] = A[i,k] * A[k,l] * X[l,j]", {"X": (3, 2)}, "a dense sum needs"),
+        ("C[i,j] = A[i,k] * A[k,j]; D[i,j] = C[j,i] + A[i,j]", {}, "Only one output may be sparse"),
+        ("A[i,j] = A[i,k] * A[k,j]", {}, "A is taken"),
+        ("C[i,j] = A[i,j] + A[j,i]", {"x": (3,)}, "x is given"),
+        ("C[i,j] = " + " * ".join(["(A[i,j] + A[j,i])"] * 20), {}, "over 32 terms"),
+    ],
+)
+def test_a_mistake_is_named(text, operands, message):
+    with pytest.raises(ExpressionError, match=message):
+        compute(text, A=scipy.sparse.eye_array(3), **operands)
