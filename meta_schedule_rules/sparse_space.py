@@ -186,6 +186,8 @@ def _formats(product: SparseProduct, loops: Knobs) -> dict[str, dict[str, tuple[
     if product.score:
         return {"csr": lists}
     formats |= {"ell": ordered | tiled, "sell": ordered | tiled}
+    if not ("lanes" in loops or product.lane_index) and product.col_indices:
+        formats["sell+loads"] = formats["sell"] | {"rows": (8, 16, 32), "bucket": (0, 128), "scalar_loads": (1,)}
     if len(product.coordinates) == 1 and not product.keeps_repeats:
         formats["csc"] = lists | {"rows": (4, 8, 16, 32), "unroll": (1,)}
         blocks = {"rows": (2, 3, 4, 6, 8, 16, 32), "cols": (1, 2, 3, 4, 8), "fill": (0, 30, 60)}

@@ -84,6 +84,10 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
         ),
         "TVM widens bfloat16 in a CPU's registers, so it cannot be streamed": plan.stream
         and product.dtype == "bfloat16",
+        "Scalar loads are for a CPU's slices, of an even number of rows with no width": plan.scalar_loads
+        and (
+            architecture or product.lane_index or plan.rows % 2 or not (level.interleaves_rows and product.col_indices)
+        ),
         "A thread holds too many sums": held > (1024 if architecture is None else 128) and not plan.tensor_cores,
         "Only the dense format has multicast": (plan.multicast_matrix, plan.multicast_operand) != (1, 1),
         "Unrolling goes up to 16": plan.unroll > 16,

@@ -151,6 +151,13 @@ def test_overlap():
         torch.distributed.destroy_process_group()
 
 
+def test_solvers():
+    a, b = scipy.sparse.csr_array(A @ A.T + scipy.sparse.eye_array(40)), np.ones(40)
+    found = run("solvers", {"a": a, "b": b}, {"max_trials=16": "max_trials=0"})
+    np.testing.assert_allclose(a @ found.x, b, atol=1e-3)
+    np.testing.assert_allclose(found.coarse.toarray(), 2 * a.toarray()[::2, ::2])
+
+
 def test_functions():
     found = run("functions", {}, {HOPPER: HOPPER, "256": "64"})
     assert [task.fallback_reason for task in found.result.tasks] == [None] * 2

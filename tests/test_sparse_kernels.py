@@ -80,8 +80,17 @@ def test_other_values_and_another_matrix(target):
     np.testing.assert_allclose(run(kernel.with_values(values), target, b[:20]), -2 * a @ b[:20], rtol=1e-5)
     np.testing.assert_allclose(run(kernel.with_matrix(other), target, b), other @ b, rtol=1e-5)
     np.testing.assert_allclose(run(kernel, target, b[:20]), a @ b[:20], rtol=1e-5)
-    with pytest.raises(ArgumentError, match="Expected 120 real values"):
+    with pytest.raises(ArgumentError, match="Expected 120 values"):
         kernel.with_values(a.data[1:])
+
+
+@pytest.mark.parametrize("reach", [65_535, 65_536])
+def test_scalar_loads_reach_any_column_and_padding_meets_no_nan(reach):
+    rows, cols = [0, 0, 1, 3, 20], [7, 7 + reach, 40_000, 9, 199_999]
+    a, x = scipy.sparse.csr_array(([1.0, 2, 3, 4, 5], (rows, cols)), (40, 200_000)), np.arange(200_000.0)
+    kernel = picked(SPMV, "llvm", {"scalar_loads": 1, "sort": 0}, A=a, x=x.shape)
+    for x[0], x[7] in [(0, 7), (np.nan, np.inf)]:
+        np.testing.assert_array_equal(run(kernel, "llvm", x), a @ x)
 
 
 def test_views_give_what_their_copies_do():

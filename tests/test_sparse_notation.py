@@ -4,7 +4,7 @@ import scipy.sparse
 import tvm
 
 import tvm_dsm
-from tvm_dsm.errors import ArgumentError, ExpressionError
+from tvm_dsm.errors import ExpressionError
 from tvm_dsm.sparse import compute
 
 A = scipy.sparse.csr_array(np.array([[1.0, 2, 0], [0, 0, 3]]))
@@ -47,8 +47,7 @@ def test_a_mistake_is_pointed_at(text, operands, message, points_at):
 @pytest.mark.parametrize(
     ("text", "operands", "message"),
     [
-        ("y[i] = x[i]", {"x": (2,)}, "Exactly one"),
-        ("y[i] = A[i,k] * B[i,k]", {"A": A, "B": A}, "Exactly one"),
+        ("y[i] = x[i]", {"x": (2,)}, "here none is"),
         ("y[i] = A[i,k]", {"A": A, "x": (3,)}, "x is given"),
         ("y[i] = A[i,k] * x[k]", {"A": A, "x": "3"}, "must be a shape"),
         ("y[i] = A[i,k]", {"A": A, "dtype": "int8"}, "dtype must be"),
@@ -63,11 +62,6 @@ def test_a_mistake_is_pointed_at(text, operands, message, points_at):
 def test_bad_operands_and_sizes_are_refused(text, operands, message):
     with pytest.raises(ExpressionError, match=message):
         compute(text, **operands)
-
-
-def test_complex_values_are_refused():
-    with pytest.raises(ArgumentError, match="only real"):
-        compute("y[i] = A[i,k]", A=A * 1j)
 
 
 @pytest.mark.parametrize(("own", "dtype"), [("float64", "float64"), ("float32", "float32"), ("int8", "float32")])

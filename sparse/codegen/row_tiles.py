@@ -19,6 +19,7 @@ from ..notation.parser import Node, accesses
 from .function import At, Function
 
 StoreVector = Callable[[Buffer, Expr], None]
+_ALONG = 8  # lanes; a row's last entries are added one by one, so more would leave more of those
 
 
 @dataclass(frozen=True)
@@ -241,6 +242,40 @@ class RowTile:
                     )
                 )
         return gathered
+
+    @property
+    def fills_lanes(self) -> bool:
+        """Whether a CPU's vector can have an entry in each lane, from operands that `load_each` takes."""
+        own = (set(self.product.axes(x)) for x in accesses(self.reduction.body) if x != self.product.sparse)
+        shared = {*self.product.row_indices, *self.product.batch_indices}
+        return self._is_across(False) and all(each <= shared or each.isdisjoint(shared) for each in own)
+
+    def load_each(self, count: int, cols: Callable[[Expr], Sequence[Expr]]) -> dict[Node, Buffer]:
+        """Fills a vector for each operand that depends on the column, by a load for each lane."""
+        loaded: dict[Node, Buffer] = {}
+        for access in dict.fromkeys(accesses(self.reduction.body)):
+            if access != self.product.sparse and set(self.product.axes(access)) & set(self.product.coordinates):
+                loaded[access] = self.code.registers("loaded", count, self.product.sum_dtype)
+                with self.code.loop("r", count, unroll=True) as r:
+                    at = dict(zip(self.product.coordinates, cols(r), strict=True))
+                    self.code.store(loaded[access], r, self.function.value(self.code, access, at, {}))
+        return loaded
+
+    def add_along(self) -> Expr:
+        """Sums whole vectors of a single row's entries, and gives the position of the first entry that is left."""
+        function, code, count = self.function, self.code, (self.end - self.start) // _ALONG
+        with code.when(count > 0):
+            sums = code.registers("lanes", _ALONG, self.product.sum_dtype)
+            with function.each_lane(code, _ALONG) as v:
+                code.store(sums, v, function.constant(0))
+            with code.loop_of(tirx.ForKind.SERIAL, "step", count) as step:
+                first = self.start + step * _ALONG
+                loaded = self.load_each(_ALONG, lambda r: self.cols_at(first + r))
+                with function.each_lane(code, _ALONG) as v:
+                    known = {self.product.sparse: self.stored("values", first + v)} | {x: loaded[x][v] for x in loaded}
+                    code.store(sums, v, sums[v] + function.value(code, self.reduction.body, self._place(0, 0), known))
+            code.store(self.accumulator, 0, self.accumulator[0] + fold_lanes(function, code, sums))
+        return self.start + count * _ALONG
 
     def _vectors(self) -> tuple[int, int]:
         width = self.strip.vector if self.product.lane_index else self.count

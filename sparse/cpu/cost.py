@@ -48,7 +48,7 @@ def _narrow_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, .
     overhead = load.tiles * (10 + plan.rows * (1 + 2 * bool(plan.sort or plan.bucket)))
     memory = load.slots * 8 / _LINE * _cycles_per_line(8 * load.slots / plan.threads)
     if plan.level.interleaves_rows:
-        return load.slots * (1.3 + 8 / plan.rows), 0, memory, overhead
+        return load.slots * (0.9 + 2 / plan.rows if plan.scalar_loads else 1.3 + 8 / plan.rows), 0, memory, overhead
     if not plan.level.has_blocks:
         return load.slots * (3 if len(plan.level.loops) == 1 else 7), 0, memory, overhead
     rest = loads.left_over(plan) * loads.statistics.entries

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Expr
 
 from ..notation.product import SparseProduct
@@ -16,6 +19,8 @@ from .statistics import Load, Statistics
 if TYPE_CHECKING:
     from ..codegen.row_tiles import RowTile, Share
     from .plan import Part, SparsePlan
+
+_SHORT_BITS, _MOST_OFFSET = 16, 0xFFFF
 
 
 class Level:
@@ -70,7 +75,8 @@ class Entries(Level):
         out.add_entries(tuple(axis[order] for axis in entries.cols), entries.positions[order])
 
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
-        for p, valid in tile.steps(tile.start, tile.end, share, tile.plan.unroll):
+        is_along = tile.fills_lanes and tile.plan.rows == 1 and tile.reduction.op == "sum"
+        for p, valid in tile.steps(tile.add_along() if is_along else tile.start, tile.end, share, tile.plan.unroll):
             self.add(tile, p, valid)
 
     def add(self, tile: RowTile, p: Expr, valid: Expr | bool, *outer: Expr) -> None:
@@ -121,6 +127,8 @@ class Slices(Level):
         starts, rank = pointers(widths), np.arange(len(row)) - entries.starts[entries.owners]
         size, slots = int(starts[-1]) * plan.rows, (starts[tile] + rank) * plan.rows + row
         cols = tuple(out.scattered(size, slots, axis, 0) for axis in entries.cols)
+        if plan.scalar_loads:
+            cols = (_shortened(out, cols[0], entries, slots), *cols[1:])
         out.add_entries(cols, out.scattered(size, slots, entries.positions, -1))
         if not self._is_fixed:
             out.add("starts", starts)
@@ -131,15 +139,42 @@ class Slices(Level):
         return [tile.noted("width") * (tile.number + i) for i in (0, 1)] if self._is_fixed else super().bounds(tile)
 
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
-        height = tile.plan.rows
+        if not tile.plan.scalar_loads:
+            return self._iterate(tile, share, exact, lambda first, r: tile.cols_at(first + r))
+
+        def from_offsets(first: Expr, r: Expr) -> list[Expr]:
+            offset = (tile.at("col0", first // 2 + r // 2) >> r % 2 * _SHORT_BITS) & _MOST_OFFSET
+            return [base + cast("int64", offset), *tile.cols_at(first + r)[1:]]
+
+        with tile.code.when(tile.noted("is_short") > 0):
+            base = tile.code.let("base", cast("int64", tile.at("bases", tile.number)))
+            self._iterate(tile, share, exact, from_offsets)
+        with tile.code.otherwise():
+            self._iterate(tile, share, exact, lambda first, r: tile.cols_at(first + r))
+
+    def _iterate(self, tile: RowTile, share: Share, exact: bool, cols: Callable[[Expr, Expr], list[Expr]]) -> None:
+        height, loads = tile.plan.rows, tile.plan.scalar_loads and tile.fills_lanes
         for p, _ in tile.steps(tile.start, tile.end, share):
-            gathered = tile.gather(p * height, exact)
-            with tile.each_row(exact) as r:
+            first = p * height
+            gathered = tile.load_each(height, partial(cols, first)) if loads else tile.gather(first, exact)
+            with tile.each_row(exact and not loads) as r:
                 valid = not exact or p - tile.start < tile.at("lengths", tile.number * height + r)
-                tile.add(r, tile.cols_at(p * height + r), tile.stored("values", p * height + r), valid, gathered)
+                tile.add(r, cols(first, r), tile.stored("values", first + r), valid, gathered)
 
     def count(self, statistics: Statistics, part: Part, rows: Load, cols: int) -> Load:
         return statistics.slices(part.plan.rows, part.longest, part.plan.sort, self._is_fixed)
+
+
+def _shortened(out: Packer, cols: np.ndarray, entries: Listing, slots: np.ndarray) -> np.ndarray:
+    """Two offsets from the tile's least column in each word, if all fit. Then padding points at that column."""
+    starts, bases = entries.starts[:: entries.height], np.zeros(len(entries.lengths) // entries.height, np.int32)
+    filled = np.diff(starts) > 0
+    bases[filled] = np.minimum.reduceat(entries.cols[0], starts[:-1][filled])
+    offsets = np.zeros_like(cols)
+    offsets[slots] = entries.cols[0] - np.repeat(bases, np.diff(starts))
+    out.note("is_short", is_short := int(offsets.max(initial=0) <= _MOST_OFFSET))
+    out.add("bases", bases)
+    return offsets[::2] | offsets[1::2] << _SHORT_BITS if is_short else cols
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tvm_dsm.ir.arithmetic import ceil_div
 
 from ..notation.product import SparseProduct
 from .arrays import SMALL, Listing, Packed, Packer, pointers, run_starts
-from .ordering import entries_of
+from .ordering import BY_LENGTH, entries_of
 from .pattern import MAX_ENTRIES, Rows
 from .plan import WARP, Part, SparsePlan, parts
 
@@ -17,6 +17,7 @@ MAX_PADDING = 16
 _DENSE_FACTOR, _DENSE_SLOTS = 4, 1 << 26  # the dense format has no indices to read, and so pays at more padding
 BAND = 16
 """A band has this many rows for each column of a panel, so that they fit in the next level of cache."""
+_LOCAL_PADDING = 1.25
 ROW_COST = 3  # writing a row takes about as long as this many entries
 
 
@@ -59,11 +60,23 @@ def pack(product: SparseProduct, plan: SparsePlan, rows: Rows, on_gpu: bool, pad
         out.prefix = f"{number}."
         fits = (rows.lengths >= shortest) & (part.longest is None or rows.lengths <= part.longest)
         members = order[fits[order]]
+        if not on_gpu and plan.sort == BY_LENGTH and not product.lane_index:
+            members = _by_threads(members, rows.lengths, part.plan)
         work = _pack_part(out, product, part, rows, members)
         if not on_gpu:
             out.add("bounds", _balanced(work + ROW_COST * part.plan.rows, plan.threads))
         shortest = (part.longest or 0) + 1
     return out.finish()
+
+
+def _by_threads(members: np.ndarray, lengths: np.ndarray, plan: SparsePlan) -> np.ndarray:
+    """Sorts each thread's own rows, so that no two write to one cache line, unless that pads much more."""
+    natural = np.sort(members)
+    shares = np.split(natural, _balanced(lengths[natural] + ROW_COST, plan.threads)[1:-1])
+    ordered = [own[np.argsort(-lengths[own], kind="stable")] for own in shares]
+    local = np.concatenate([own[:: -1 if i % 2 else 1] for i, own in enumerate(ordered)])  # so that like meets like
+    slots = [np.pad(lengths[x], (0, -len(x) % plan.rows)).reshape(-1, plan.rows).max(1).sum() for x in (local, members)]
+    return local if slots[0] <= _LOCAL_PADDING * slots[1] else members
 
 
 def _balanced(work: np.ndarray, threads: int) -> np.ndarray:

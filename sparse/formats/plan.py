@@ -71,6 +71,8 @@ class SparsePlan:
     """Whether all rows are done for one strip of the width before the next. A CPU works from a copy of it."""
     stream: int = 0
     """CPU: whether stores bypass the cache."""
+    scalar_loads: int = 0
+    """CPU, for slices: a vector is filled by a load for each row, from 16-bit offsets where a pattern allows them."""
 
     @property
     def level(self) -> Level:
@@ -101,6 +103,7 @@ class SparsePlan:
             f"{self.shares} equal shares": self.shares,
             "strip by strip": self.strips_outside,
             "streaming stores": self.stream,
+            "scalar loads": self.scalar_loads,
             f"{self.threads} thread{'s' * (self.threads > 1)}": True,
         }
         return ", ".join(text for text, applies in parts.items() if applies)
