@@ -20,6 +20,7 @@ from ..runtime.binary import COOPERATES, STARTS_EARLY
 from ..runtime.signature import Param, Shape, Signature
 from ..runtime.target import HOPPER
 from .cta import Cta
+from .divisions import flatten_buffers
 from .emit import Code, new_buffer
 from .launches import LAUNCH_PARAMS, named
 
@@ -183,12 +184,12 @@ def register_pipeline(name: str, first_passes: Callable[[], list[Any]]) -> str:
 
 
 # NVRTC does the unrolling.
-PIPELINE = register_pipeline("tvm_dsm", lambda: [tirx.transform.StmtSimplify(), tirx.transform.FlattenBuffer()])
+PIPELINE = register_pipeline("tvm_dsm", lambda: [tirx.transform.StmtSimplify(), flatten_buffers()])
 
 
 def _vector_passes() -> list[Any]:
     return [
-        tirx.transform.FlattenBuffer(),
+        flatten_buffers(),
         tirx.transform.BF16ComputeLegalize(),
         tirx.transform.VectorizeLoop(True),
         *([] if tvm.target.Target.current().kind.name == "cuda" else [tirx.transform.UnrollLoop()]),

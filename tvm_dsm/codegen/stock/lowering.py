@@ -15,6 +15,7 @@ from ...ir.expressions import FLOAT8S, dtype_of
 from ...ir.loops import Buffer, contains, entry, find, thread_tag
 from ...runtime.signature import Param, Signature
 from ...runtime.target import gpu_architecture
+from ..divisions import with_safe_divisions
 from ..float8 import with_float8_as_bits
 from ..host import Program
 from .numerics import in_float32, with_bfloat16_as_bits, with_exact_operations
@@ -65,7 +66,7 @@ def with_scratch(func: tirx.PrimFunc, target: Target, is_sized: Callable[[Buffer
         body = s_tir.SBlockRealize([], True, root)
     elif on_gpu and not has_threads(func):
         body = on_one_thread(body)
-    lowered = tirx.PrimFunc([*func.params, *lifted], body, func.ret_type, func.attrs)
+    lowered = with_safe_divisions(tirx.PrimFunc([*func.params, *lifted], body, func.ret_type, func.attrs))
     return _with_plain_names(lowered) if on_gpu else lowered
 
 
