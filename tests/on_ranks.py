@@ -12,29 +12,28 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import tvm
+import whole_layers
 from tvm.script import tirx as T
+from whole_layers import values
 
 import tvm_dsm
 from tvm_dsm import overlap
 from tvm_dsm.errors import ArgumentError, OptionError, RankError, ScheduleError
+from tvm_dsm.ir.expressions import HALVES
+from tvm_dsm.overlap.attending import Attending
 from tvm_dsm.overlap.checking import example, expected, verify
 from tvm_dsm.overlap.operators import Operator
 from tvm_dsm.overlap.plan import Operation, TileOrder
-from tvm_dsm.overlap.space import OverlapSpace
+from tvm_dsm.overlap.space import space_of
 from tvm_dsm.runtime.device import H100
 from tvm_dsm.space.choice import Choice
 from tvm_dsm.tuner.settings import Settings
 
-SAMPLED = range(6)
+SAMPLED = range(10)
 WAYS = [
     {"engine": engine, "pull": pull, "interleaved": interleaved}
     for engine, pull, interleaved in itertools.product(("sm", "copy"), (0, 1), (0, 1))
 ] + [{"taper": 1, "pull": pull, "tile": 16} for pull in (0, 1)]
-
-
-def values(ranks, seed, *shape, scale=1.0):
-    """The same on every rank."""
-    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale).half().to(ranks.device)
 
 
 def assert_close(got, want):
@@ -42,31 +41,63 @@ def assert_close(got, want):
     assert torch.dist(got.double(), want) <= 1e-3 * want.norm(), float(torch.dist(got.double(), want) / want.norm())
 
 
+def ways_of(ranks):
+    return [way for way in (WAYS if ranks.count > 2 else WAYS[::2]) if not (way["pull"] and any(ranks.hosts))]
+
+
+def check(ranks, layer, calls=2, **options):
+    """The ranks come late to the calls, at random."""
+    (op, call), delays = layer(ranks, **{"max_trials": 0} | options), random.Random(ranks.rank)
+    for seed in range(calls):
+        time.sleep(4e-3 * delays.random() ** 4)
+        assert_close(*call(seed))
+    op.close()
+
+
 def every_way_of_a_block(ranks):
-    """Shards of 120 rows are no multiple of any tile."""
-    tokens, width, hidden = 120 * ranks.count, 40, 88
-    for i, way in enumerate(WAYS if ranks.count > 2 else WAYS[::2]):
-        gated, tile = i % 3 == 0, {"tile": 32}
-        op = overlap.ffn(ranks, tokens, width, hidden, activation="silu", gated=gated, max_trials=0, space=tile | way)
-        ranks.agree("the plan", (op.up.plan, op.down.plan))
-        for seed in range(3):
-            x, first = values(ranks, seed, tokens, width), values(ranks, 7, 2, ranks.count, hidden, width, scale=0.15)
-            last = values(ranks, 8 + seed, ranks.count, width, hidden, scale=0.1)
-            got = op(x.chunk(ranks.count)[ranks.rank], *first[: 1 + gated, ranks.rank], last[ranks.rank])
-            gate, up = (x.double() @ each.flatten(0, 1).double().T for each in first)
-            want = (torch.nn.functional.silu(gate) * (up if gated else 1)) @ torch.hstack(list(last)).double().T
-            assert_close(got, want.chunk(ranks.count)[ranks.rank])
-        op.close()
+    for way in ways_of(ranks):
+        check(ranks, whole_layers.block, space={"tile": 32} | way)
+
+
+def a_whole_mixture(ranks):
+    for way in (WAYS[1], WAYS[4 if any(ranks.hosts) else 6]):
+        check(ranks, whole_layers.experts, 4, space=way | {"tile": 16})
+    if ranks.count == 2:  # a trial checks its result
+        assert overlap.moe_reduce_scatter(ranks, 32, 16, 8, experts=3, top_k=9, dtype="bfloat16", max_trials=1).time_us
+
+
+def sequence_parallel_attention(ranks):
+    check(ranks, whole_layers.attention, max_trials=1)
+    check(ranks, whole_layers.attention, causal=False, chunk=4, heads=(2, 2), space={"pull": int(not any(ranks.hosts))})
+
+
+def all_reduce_and_its_norms(ranks):
+    for norm, tokens, cols in [("rms", 1, 72), ("layer", 5, 4104), (None, 3, 8)][: 3 if ranks.count == 2 else 2]:
+        check(ranks, whole_layers.all_reduce, norm=norm, tokens=tokens, cols=cols)
+
+
+def many_calls_of_each_layer(ranks):
+    for layer in (whole_layers.block, whole_layers.experts, whole_layers.attention, whole_layers.all_reduce):
+        check(ranks, layer, int(os.environ.get("CALLS", 20)))
 
 
 def random_choice(seed, ranks=None, on_gpu=True):
     """An operation, and a legal choice and its plan for an H100 on each rank."""
     rng = random.Random(seed)
-    ranks, gathers, mixes = ranks or rng.choice([1, 2, 3, 8]), seed % 3 > 0, seed % 3 == 2
-    sizes = ranks * rng.randint(1, 700), 8 * rng.randint(1, 60), 8 * rng.randint(1, 60)
-    more = {"activation": "silu", "gated": seed % 2 == 0, "experts": 4 * mixes} if gathers else {}
-    operation = Operation(gathers, ranks, on_gpu, *sizes, rng.choice(["float16", "bfloat16"]), **more)
-    space = OverlapSpace(operation, H100.sms, 1e5, {})
+    ranks, gathers, mixes = ranks or rng.choice([1, 2, 3, 8]), seed % 5 not in (0, 3), seed % 5 in (2, 3)
+    sizes, dtype = (ranks * rng.randint(1, 700), 8 * rng.randint(1, 60), 8 * rng.randint(1, 60)), rng.choice(HALVES)
+    more = {"activation": "silu", "gated": seed % 2 == 0} if gathers else {}
+    operation = Operation(gathers, ranks, on_gpu, *sizes, dtype, **more, experts=4 * mixes, top_k=1 + mixes)
+    if seed % 5 == 4:
+        width, shard, kv_heads = rng.choice([32, 72, 128, 256]), 16 * rng.randint(1, 24), rng.randint(1, 2)
+        more = {
+            "heads": kv_heads * rng.randint(1, 3),
+            "kv_heads": kv_heads,
+            "causal": seed % 3 > 0,
+            "scale": width**-0.5,
+        }
+        operation = Attending(True, ranks, on_gpu, ranks * shard * kv_heads, 2 * width, width, dtype, **more)
+    space = space_of(operation, H100.sms, 1e5, {})
     while True:
         sketch = rng.choice(list(space.sketches))
         choice = Choice.of(sketch, {name: rng.choice(values) for name, values in space.sketches[sketch].items()})
@@ -88,23 +119,6 @@ def sampled_plans(ranks):
         ranks.check()
         verify(got, expected(operation, ranks.rank, ranks.device))
         op.close()
-
-
-def a_mixture_whose_routing_changes(ranks):
-    tokens, experts = 40 * ranks.count, 5
-    for way in (WAYS[1], WAYS[6]):
-        op = overlap.all_gather_moe(
-            ranks, tokens, 48, 72, experts=experts, top_k=2, max_trials=0, space=way | {"tile": 16}
-        )
-        w = values(ranks, ranks.rank, experts, 72, 48, scale=0.15)
-        for seed, (low, high) in enumerate([(0, experts), (3, 4), (-1, experts + 1), (0, 2)]):
-            x = values(ranks, 9 + seed, tokens, 48)
-            routing = torch.randint(low, high, (tokens, 2), generator=torch.Generator().manual_seed(seed)).to(
-                ranks.device
-            )
-            got = op(x.chunk(ranks.count)[ranks.rank], routing.int().chunk(ranks.count)[ranks.rank], w)
-            want = torch.einsum("tk,tjnk->tjn", x.double(), w.double()[routing % experts])
-            assert_close(got, want * ((routing >= 0) & (routing < experts))[..., None])
 
 
 def tuning_agrees_and_is_recorded(ranks):
@@ -180,6 +194,10 @@ def mistakes_reach_every_rank(ranks):
         overlap.all_gather_gemm(ranks, 16 * ranks.count, 16 - (ranks.rank == 0), 16)
     with pytest.raises(OptionError, match="no plan has pull"):
         overlap.all_gather_gemm(ranks, 16 * ranks.count, 16, 16, space={"pull": 2})
+    with pytest.raises(OptionError, match="tokens must be a multiple of 32"):
+        overlap.attention(ranks, 48, 4, 16)
+    with pytest.raises(OptionError, match="norm must be"):
+        overlap.gemm_all_reduce(ranks, 1, 16, 16, norm=["rms"])
     op = overlap.all_gather_gemm(ranks, 16 * ranks.count, 16, 16, max_trials=0)
     with pytest.raises(ArgumentError, match="must have the shape"):
         op(values(ranks, 0, 8, 16), values(ranks, 0, 16, 16))
@@ -207,9 +225,29 @@ def a_rank_that_dies_is_named(ranks):
     op = overlap.gemm_reduce_scatter(ranks, 16 * ranks.count, 16, 16, max_trials=0)
     if ranks.rank == ranks.count - 1:
         os._exit(0)
-    with pytest.raises(RankError, match=f"for rank {ranks.count - 1} to reach the start of a call"):
+    last = ranks.count - 1
+    with pytest.raises(RankError, match=f"for rank {last} to reach the start" if ranks.is_near(last) else "lost rank"):
         op(values(ranks, 0, 16 * ranks.count, 16), values(ranks, 0, 16, 16))
         ranks.check()
+
+
+def two_hosts_are_told_apart(ranks):
+    assert ranks.hosts == (0, 0, 2, 2)
+    with pytest.raises(RankError, match="only the ranks of one host"):
+        overlap.Workspace(ranks, {"x": (1, 4, "float32")}).link(None)
+    groups = [torch.distributed.new_group(each) for each in ([0, 2], [1, 3])]
+    check(overlap.Ranks(ranks.device, groups[ranks.rank % 2]), whole_layers.all_reduce)
+
+
+def hosts_that_call_different_operators_are_stopped(ranks):
+    ranks = overlap.Ranks(ranks.device, timeout=2)
+    ops = [overlap.all_gather_gemm(ranks, 16 * ranks.count, width, 16, max_trials=0) for width in (16, 24)]
+    x, y = values(ranks, 0, 16, 16 + 8 * (ranks.rank // 2)), values(ranks, 0, 16 * ranks.count, 16)
+    with pytest.raises(RankError, match="makes other calls"):
+        ops[ranks.rank // 2](x, x, y)
+        ranks.check()
+    assert y.isnan().all()
+    ranks.gathered(None)
 
 
 class ThreadRanks(overlap.Ranks):

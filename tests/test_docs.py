@@ -141,8 +141,13 @@ def test_overlap():
         hidden = x.double() @ w.double().T
         torch.testing.assert_close(found.y, (torch.nn.functional.silu(hidden) * hidden @ w.double().T).half())
         workspace = overlap.Workspace(found.ranks, dict.fromkeys(("mine", "theirs"), (16, 16, "float16")), channels=4)
-        names |= {"ranks": found.ranks, "workspace": workspace, "mapping": overlap.AffineMapping(16, 4)}
-        send = tvm_dsm.build(tvm.IRModule({"main": run("overlap", names, only=slice(1, 2)).send}), "llvm")
+        q, sizes = x.view(2, 16, 8), {"32": "2", "kv_heads=8": "kv_heads=2", "128": "8", "e-5": "e-5, max_trials=0"}
+        names |= {"ranks": found.ranks, "q": q, "k": q, "v": q, "w_out": w, "residual": x[1:2], "gain": x[2]}
+        found = run("overlap", names, changes | sizes, slice(1, 3))
+        attended = torch.nn.functional.scaled_dot_product_attention(*[q.double()] * 3, is_causal=True)
+        torch.testing.assert_close((found.attended, found.summed), (attended.half(), x[1:2] + x[:1] @ w.T))
+        names |= {"workspace": workspace, "mapping": overlap.AffineMapping(16, 4)}
+        send = tvm_dsm.build(tvm.IRModule({"main": run("overlap", names, only=slice(3, 4)).send}), "llvm")
         workspace.begin()
         workspace["mine"].copy_(x)
         send(workspace.table)

@@ -22,10 +22,13 @@ from tvm_dsm.overlap.executor import kernels_of
 
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+LAYERS = (
+    "every_way_of_a_block a_whole_mixture sequence_parallel_attention all_reduce_and_its_norms many_calls_of_each_layer"
+)
 SCENARIOS = {
-    2: "all_nine_primitives_in_tvmscript every_way_of_a_block tuning_agrees_and_is_recorded "
-    "mistakes_reach_every_rank a_tile_that_never_comes_is_named",
-    4: "every_way_of_a_block a_mixture_whose_routing_changes a_rank_that_dies_is_named",
+    2: f"all_nine_primitives_in_tvmscript {LAYERS} tuning_agrees_and_is_recorded mistakes_reach_every_rank "
+    "a_tile_that_never_comes_is_named",
+    4: f"{LAYERS} a_rank_that_dies_is_named",
 }
 
 
@@ -47,6 +50,17 @@ def test_real_processes(count, device):
     assert all(f"{name} passed" in printed for name in SCENARIOS[count].split())
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_two_hosts_with_no_shared_memory(device):
+    if subprocess.run("unshare -rnm ip link add cable type veth", shell=True, capture_output=True).returncode:
+        pytest.skip("It needs iproute2, and leave to make namespaces.")
+    names = f"two_hosts_are_told_apart {LAYERS} hosts_that_call_different_operators_are_stopped".split()
+    command = ["unshare", "-rnm", "sh", SCRIPT.with_name("two_hosts.sh"), sys.executable, SCRIPT, device]
+    done = subprocess.run([*command, *names, "a_rank_that_dies_is_named"], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [done.stdout.count(f"{name} passed") for name in (*names, "dies_is_named")] == [4] * len(names) + [3]
+
+
 @pytest.mark.parametrize(
     ("device", "calls", "way"),
     [("cpu", 100, 1), *(pytest.param("cuda", 1000, way, marks=pytest.mark.gpu) for way in (1, 2, 4, 7))],
@@ -57,7 +71,7 @@ def test_many_calls_with_random_delays(device, calls, way):
 
 
 def test_the_tutorial():
-    assert "Relative error" in torchrun(2, SCRIPT.parents[1] / "tutorials" / "tensor_parallel_ffn.py")
+    assert "Relative error" in torchrun(2, SCRIPT.parents[1] / "tutorials" / "tensor_parallel_layer.py")
 
 
 @pytest.mark.gpu
@@ -86,7 +100,7 @@ def test_the_runs_cover_each_remote_tile_once_and_stay_within_a_shard(seed):
     assert all(order.split(first)[0] == order.split(first + length - 1)[0] for first, length in order.runs)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(5))
 def test_the_gpu_kernels_compile_with_system_scope_and_asynchronous_wgmma(seed):
     steps = kernels_of(random_order(seed))
     sources = {name: generate(step.lower(), parse_target(HOPPER)).source for name, step in steps.items()}

@@ -1,6 +1,15 @@
 """Hides the communication between ranks behind their products, tile by tile. docs/overlap.md describes it."""
 
-from .factories import all_gather_gemm, all_gather_moe, ffn, gemm_reduce_scatter
+from .factories import (
+    all_gather_gemm,
+    all_gather_moe,
+    attention,
+    ffn,
+    gemm_all_reduce,
+    gemm_reduce_scatter,
+    moe,
+    moe_reduce_scatter,
+)
 from .mappings import AffineMapping, TableMapping
 from .primitives import (
     consumer_tile_wait,
@@ -22,9 +31,13 @@ __all__ = [
     "Workspace",
     "all_gather_gemm",
     "all_gather_moe",
+    "attention",
     "consumer_tile_wait",
     "ffn",
+    "gemm_all_reduce",
     "gemm_reduce_scatter",
+    "moe",
+    "moe_reduce_scatter",
     "peer_tile_notify",
     "peer_tile_wait",
     "producer_tile_notify",

@@ -1,82 +1,123 @@
 """One call of an operator under one plan: its kernels, in order and side by side."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..runtime.kernel import Kernel
 from ..tuning import tune
-from .dispatch import EXPERT, AwaitBlock, Dispatch, ShareRouting
+from .attending import Attending, OverlappedAttention
+from .dispatch import EXPERT, BlockSignal, Combine, Dispatch
+from .exchange import Exchange
 from .kernels import Finish, KernelSpec, built
 from .plan import Operation, TileOrder
 from .products import OverlappedGemm
 from .reduction import ReduceParts
-from .routing import Router
-from .transfers import Mover, Publish, Signal, Transfer
+from .relay import Relay
+from .routing import Router, Tables
+from .transfers import AwaitMovers, Mover, Publish, Signal, Transfer
 from .workspace import Workspace, rank_copy_data
 
 
 def kernels_of(order: TileOrder) -> dict[str, KernelSpec]:
     operation, plan, layout = order.operation, order.plan, order.operation.layout
     gathers, mixes, on_gpu = operation.gathers, bool(operation.experts), operation.on_gpu
+    host_waits = (plan.by_copy_engine or layout.spans_hosts) and (plan.pull or not gathers)
     wanted: dict[str, tuple[bool, KernelSpec]] = {
         "publish": (gathers and plan.pull, Publish(layout)),
         "move": (not plan.by_copy_engine, Mover(order)),
-        "ready": (plan.by_copy_engine and (plan.pull or not gathers), Signal(order, "ready")),
+        "started": (on_gpu and operation.fills_gpu, AwaitMovers(order)),
+        "ready": (host_waits, Signal(order, "ready")),
         "moved": (plan.by_copy_engine, Signal(order, "moved")),
-        "product": (on_gpu, OverlappedGemm(order)),
-        "arrived": (not on_gpu and gathers, AwaitBlock(order) if mixes else Signal(order, "arrived")),
-        "computed": (not on_gpu and not gathers, Signal(order, "computed")),
+        "product": (on_gpu, (OverlappedAttention if isinstance(operation, Attending) else OverlappedGemm)(order)),
+        "arrived": (not on_gpu and gathers, BlockSignal(order) if mixes else Signal(order, "arrived")),
+        "computed": (not on_gpu and not gathers, BlockSignal(order) if mixes else Signal(order, "computed")),
         "reduce": (not gathers, ReduceParts(order)),
-        "share": (mixes, ShareRouting(layout)),
-        "dispatch": (mixes, Dispatch(order)),
+        "dispatch": (mixes and gathers, Dispatch(order)),
+        "combine": (mixes and not gathers, Combine(order, False)),
+        "combine own": (mixes and not gathers, Combine(order, True)),
         "finish": (True, Finish(layout, operation.dtype)),
     }
     return {name: kernel for name, (is_needed, kernel) in wanted.items() if is_needed}
 
 
+def executor_of(workspace: Workspace, order: TileOrder) -> "Executor":
+    kind = _Attention if isinstance(order.operation, Attending) else _Mixture if order.operation.experts else _Product
+    return kind(workspace, order)
+
+
 @functools.cache
 def _on_cpu(operation: Operation) -> Kernel:
-    return tune(operation.product("rows"), "llvm").build()
+    return tune(
+        operation.one_chunk() if isinstance(operation, Attending) else operation.product("rows"), "llvm"
+    ).build()
 
 
 class Executor:
     def __init__(self, workspace: Workspace, order: TileOrder) -> None:
         self._workspace, self._order, self._operation = workspace, order, order.operation
-        ranks, self._table = workspace.ranks, workspace.table
+        ranks, self._table, self._relay = workspace.ranks, workspace.table, Relay.of_tiles(workspace, order)
         self._kernels = {name: built(kernel, ranks.target) for name, kernel in kernels_of(order).items()}
         self._matrices = {region.name: workspace[region.name] for region in workspace.layout.regions}
-        self._rank, self._mine = ranks.rank, slice(ranks.rank * order.operation.shard, None)
-        self._product: Any = None if ranks.on_gpu else _on_cpu(order.operation)
-        if order.operation.experts:
-            self._router = Router(order, ranks.rank, ranks.device)
-            self._results = self._matrices["sorted"].new_zeros(order.operation.rows + 1, order.operation.out_width)
+        self._rank, self._product = ranks.rank, None if ranks.on_gpu else _on_cpu(order.operation)
+        self._near_runs = [run for run in order.runs if ranks.is_near(order.receiver(ranks.rank, run[0]))]
 
-    def __call__(self, x: torch.Tensor, *rest: torch.Tensor) -> None:
-        """`rest` is a mixture's routing, the weights, and the output."""
-        operation, (*weights, out) = self._operation, rest
+    def __call__(self, *arrays: torch.Tensor) -> None:
+        """It takes the operator's parameters."""
         self._workspace.begin()
-        if operation.gathers:
-            self._matrices["gathered"][self._mine][: operation.shard].copy_(x)
-            self._run("publish")
-        if operation.experts:
-            self._mix(weights[0], [each.flatten(0, 1) for each in weights[1:]], out)
-        else:
-            with self._workspace.beside([self.move]):
-                self.multiply(x, weights, out)
-                self._run("reduce", out.view(-1))
-        self._run("finish", out.view(-1))
+        self._call(*arrays)
+        self._run("finish", arrays[-1].view(-1))
 
-    def move(self) -> None:
+    def _call(self, *arrays: torch.Tensor) -> None:
+        raise NotImplementedError
+
+    @property
+    def _shard(self) -> torch.Tensor:
+        return self._matrices["gathered"].chunk(self._operation.ranks)[self._rank]
+
+    @contextlib.contextmanager
+    def _moving(self, *others: Callable[[], None]) -> Iterator[None]:
+        """Beside the body the tiles move, and the other tasks run."""
+        self._run("publish")
+        with self._relay.beside(lambda place: self._run("ready", place, 1)):
+            with self._workspace.beside([self._move, *others]):
+                yield
+
+    def _move(self) -> None:
         if not self._order.plan.by_copy_engine:
             self._run("move")
             return
         stages = [functools.partial(self._run, "ready")] * ("ready" in self._kernels)
-        self._workspace.staged([*stages, self._copy, functools.partial(self._run, "moved")], self._order.runs)
+        self._workspace.staged([*stages, self._copy, functools.partial(self._run, "moved")], self._near_runs)
 
-    def multiply(self, x: torch.Tensor, weights: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    def _copy(self, place: int, length: int) -> None:
+        transfer, shards = Transfer(self._order, self._rank, place), self._order.shards
+        (source, _), (target, _) = map(shards.rows, transfer.tiles)
+        names, rows = transfer.names, sum(shards.rows(transfer.tiles[0] + length - 1)) - source
+        rank_copy_data(
+            self._workspace, (names[0], source, transfer.sender), (names[1], target, transfer.receiver), rows
+        )
+
+    def _run(self, name: str, *args: Any) -> None:
+        """A kernel that the plan lacks is skipped."""
+        kernel: Callable[..., Any] | None = self._kernels.get(name)
+        if kernel:
+            kernel(self._table, *args)
+
+
+class _Product(Executor):
+    def _call(self, *arrays: torch.Tensor) -> None:
+        x, *weights, out = arrays
+        if self._operation.gathers:
+            self._shard.copy_(x)
+        with self._moving():
+            self._multiply(x, weights, out)
+            self._run("reduce", out.view(-1))
+
+    def _multiply(self, x: torch.Tensor, weights: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         order, gathers = self._order, self._operation.gathers
         x, y = (self._matrices["gathered"], out) if gathers else (x, self._matrices["partial"])
         if self._product is None:
@@ -92,30 +133,75 @@ class Executor:
             if place < order.remote:
                 self._run("computed", place, 1)
 
-    def _mix(self, routing: torch.Tensor, weights: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-        choices, width = self._matrices["routing"][:, : routing.numel()], self._operation.out_width
-        choices[self._rank].copy_(routing.view(-1))
-        self._run("share")
-        tables, x = self._router(choices.reshape(-1)), self._matrices["sorted"]
-        with self._workspace.beside([self.move, lambda: self._run("dispatch", tables.blocks, tables.tokens)]):
+
+class _Mixture(Executor):
+    def __init__(self, workspace: Workspace, order: TileOrder) -> None:
+        super().__init__(workspace, order)
+        self._router, self._exchange = Router(order, self._rank, workspace.ranks.device), Exchange(workspace, "routing")
+        if order.operation.gathers:  # with a last row of zeros, for the choices of no expert
+            self._matrices["results"] = self._shard.new_zeros(order.operation.rows + 1, order.operation.out_width)
+
+    def _call(self, *arrays: torch.Tensor) -> None:
+        x, *rest, out = arrays
+        shared, weights = rest[: len(self._exchange.mine)], rest[len(self._exchange.mine) :]
+        for row, each in zip(self._exchange.mine, shared, strict=True):
+            row[: each.numel()].copy_(each.view(torch.int32).view(-1))
+        self._exchange()
+        tables = self._router(self._matrices["routing"][:: len(shared), : shared[0].numel()].reshape(-1))
+        if self._operation.gathers:
+            self._shard.copy_(x)
+            with self._moving(lambda: self._run("dispatch", tables.blocks, tables.sources)):
+                self._multiply(tables, weights)
+            torch.index_select(self._matrices["results"], 0, tables.rows, out=out.flatten(0, 1))
+            return
+        torch.index_select(x.flatten(0, 1), 0, tables.sources, out=self._matrices["sorted"][: len(tables.sources)])
+        needed = self._router.needed(tables)
+        with self._moving(lambda: self._run("combine", tables.rows, needed)):
+            self._multiply(tables, weights)
+            self._run("combine own", tables.rows, needed)
+            self._run("reduce", out.view(-1))
+
+    def _multiply(self, tables: Tables, stacks: Sequence[torch.Tensor]) -> None:
+        x, y = self._matrices["sorted"], self._matrices["results"][: self._operation.rows]
+        if self._product is None:
+            self._kernels["product"](
+                x, *(each.flatten(0, 1) for each in stacks), y, self._table, tables.blocks.view(-1)
+            )
+            return
+        for block, entry in enumerate(tables.blocks.tolist()):
+            rows = slice(entry[0], entry[0] + entry[1])
+            self._run("arrived", block)
+            self._product(x[rows], *(each[entry[EXPERT]] for each in stacks), y[rows])
+            self._run("computed", block)
+
+
+class _Attention(Executor):
+    _operation: Attending
+
+    def __init__(self, workspace: Workspace, order: TileOrder) -> None:
+        super().__init__(workspace, order)
+        operation, device = self._operation, workspace.ranks.device
+        chunks = [(head, chunk) for head in range(operation.heads) for chunk in range(operation.chunks)]
+        self._seen = [operation.pages_seen(self._rank, *each) for each in chunks]
+        # What a tile has of hidden pages must be there, so those are the queries' own.
+        pages = [each + each[-1:] * (operation.keys // operation.page - len(each)) for each in self._seen]
+        before = [(len(each) - 1) * operation.page for each in self._seen]
+        self._pages, self._before = (torch.tensor(each, dtype=torch.int32, device=device) for each in (pages, before))
+
+    def _call(self, *arrays: torch.Tensor) -> None:
+        (q, *keys_and_values, out), order, gathered = arrays, self._order, self._matrices["gathered"]
+        for half, each in zip(self._shard.chunk(2, 1), keys_and_values, strict=True):
+            half.copy_(each.flatten(0, 1))
+        with self._moving():
             if self._product is None:
-                self._kernels["product"](x, *weights, self._results[:-1], self._table, tables.blocks.view(-1))
-            for block, entry in enumerate(tables.blocks.tolist() if self._product else ()):
-                rows, first = slice(entry[0], entry[0] + entry[1]), entry[EXPERT] * width
-                self._run("arrived", block)
-                self._product(x[rows], *(each[first : first + width] for each in weights), self._results[rows])
-        torch.index_select(self._results, 0, tables.rows, out=out.view(-1, width))
-
-    def _copy(self, place: int, length: int) -> None:
-        transfer, shards = Transfer(self._order, self._rank, place), self._order.shards
-        (source, _), (target, _) = map(shards.rows, transfer.tiles)
-        names, rows = transfer.names, sum(shards.rows(transfer.tiles[0] + length - 1)) - source
-        rank_copy_data(
-            self._workspace, (names[0], source, transfer.sender), (names[1], target, transfer.receiver), rows
-        )
-
-    def _run(self, name: str, *args: Any) -> None:
-        """A kernel that the plan lacks is skipped."""
-        kernel: Callable[..., Any] | None = self._kernels.get(name)
-        if kernel:
-            kernel(self._table, *args)
+                self._run("started")
+                self._kernels["product"](
+                    *(x.view(-1) for x in (q, gathered, self._pages, self._before, out)), self._table
+                )
+                return
+            queries, results = (each.view(len(self._seen), -1, q.shape[-1]) for each in (q, out))
+            for i, tiles in enumerate(self._seen):
+                for owner, tile in (divmod(each, order.per_shard) for each in tiles):
+                    if owner != self._rank:
+                        self._run("arrived", order.place((self._rank - 1 - owner) % self._operation.ranks, tile), 1)
+                self._product(queries[i], gathered, self._pages[i], self._before[i : i + 1], results[i])

@@ -96,6 +96,11 @@ class KernelBuilder:
             with self.code.when(item < count):
                 yield item
 
+    def meet_near_ranks(self, slot: int) -> None:
+        for primitive in (rank_notify, rank_wait):
+            with self.each("rank", self.link.layout.ranks) as rank, self.code.when(self.link.is_near(rank)):
+                primitive(self.link.by(Team()), rank, slot)
+
     def program(self, name: str) -> Program:
         body = self.code.finish(1) if isinstance(self.code, Cta) else self.code.body()
         signature = Signature((), (), HOPPER if self.link.layout.on_gpu else None, 16)
@@ -108,20 +113,18 @@ def flat(name: str, elements: Any, dtype: str) -> Buffer:
 
 @dataclass(frozen=True)
 class Begin:
-    """Counts the call, and waits until every rank has begun it. Each has then done with the call before."""
+    """Counts the call, and waits until this host's ranks have begun it. Each has then done with the call before."""
 
     layout: WorkspaceLayout
 
     def lower(self) -> Program:
         launch = KernelBuilder(self.layout)
-        link, alone = launch.link, launch.link.by(Team())
+        link = launch.link
         with link.writing() as (code, do):
             with launch.each("first", 1):
                 do.add_one(link.address(0))
             link.team.sync(code)
-        for primitive in (rank_notify, rank_wait):
-            with launch.each("rank", self.layout.ranks) as rank:
-                primitive(alone, rank, 0)
+        launch.meet_near_ranks(0)
         return launch.program("begin call")
 
 

@@ -18,7 +18,7 @@ _ALIGNMENT = 256
 
 
 class Field(IntEnum):
-    """The int64 table that a kernel takes. After these come the addresses of each rank's memory."""
+    """The int64 table that a kernel takes. After these come the addresses of each rank's memory, or 0 off this host."""
 
     RANK = 0
     OWN = 1
@@ -59,6 +59,7 @@ class WorkspaceLayout:
     regions: tuple[Region, ...]
     channels: int = 0
     peer_tiles: int = 0
+    spans_hosts: bool = False
 
     def __post_init__(self) -> None:
         for region in self.regions:

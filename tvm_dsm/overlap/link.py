@@ -45,6 +45,10 @@ class Link:
     def rank(self) -> Expr:
         return cast("int32", self.table[int(Field.RANK)])
 
+    def is_near(self, rank: Expr) -> Expr | bool:
+        """Whether the rank is on this host, where a kernel can reach its memory."""
+        return not self.layout.spans_hosts or tirx.NE(self.address(0, rank), cast("int64", 0))
+
     def by(self, team: Team) -> "Link":
         return replace(self, team=team)
 

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import mmap
 import os
+import pathlib
+import socket
 import tempfile
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -15,6 +17,16 @@ from ..errors import DeviceError, RankError
 from ..runtime.driver import api, checked
 
 _IPC_BYTES = 64
+
+
+def host_identity() -> tuple:
+    """Processes for which it is equal can map each other's memory, and tell each other apart by their numbers."""
+    boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname(), boot, os.stat(_folder()).st_dev, os.stat("/proc/self/ns/pid").st_ino
+
+
+def _folder() -> str:
+    return "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,7 @@ class Shared:
             ctypes.memmove(ipc.getPtr(), handle.name, _IPC_BYTES)
             address = checked(cuda.cuIpcOpenMemHandle(ipc, cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
         except (DeviceError, OSError) as error:
-            raise RankError(f"Cannot map another rank's memory: {error} All ranks must be on one host.") from None
+            raise RankError(f"Cannot map another rank's memory: {error}") from None
         self._cleanup.callback(cuda.cuIpcCloseMemHandle, address)
         return int(address)
 
@@ -77,8 +89,7 @@ class Shared:
         return tensor.zero_(), ctypes.string_at(ipc.getPtr(), _IPC_BYTES)
 
     def _on_cpu(self) -> tuple[torch.Tensor, str]:
-        folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
-        with tempfile.NamedTemporaryFile(prefix="tvm_dsm", dir=folder, delete=False) as file:
+        with tempfile.NamedTemporaryFile(prefix="tvm_dsm", dir=_folder(), delete=False) as file:
             try:
                 os.posix_fallocate(file.fileno(), 0, self._size)  # or a full /dev/shm would crash a later store
             except OSError:

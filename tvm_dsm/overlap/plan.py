@@ -1,13 +1,13 @@
 """What an operator computes, its plan, and the order in which tiles pass between the ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import tvm
 
 from .. import workloads
-from ..dense.plan import GemmPlan
+from ..dense.plan import FusedPlan, GemmPlan
 from ..dense.sizes import GemmSize
 from ..ir.arithmetic import ceil_div, round_up
 from ..ir.expressions import cast
@@ -18,6 +18,12 @@ from .mappings import AffineMapping
 SMALLEST_TILE = 16
 LARGEST_BLOCK = 256
 """The most rows that one cluster of the product takes at a time."""
+_EXCHANGED_BYTES = 1 << 14  # what a CTA has in flight at once
+
+
+def exchanged_tiles(region: Region, ranks: int) -> AffineMapping:
+    """Of a matrix that passes between all ranks at once. The workspace needs a peer tile for each of a rank's."""
+    return AffineMapping(region.rows // ranks, ceil_div(_EXCHANGED_BYTES, region.row_bytes))
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,10 @@ class Operation:
     gated: bool = False
     experts: int = 0
     top_k: int = 1
+    hosts: tuple[int, ...] = ()
+    """As in `Ranks`, if there are several."""
+    fills_gpu = False
+    """Whether the product has more CTAs than run at once, and so leaves no SM for a later launch."""
 
     @property
     def shard(self) -> int:
@@ -68,11 +78,16 @@ class Operation:
         names = ["gathered"] if self.gathers else ["partial", "inbox"]
         regions = [Region(name, self.tokens, self.moved_width, self.dtype) for name in names]
         channels = 2 * self.ranks * ceil_div(self.shard, SMALLEST_TILE)
-        if self.experts:
-            regions.append(Region("routing", self.ranks, round_up(self.shard * self.top_k, 4), "int32"))
-            regions.append(Region("sorted", self.rows, self.width, self.dtype))
-            channels += self.blocks(SMALLEST_TILE) + self.experts
-        return WorkspaceLayout(self.ranks, self.on_gpu, tuple(regions), channels, int(bool(self.experts)))
+        layout = WorkspaceLayout(self.ranks, self.on_gpu, tuple(regions), channels, 0, bool(self.hosts))
+        if not self.experts:
+            return layout
+        # A rank has a row of choices, and in a scatter one of their float32 shares.
+        routing = Region("routing", self.ranks * (2 - self.gathers), round_up(self.shard * self.top_k, 4), "int32")
+        regions += [routing, Region("sorted", self.rows, self.width, self.dtype)]
+        regions += [] if self.gathers else [Region("results", self.rows, self.out_width, self.dtype)]
+        channels += self.blocks(SMALLEST_TILE) + self.experts
+        peer_tiles = exchanged_tiles(routing, self.ranks).tiles_per_rank
+        return replace(layout, regions=tuple(regions), channels=channels, peer_tiles=peer_tiles)
 
 
 @dataclass(frozen=True)
@@ -84,8 +99,8 @@ class OverlapPlan:
     pull: bool
     by_copy_engine: bool
     movers: int
-    """The CTAs that move tiles, and as many again that sort a mixture's tokens."""
-    gemm: GemmPlan | None
+    """The CTAs that move tiles, and as many again that sort a mixture's tokens or add up their results."""
+    gemm: GemmPlan | FusedPlan | None
     gemm_ctas: int
     taper: int = 0
     """With one, a copy takes a run of tiles, whose length doubles after each so many runs from the exposed end."""
@@ -182,7 +197,7 @@ class TileOrder:
         """For a scatter. They are on the rank that moves the tile."""
         gemm, columns = self.plan.gemm, self.operation.out_width
         arrivals = self.plan.tile // gemm.rows * ceil_div(columns, gemm.cols) if gemm else 1
-        return Signals(self, rank, self.plan.pull, arrivals, self.count)
+        return Signals(self, rank, self.plan.pull, self.plan.movers if self.operation.experts else arrivals, self.count)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from .dispatch import EXPERT, TABLE_COLUMNS, sorted_blocks
 from .layout import Field
 from .link import Link, Team
 from .plan import TileOrder
-from .primitives import consumer_tile_wait
+from .primitives import consumer_tile_wait, producer_tile_notify
 from .transfers import announce_computed
 
 
@@ -36,7 +36,7 @@ class OverlappedGemm:
 
     @property
     def gemm(self) -> GemmPlan:
-        assert self.order.plan.gemm is not None
+        assert isinstance(self.order.plan.gemm, GemmPlan)
         return self.order.plan.gemm
 
     @property
@@ -76,7 +76,7 @@ class OverlappedGemm:
         tables = [host.scratch("ranks", int(Field.PEERS) + operation.ranks, "int64")]
         if operation.experts:
             tables.append(host.scratch("blocks", operation.blocks(self.order.plan.block) * TABLE_COLUMNS, "int32"))
-        scheduler = (_Mixture if operation.experts else _Gather if operation.gathers else _Scatter)(self, tables)
+        scheduler = _SCHEDULERS[bool(operation.experts), operation.gathers](self, tables)
         assert isinstance(stage.x, Matrix)
         parts = Output(host, stage, self.gemm), self.gemm, self.footprint(), scheduler
         operands = factors(host, stage, stage.x, weights, self.gemm)
@@ -92,6 +92,9 @@ class _InBands(TileScheduler):
 
     def link(self, cta: Cta) -> Link:
         return Link(self.order.operation.layout, self.tables[0], Team(), cta)
+
+    def link_of(self, consumers: Consumers) -> Link:
+        return self.link(consumers.cta).by(Team(consumers.cta.thread, consumers.holders, lambda _: consumers.sync()))
 
     def band(self, cta: Cta, turn: Expr) -> Expr:
         return self._block_and_col(cta, turn)[0] // self.product.blocks_per_band
@@ -144,15 +147,12 @@ class _Scatter(_InBands):
         return self.order.shards.rows(self.order.tile(self.order.receiver(self.link(cta).rank, band), band))
 
     def after_stores(self, consumers: Consumers, turn: Expr) -> None:
-        cta, band = consumers.cta, self.band(consumers.cta, turn)
-        link = self.link(cta).by(Team(cta.thread, consumers.holders, lambda _: consumers.sync()))
+        cta, band, link = consumers.cta, self.band(consumers.cta, turn), self.link_of(consumers)
         with consumers.holding(), cta.when(all_of(self.is_real(cta, turn), band < self.order.remote)):
             announce_computed(link, self.order, band)
 
 
 class _Mixture(_InBands):
-    waits = True
-
     def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
         return sorted_blocks(self.order).rows(band)
 
@@ -160,8 +160,28 @@ class _Mixture(_InBands):
         expert = self.tables[1][self.band(cta, turn) * TABLE_COLUMNS + EXPERT]
         return replace(super().work_tile(cta, turn), weights_offset=expert * self.order.operation.out_width)
 
+
+class _GatheredMixture(_Mixture):
+    waits = True
+
     def before_loads(self, cta: Cta, turn: Expr) -> None:
         consumer_tile_wait(
             self.link(cta).within_gpu(), sorted_blocks(self.order, self.link(cta).rank), self.band(cta, turn)
         )
         cta.ptx("fence.proxy.async.global")
+
+
+class _ScatteredMixture(_Mixture):
+    def after_stores(self, consumers: Consumers, turn: Expr) -> None:
+        cta, link = consumers.cta, self.link_of(consumers).within_gpu()
+        with consumers.holding(), cta.when(self.is_real(cta, turn)):
+            producer_tile_notify(link, sorted_blocks(self.order), self.band(cta, turn))
+
+
+_SCHEDULERS: dict[tuple[bool, bool], type[_InBands]] = {
+    (False, True): _Gather,
+    (False, False): _Scatter,
+    (True, True): _GatheredMixture,
+    (True, False): _ScatteredMixture,
+}
+"""By whether it has experts, and whether it gathers."""

@@ -1,6 +1,7 @@
 """The processes that work together, as torch.distributed has joined them."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from numbers import Real
@@ -15,8 +16,13 @@ from ..runtime.device import H100
 from ..runtime.driver import can_run
 from ..runtime.target import HOPPER, parse_target
 from .layout import Awaited
+from .memory import host_identity
 
 _SPARE_SMS = 12  # where ranks share a process and a GPU, a spinning kernel must leave the others room
+_AFTERMATH = (
+    "That rank has died, has failed, or makes other calls. The results since are NaN, and these Ranks cannot be used "
+    "again."
+)
 
 
 class Ranks:
@@ -29,8 +35,12 @@ class Ranks:
     target: Target
     sms: int
     """How many a rank's kernels may fill."""
+    hosts: tuple[int, ...]
+    """For each rank, the first rank of its host."""
     link_bytes_per_us = 3.5e5
     """NVLink's rate, from which the tuner starts."""
+    loss: str | None = None
+    """Why a message between hosts has failed, if one has."""
 
     def __init__(self, device: str | torch.device, group: Any = None, *, timeout: float = 30) -> None:
         """`group` is a process group, by default the whole world. No wait in a kernel outlasts `timeout` seconds."""
@@ -47,12 +57,19 @@ class Ranks:
             self.report: Any = torch.zeros(3, dtype=torch.int32, pin_memory=self.on_gpu)
         self._words: Any = self.report.numpy()
         self.agree("the kind of device", self.device.type)
-        together = max(map((places := self.gathered((os.getpid(), self.device.index))).count, places))
+        self.hosts = tuple(map((identities := self.gathered(host_identity())).index, identities))
+        self.between_hosts: Any = self._own_group() if any(self.hosts) else None
+        self.tags: Iterator[int] = itertools.count()
+        places = self.gathered((self.hosts[self.rank], os.getpid(), self.device.index))
+        together = max(map(places.count, places))
         sms = torch.cuda.get_device_properties(self.device).multi_processor_count if self.on_gpu else H100.sms
         self.sms = min(self.gathered(sms if together == 1 else (sms - _SPARE_SMS) // together))
 
+    def is_near(self, rank: int) -> bool:
+        return self.hosts[rank] == self.hosts[self.rank]
+
     def gathered(self, value: Any) -> list[Any]:
-        """Each rank's value. It is also a barrier between the hosts."""
+        """Each rank's value. It is also a barrier between the processes."""
         values = [None] * self.count
         try:
             with self.current():
@@ -85,17 +102,21 @@ class Ranks:
         """Raises RankError if a wait has timed out. With `wait`, the current stream finishes first."""
         if wait and self.on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
+        if self.loss:
+            raise RankError(f"Rank {self.rank} {self.loss}. {_AFTERMATH}")
         if self._words[0]:
             kind, rank, tile = self._words.tolist()
             point = f"point {tile} of a call" if tile else "the start of a call"
             what = f"rank {rank} to reach {point}" if kind == Awaited.RANK else f"tile {tile} from rank {rank}"
-            raise RankError(
-                f"Rank {self.rank} waited {self.timeout:g} s for {what}. That rank has died, has failed, or makes "
-                "other calls. The results since are NaN, and these Ranks cannot be used again."
-            )
+            raise RankError(f"Rank {self.rank} waited {self.timeout:g} s for {what}. {_AFTERMATH}")
 
     def current(self) -> Any:
         return torch.cuda.device(self.device) if self.on_gpu else contextlib.nullcontext()
+
+    def _own_group(self) -> Any:
+        """So that no message meets one of the caller's, and a timeout closes none of the caller's connections."""
+        members = None if self._group is None else torch.distributed.get_process_group_ranks(self._group)
+        return torch.distributed.new_group(members, backend="gloo", use_local_synchronization=members is not None)
 
     def _place(self) -> tuple[int, int]:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):

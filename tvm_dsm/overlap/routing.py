@@ -6,29 +6,37 @@ import torch
 
 from .plan import TileOrder
 
+_FIRST_PLACE = 3
+
 
 class Tables(NamedTuple):
     blocks: torch.Tensor
-    """For each block of the sorted tokens, in the order in which they can be filled."""
-    tokens: torch.Tensor
-    """The token of each sorted row."""
+    """For each block of the sorted tokens, in the order in which a gather can fill them, or a scatter needs them."""
+    sources: torch.Tensor
+    """The row of the input that each sorted row is: a token's in a gather, and a choice's in a scatter."""
     rows: torch.Tensor
-    """The sorted row of each choice of each token. That of no expert is a last row, of zeros."""
+    """The sorted row of each choice of each token. That of no expert is one past the last."""
 
 
 class Router:
     def __init__(self, order: TileOrder, rank: int, device: torch.device) -> None:
-        operation, self._order, self._rank = order.operation, order, rank
-        token = torch.arange(operation.tokens).repeat_interleave(operation.top_k)
-        hop = (rank - 1 - token // operation.shard) % operation.ranks
-        place = order.place(hop, token % operation.shard // order.plan.tile)
-        place[hop == operation.ranks - 1] = -1  # ours are there from the start
-        senders = [order.sender(rank, each) for each in range(order.remote)] + [rank]
-        self._token, self._place, self._senders = token.to(device), place.to(device), torch.tensor(senders).to(device)
+        operation, self._order, choice = (
+            order.operation,
+            order,
+            torch.arange(order.operation.tokens * order.operation.top_k),
+        )
+        token = choice // operation.top_k
+        owner, tile = token // operation.shard, token % operation.shard // order.plan.tile
+        hop = ((rank - owner if operation.gathers else owner - rank) - 1) % operation.ranks
+        # Our own tokens are there from a gather's start, and are the last of a scatter.
+        place = torch.where(owner == rank, -1 if operation.gathers else order.remote + tile, order.place(hop, tile))
+        senders = torch.tensor([order.sender(rank, each) for each in range(order.count)])
+        self._source, self._place = (token if operation.gathers else choice).to(device), place.to(device)
+        self._senders, self._places = senders.to(device), torch.arange(order.count + 1, dtype=torch.int32).to(device)
 
     def __call__(self, routing: torch.Tensor) -> Tables:
         """`routing` has every rank's choices, flat."""
-        operation, size, places = self._order.operation, self._order.plan.block, self._order.remote + 1
+        operation, size, places = self._order.operation, self._order.plan.block, self._order.count + 1
         experts, count = operation.experts, operation.blocks(size)
         expert = torch.where((routing >= 0) & (routing < experts), routing, experts).long()
         by_expert = torch.argsort(expert * places + self._place + 1, stable=True)
@@ -42,11 +50,16 @@ class Router:
             return values.new_full((count + 1,), start).scatter_reduce_(0, block, values, how)[:count]
 
         last, filled = by_block(place, "amax", -1), by_block(torch.ones_like(place), "sum", 0)
-        first = by_block(torch.where(place < 0, places, place), "amin", places).minimum(last + 1)
-        turn = torch.argsort(last, stable=True)
+        first = by_block(torch.where(place < 0, places, place), "amin", places)
+        first = first.minimum(last + 1) if operation.gathers else first
+        turn = torch.argsort(last if operation.gathers else first, stable=True)
         starts = torch.argsort(turn) * size
         columns = [starts, filled, self._senders[last], first, last + 1 - first, by_block(expert, "amax", 0)]
         row = torch.where(block < count, starts[block.clamp(max=count - 1)] + within % size, operation.rows)
-        tokens = row.new_zeros(operation.rows + 1).scatter_(0, row, self._token[by_expert])[: count * size]
+        sources = row.new_zeros(operation.rows + 1).scatter_(0, row, self._source[by_expert])[: count * size]
         rows = torch.empty_like(row).scatter_(0, by_expert, row)
-        return Tables(torch.stack(columns, 1)[turn].int(), tokens.int(), rows)
+        return Tables(torch.stack(columns, 1)[turn].int(), sources.int(), rows.int())
+
+    def needed(self, tables: Tables) -> torch.Tensor:
+        """For each place of a scatter, how many blocks the places before it need."""
+        return torch.searchsorted(tables.blocks[:, _FIRST_PLACE].contiguous(), self._places, out_int32=True)

@@ -10,13 +10,19 @@ import numpy as np
 from tvm import tirx
 from tvm.s_tir import Schedule
 
-from ..dense.plan import GemmPlan, Pipelining
+from ..dense.cost import predict_us
+from ..dense.footprint import footprints
+from ..dense.plan import FusedPlan, GemmPlan, Pipelining
+from ..dense.sizes import score_depth
 from ..errors import OptionError, ScheduleError
+from ..ir.arithmetic import ceil_div
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import Expr
+from ..meta_schedule_rules.chain_knobs import attention_knobs
 from ..runtime.device import current_gpu
 from ..space.choice import Choice, Estimate, Knobs, Surroundings
 from ..space.pins import narrowed, upto
+from .attending import Attending
 from .plan import SMALLEST_TILE, Operation, OverlapPlan, TileOrder
 from .products import OverlappedGemm
 
@@ -26,13 +32,22 @@ _MOST_COPIES = 256
 _SIGNALLING_SMS = 4  # left free for the small kernels around the copy engine's copies
 _STARTS = 400
 _PREFIX = "overlap."
+_Knobs = dict[str, tuple[int, ...]]
 
 # Estimates, which the trials correct.
 _BYTES_PER_US_OF_A_MOVER = 2.5e4
+_BYTES_PER_US_OF_A_COMBINER = 5e4
+_NETWORK_BYTES_PER_US, _MESSAGE_US = 3e3, 100
 _TILE_US = {"sm": 2.0, "copy": 5.0}
 _SHARE_OF_LINK_FOR_SMS = 0.85
 _EPILOGUE_US, _L2_BYTES_PER_US = 1.0, 8e6
 _CPU_FLOPS_PER_US, _CPU_TILE_US = 2e4, 100
+
+
+def space_of(operation: Operation, sms: int, link_bytes_per_us: float, pins: Mapping[str, Any]) -> "OverlapSpace":
+    return (_AttentionSpace if isinstance(operation, Attending) else OverlapSpace)(
+        operation, sms, link_bytes_per_us, pins
+    )
 
 
 class OverlapSpace:
@@ -43,8 +58,15 @@ class OverlapSpace:
 
     def __init__(self, operation: Operation, sms: int, link_bytes_per_us: float, pins: Mapping[str, Any]) -> None:
         self._operation, self._sms, self._rate = operation, sms, link_bytes_per_us
-        knobs = {"move.tile": upto(_TILES, operation.shard), "move.interleaved": (0, 1), "move.pull": (0, 1)}
-        movers = {"move.movers": (2, 4, 8, 16, 32)} if operation.on_gpu else {}
+        # Between hosts only the sender knows when a tile is ready.
+        knobs = {"move.tile": upto(_TILES, operation.shard), "move.interleaved": (0, 1)}
+        knobs["move.pull"] = (0,) if operation.hosts else (0, 1)
+        movers: _Knobs = {"move.movers": (2, 4, 8, 16, 32)} if operation.on_gpu else {}
+        self.sketches: Mapping[str, Knobs] = narrowed(self._sketches(movers, knobs), pins, "engine")
+        self.searched: Mapping[str, Knobs] = self.sketches
+
+    def _sketches(self, movers: _Knobs, knobs: _Knobs) -> dict[str, _Knobs]:
+        operation = self._operation
         if operation.on_gpu:
             cols = [n // (1 + operation.gated) for n in (64, 96, 128, 160, 192, 224, 256)]
             knobs |= {
@@ -53,14 +75,13 @@ class OverlapSpace:
                 "gemm.depth": upto((32, 64, 128), operation.width),
                 "gemm.cluster_rows": (1, 2),
             }
-        sketches = {"sm": movers | knobs, "copy": (movers if operation.experts else {"move.taper": _TAPERS}) | knobs}
-        self.sketches: Mapping[str, Knobs] = narrowed(sketches, pins, "engine")
-        self.searched: Mapping[str, Knobs] = self.sketches
+        return {"sm": movers | knobs, "copy": (movers if operation.experts else {"move.taper": _TAPERS}) | knobs}
 
     def plan(self, choice: Choice) -> OverlapPlan:
         operation, v = self._operation, {name.rpartition(".")[2]: value for name, value in choice.values}
         copies, movers, gemm = choice.sketch == "copy", v.get("movers", 1), None
-        ctas = self._sms - (_SIGNALLING_SMS if copies else movers) - (movers if operation.experts else 0)
+        signalling = _SIGNALLING_SMS if copies or operation.hosts else 0
+        ctas = self._sms - signalling - (0 if copies else movers) - (movers if operation.experts else 0)
         if operation.on_gpu:
             tiles, sharers = (v["rows"], v["cols"], v["depth"]), v["cluster_rows"]
             gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipelining(prefetch=0))
@@ -84,12 +105,9 @@ class OverlapSpace:
     def estimate(self, choice: Choice) -> Estimate:
         operation, plan = self._operation, self.plan(choice)
         order, size = TileOrder(operation, plan), operation.size
-        nbytes = (operation.tokens - operation.shard) * operation.moved_width * numpy_dtype(operation.dtype).itemsize
-        by_sms = min(_SHARE_OF_LINK_FOR_SMS * self._rate, plan.movers * _BYTES_PER_US_OF_A_MOVER)
-        rate = self._rate if plan.by_copy_engine else by_sms
-        moving = nbytes / rate + len(order.runs) * (_TILE_US[choice.sketch] if plan.gemm else _CPU_TILE_US)
+        moving = self._moving_us(order)
         turn = computing = size.rows * size.weight_bytes / _CPU_FLOPS_PER_US
-        if gemm := plan.gemm:
+        if isinstance(gemm := plan.gemm, GemmPlan):
             product, cols = OverlappedGemm(order), gemm.cols * size.branches
             flops = 2 * max(64, gemm.rows) * cols * size.depth * current_gpu().sms / current_gpu().flops_per_us
             loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
@@ -101,6 +119,21 @@ class OverlapSpace:
         exposed = _exposed_us(order, moving, computing, turn if plan.gemm else 0)
         time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
         return Estimate(time_us, {"moving": moving, "computing": computing})
+
+    def _moving_us(self, order: TileOrder) -> float:
+        operation, plan = order.operation, order.plan
+        shard = operation.shard * operation.moved_width * numpy_dtype(operation.dtype).itemsize
+        by_sms = min(_SHARE_OF_LINK_FOR_SMS * self._rate, plan.movers * _BYTES_PER_US_OF_A_MOVER)
+        tile_us = _TILE_US["copy" if plan.by_copy_engine else "sm"] if plan.gemm else _CPU_TILE_US
+        times = [
+            (operation.ranks - 1) * shard / (self._rate if plan.by_copy_engine else by_sms) + len(order.runs) * tile_us
+        ]
+        if operation.hosts:
+            far = len(set(operation.hosts)) - 1 if operation.gathers else operation.ranks - operation.hosts.count(0)
+            times.append(far * (shard / _NETWORK_BYTES_PER_US + order.per_shard * _MESSAGE_US))
+        if operation.experts and plan.gemm and not operation.gathers:
+            times.append((operation.ranks - 1) * shard * operation.top_k / (plan.movers * _BYTES_PER_US_OF_A_COMBINER))
+        return max(times)
 
     def surroundings(self) -> Surroundings:
         return Surroundings({"gpu": self._operation.on_gpu, "cores": self._sms})
@@ -155,6 +188,44 @@ class OverlapSpace:
 
     def _has_another_order(self, choice: Choice) -> bool:
         return len(self.sketches[choice.sketch]["move.interleaved"]) > 1
+
+
+class _AttentionSpace(OverlapSpace):
+    """The tiles are the pages, head by head. The copy engine's signals are launches, for which it leaves no SM."""
+
+    _operation: Attending
+
+    def _sketches(self, movers: _Knobs, knobs: _Knobs) -> dict[str, _Knobs]:
+        knobs |= {"move.tile": (self._operation.page,), "move.interleaved": (1,)}
+        if self._operation.on_gpu:
+            usual = attention_knobs(*self._operation.chain_size)
+            knobs |= {f"gemm.{name}": tuple(usual[name]) for name in ("rows", "hidden", "cols", "cluster_rows")}
+            knobs["gemm.shared_kb"] = (113, 227)
+        return {"sm": movers | knobs}
+
+    def plan(self, choice: Choice) -> OverlapPlan:
+        operation, v, fused = self._operation, {name.rpartition(".")[2]: value for name, value in choice.values}, None
+        if operation.on_gpu:
+            size, sharers = operation.chain_size, v["cluster_rows"]
+            fused = FusedPlan(
+                *(v["rows"], v["hidden"], v["cols"], score_depth(size[0]), "register", sharers),
+                rounds=ceil_div(operation.keys, v["hidden"]),
+                multicast_weights=sharers > 1,
+                pipeline=Pipelining(v["shared_kb"], prefetch=0),
+            )
+            footprints(size, fused)
+        return OverlapPlan(
+            v["tile"], True, bool(v["pull"]), False, v.get("movers", 1), fused, self._sms - v.get("movers", 1)
+        )
+
+    def estimate(self, choice: Choice) -> Estimate:
+        size, plan = self._operation.chain_size, self.plan(choice)
+        moving, computing = self._moving_us(TileOrder(self._operation, plan)), 2 * size[0].flops / _CPU_FLOPS_PER_US
+        if isinstance(plan.gemm, FusedPlan):
+            computing = predict_us(size, plan.gemm) * self._sms / max(1, plan.gemm_ctas)
+        return Estimate(
+            max(moving, computing) + 0.1 * min(moving, computing), {"moving": moving, "computing": computing}
+        )
 
 
 def _exposed_us(order: TileOrder, moving: float, computing: float, turn: float) -> float:

@@ -11,6 +11,7 @@ from ..ir.loops import Expr
 from .kernels import KernelBuilder
 from .layout import WorkspaceLayout
 from .link import Link, Team
+from .mappings import AffineMapping
 from .plan import TileOrder
 from .primitives import consumer_tile_wait, producer_tile_notify, rank_notify, rank_wait, tile_pull_data, tile_push_data
 
@@ -71,12 +72,32 @@ class Mover:
 
     def lower(self) -> Program:
         launch = KernelBuilder(self.order.operation.layout, (), self.order.plan.movers, MOVER_THREADS)
+        if self.order.operation.fills_gpu:
+            producer_tile_notify(launch.link.within_gpu(), _started(self.order), 0)
         with launch.code.loop_of(tirx.ForKind.SERIAL, "place", self.order.remote) as place:
             transfer = Transfer(self.order, launch.link.rank, place)
-            transfer.wait_until_ready(launch.link)
-            transfer.move(launch.all_ctas)
-            transfer.announce(launch.link)
+            with launch.code.when(launch.link.is_near(transfer.receiver)):
+                transfer.wait_until_ready(launch.link)
+                transfer.move(launch.all_ctas)
+                transfer.announce(launch.link)
         return launch.program("all gather" if self.order.operation.gathers else "scatter")
+
+
+@dataclass(frozen=True)
+class AwaitMovers:
+    """Until this host's movers have their SMs, which CTAs that wait for their tiles would never give up."""
+
+    order: TileOrder
+
+    def lower(self) -> Program:
+        launch = KernelBuilder(self.order.operation.layout)
+        consumer_tile_wait(launch.link.within_gpu(), _started(self.order), 0)
+        launch.meet_near_ranks(2)
+        return launch.program("await movers")
+
+
+def _started(order: TileOrder) -> AffineMapping:
+    return AffineMapping(1, 1, order.plan.movers, order.count)
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,10 @@ from ..tuner.measure.reference import AnyFunction
 from ..tuner.measure.workers import Failure
 from ..tuner.settings import Settings
 from .checking import example, expected, verify
-from .executor import Executor, kernels_of
+from .executor import executor_of, kernels_of
 from .kernels import build_ahead
 from .plan import Operation, OverlapPlan, TileOrder
-from .space import OverlapSpace
+from .space import space_of
 from .workspace import Workspace
 
 _REPEATS = 5
@@ -35,7 +35,7 @@ _REPEATS = 5
 class Tuner:
     def __init__(self, workspace: Workspace, operation: Operation, settings: Settings) -> None:
         self._workspace, self._ranks, self._operation, self._settings = workspace, workspace.ranks, operation, settings
-        self._space = OverlapSpace(operation, self._ranks.sms, self._ranks.link_bytes_per_us, settings.space or {})
+        self._space = space_of(operation, self._ranks.sms, self._ranks.link_bytes_per_us, settings.space or {})
         self._case: tuple[list[torch.Tensor], torch.Tensor] | None = None
         self._shared_error: Error | None = None
 
@@ -59,7 +59,8 @@ class Tuner:
 
     def _job(self) -> Job:
         ranks, operation = self._ranks, self._operation
-        about = asdict(operation) | {"sms": ranks.sms, "link": ranks.link_bytes_per_us}
+        about = {name: each for name, each in asdict(operation).items() if each != ()}
+        about |= {"sms": ranks.sms, "link": ranks.link_bytes_per_us}
         func = entry(operation.product(operation.tokens)).with_attr("tvm_dsm.overlap", repr(about))
         mod, target = private_copy(tvm.IRModule({"main": func})), with_model(ranks.target, gpu_of(ranks.target))
         family = Family(self._space, AnyFunction(mod), None, lambda func: (None, None))
@@ -90,7 +91,7 @@ class Tuner:
                     example(operation, ranks.rank, ranks.device),
                     expected(operation, ranks.rank, ranks.device),
                 )
-                call, (inputs, want) = Executor(self._workspace, TileOrder(operation, plan)), self._case
+                call, (inputs, want) = executor_of(self._workspace, TileOrder(operation, plan)), self._case
                 out = inputs[0].new_empty(want.shape)
             self._workspace.rehearse(lambda: call(*inputs, out))
             time_us = self._time_us(lambda: call(*inputs, out))
@@ -110,14 +111,20 @@ class Tuner:
 
     def _time_us(self, call: Callable[[], Any]) -> float:
         """Every rank makes as many calls, of which the first brings them into step."""
-        with self._ranks.together():
-            if self._ranks.on_gpu:
+        ranks, in_graph = self._ranks, self._ranks.on_gpu and not self._operation.hosts
+
+        def to_its_end() -> None:
+            call()
+            ranks.check()
+
+        with ranks.together():
+            if in_graph:
                 with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
                     call()
-        with self._ranks.together():
-            if self._ranks.on_gpu:
+        with ranks.together():
+            if in_graph:
                 time_us = gpu_time_us(graph.replay, torch.cuda.current_stream().cuda_stream, _REPEATS)
             else:
-                time_us = 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=_REPEATS + 1)[1:])
-            self._ranks.check()
+                time_us = 1e6 * statistics.median(timeit.repeat(to_its_end, number=1, repeat=_REPEATS + 1)[1:])
+            ranks.check()
         return time_us

@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
 
-from ..errors import ArgumentError, OptionError
+from ..errors import ArgumentError, OptionError, RankError
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import Buffer
 from ..runtime.driver import api, checked, first_launch
@@ -35,8 +35,9 @@ class Workspace:
             fields = [ranks.rank, own, ranks.failed.data_ptr(), ranks.report.data_ptr(), int(ranks.timeout * 1e9)]
             self.table = torch.tensor(fields + self.addresses, device=ranks.device)
             """What a kernel takes for its `link`."""
-        self._lanes: dict[int, Any] = {}
-        self._is_closed = False
+        self._lanes: dict[int | str, Any] = {}
+        self._is_closed = self.is_rehearsing = False
+        self.tag = next(ranks.tags)
         self.rehearse(self.begin)
 
     def _share(self) -> None:
@@ -48,15 +49,34 @@ class Workspace:
                 until_open.callback(self._memory.withdraw)
             handles = ranks.gathered(self._memory.handle)
             with ranks.together():
-                self.addresses = [self._memory.open(handle) for handle in handles]
+                self.addresses = [self._memory.open(each) if ranks.is_near(i) else 0 for i, each in enumerate(handles)]
+
+    @classmethod
+    def of(cls, ranks: Ranks, layout: WorkspaceLayout) -> "Workspace":
+        matrices = {region.name: (region.rows, region.cols, region.dtype) for region in layout.regions}
+        return cls(ranks, matrices, channels=layout.channels, peer_tiles=layout.peer_tiles)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         region, offset = self.layout.region(name)
         raw = self._memory.own[offset : offset + region.rows * region.row_bytes]
         return raw.view(getattr(torch, region.dtype)).view(region.rows, region.cols)
 
+    def address(self, name: str, row: int, rank: int) -> int:
+        region, offset = self.layout.region(name)
+        return self.addresses[rank] + offset + row * region.row_bytes
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Between two addresses, on the current stream."""
+        if self.ranks.on_gpu:
+            stream = torch.cuda.current_stream(self.ranks.device).cuda_stream
+            checked(api().cuMemcpyAsync(target, source, nbytes, stream))
+        else:
+            ctypes.memmove(target, source, nbytes)
+
     def link(self, table: Buffer) -> Link:
         """Inside a TVMScript function, for the primitives. `table` is its parameter for `workspace.table`."""
+        if self.layout.spans_hosts:
+            raise RankError("The primitives reach only the ranks of one host. Make Ranks of a group within it.")
         return Link(self.layout, table, Team.whole_cta() if self.ranks.on_gpu else Team())
 
     def begin(self) -> None:
@@ -77,9 +97,11 @@ class Workspace:
             ranks.check()
         with ranks.together(), ranks.current(), first_launch:
             ranks.failed.fill_(1)
+            self.is_rehearsing = True
             try:
                 call()
             finally:
+                self.is_rehearsing = False
                 ranks.failed.zero_()
                 ranks.check()
         with ranks.together():
@@ -105,12 +127,10 @@ class Workspace:
     def beside(self, tasks: Sequence[Callable[[], None]]) -> Iterator[None]:
         """Each task runs beside the body, after all that came before: on a stream, or on a CPU in a thread."""
         if not self.ranks.on_gpu:
-            futures: list[Future] = [self._lane(i).submit(task) for i, task in enumerate(tasks)]
-            yield
-            for future in futures:
-                future.result()
+            with awaiting([self.lane(i).submit(task) for i, task in enumerate(tasks)]):
+                yield
             return
-        main, lanes = torch.cuda.current_stream(), [self._lane(i) for i in range(len(tasks))]
+        main, lanes = torch.cuda.current_stream(), [self.lane(i) for i in range(len(tasks))]
         for lane in lanes:
             lane.wait_stream(main)
         yield  # first, as it takes the most SMs, and Python may be slow to enqueue the tasks
@@ -126,7 +146,7 @@ class Workspace:
                 for stage in stages:
                     stage(*item)
             return
-        lanes = [torch.cuda.current_stream(), *(self._lane(-i) for i in range(1, len(stages)))]
+        lanes = [torch.cuda.current_stream(), *(self.lane(-i) for i in range(1, len(stages)))]
         for item in items:
             for i, (lane, stage) in enumerate(zip(lanes, stages, strict=True)):
                 if i:
@@ -136,7 +156,7 @@ class Workspace:
         if items and len(lanes) > 1:
             lanes[0].wait_stream(lanes[-1])
 
-    def _lane(self, number: int) -> Any:
+    def lane(self, number: int | str) -> Any:
         if number not in self._lanes:
             if self.ranks.on_gpu:  # not from PyTorch's pool, which gives one stream to several users
                 stream = checked(api().cuStreamCreate(api().CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -146,22 +166,31 @@ class Workspace:
         return self._lanes[number]
 
 
+@contextlib.contextmanager
+def awaiting(futures: Sequence[Future]) -> Iterator[None]:
+    """Also after an error, which might otherwise free the memory that the threads use."""
+    try:
+        yield
+    finally:
+        wait(futures)
+    for future in futures:
+        future.result()
+
+
 def rank_copy_data(workspace: Workspace, source: tuple[str, int, int], target: tuple[str, int, int], rows: int) -> None:
     """Copies rows by the copy engine, on the current stream. Each place is a matrix, its first row, and a rank."""
     addresses, widths = [], set()
     for name, first, rank in (target, source):
-        region, offset = workspace.layout.region(name)
+        region, _ = workspace.layout.region(name)
         if not (0 <= first <= first + rows <= region.rows and 0 <= rank < workspace.ranks.count):
             raise ArgumentError(f"Rank {rank} has no rows {first} to {first + rows} of {name}.")
-        addresses.append(workspace.addresses[rank] + offset + first * region.row_bytes)
+        if not workspace.ranks.is_near(rank):
+            raise RankError(f"Rank {rank} is on another host.")
+        addresses.append(workspace.address(name, first, rank))
         widths.add(region.row_bytes)
     if len(widths) > 1:
         raise ArgumentError(f"The rows of {source[0]} and {target[0]} differ in size.")
-    if workspace.ranks.on_gpu:
-        stream = torch.cuda.current_stream(workspace.ranks.device).cuda_stream
-        checked(api().cuMemcpyAsync(*addresses, rows * widths.pop(), stream))
-    else:
-        ctypes.memmove(addresses[0], addresses[1], rows * widths.pop())
+    workspace.copy(addresses[0], addresses[1], rows * widths.pop())
 
 
 def _layout(ranks: Ranks, matrices: Mapping[str, Any], channels: Any, peer_tiles: Any) -> WorkspaceLayout:
@@ -174,4 +203,4 @@ def _layout(ranks: Ranks, matrices: Mapping[str, Any], channels: Any, peer_tiles
         )
     except (TypeError, ValueError):
         raise OptionError('Give each matrix as (rows, columns, type), as in {"x": (64, 128, "float16")}.') from None
-    return WorkspaceLayout(ranks.count, ranks.on_gpu, regions, channels, peer_tiles)
+    return WorkspaceLayout(ranks.count, ranks.on_gpu, regions, channels, peer_tiles, any(ranks.hosts))

@@ -21,7 +21,7 @@ from ..names import kernel_name
 from ..plan import FusedPlan, GlobalPlan, Plan
 from ..row_plans import usual_plan
 from ..sizes import row_size
-from .fused import fused_kernel
+from .fused import Softmax, fused_kernel
 from .gemm import Gemm, factors, gemm_kernel
 from .grouped import ExpertBlocks, GroupedOutput
 from .output import Output
@@ -42,11 +42,12 @@ def launch_chain(host: Host, graph: StageGraph, plan: Plan) -> None:
         for stage in stages
     ]
     if isinstance(plan, FusedPlan):
-        output, name = Output(host, stages[1], plan), kernel_name([*inside, *stages])
+        output, name, softmax = Output(host, stages[1], plan), kernel_name([*inside, *stages]), None
         if attention := attention_of(graph):
             name = kernel_name([*inside, attention.dots, attention.softmax, attention.mix])
             stages = [attention.scores, attention.mix]
-        fused_kernel(host, stages, x, weights, output, plan, sizes[0], name, attention)
+            softmax = Softmax(attention.band, attention.least_peak, attention.least_total)
+        fused_kernel(host, stages, x, weights, output, plan, sizes[0], name, softmax)
         output.finish()
         return
     if stages[1:]:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm import tirx
@@ -23,13 +23,24 @@ from ...codegen.sm90.roles import Consumers, feed, specialise
 from ...codegen.sm90.tile import Tile
 from ...codegen.sm90.tile_schedulers import LongestFirst, TileScheduler
 from ...ir.loops import Buffer, Expr, find
+from ...ir.masks import Band
 from ...ir.operands import Weights
 from ...ir.stages import Contraction
 from ...runtime.device import current_gpu
-from ..attention import Attention
 from ..plan import FusedPlan
 from ..sizes import is_transposed
 from .output import Output
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Makes the hidden layer a softmax of the first stage's results. `Attention` has the fields' meanings."""
+
+    band: Band | None
+    least_peak: float
+    least_total: float
+    before_loads: Callable[[Cta, Expr], None] | None = None
+    """Runs in a producer's one thread, before it loads the keys or the values from this one on."""
 
 
 def fused_kernel(
@@ -41,9 +52,8 @@ def fused_kernel(
     plan: FusedPlan,
     size: Footprint,
     name: str,
-    attention: Attention | None,
+    attention: Softmax | None,
 ) -> None:
-    """With `attention`, the hidden layer is a softmax of the first stage's results."""
     up, down = stages
     tiles = (
         Tile(plan.rows, plan.depth),
@@ -60,9 +70,10 @@ def fused_kernel(
     }
     settled = [are_settled(host, own) for own in weights]
     band, scheduler = attention.band if attention else None, TileScheduler(x, plan, size, up.batch)
+    before_loads = attention.before_loads if attention else None
     if band:
         stored = sum(2 * part.distinct * part.rows * part.cols for own in weights for part in own[0].parts)
-        scheduler = LongestFirst(x, plan, size, up.batch, across_batch=2 * stored <= current_gpu().l2_bytes)
+        scheduler = LongestFirst(x, plan, size, up.batch, 2 * stored <= current_gpu().l2_bytes and not before_loads)
     with launch(host, name, scheduler.grid, size, cluster) as cta:
         leads = equal(tile_index(cta, "row"), 0)
         scheduler.start(cta)
@@ -70,6 +81,9 @@ def fused_kernel(
         visible = VisibleTiles(host, cta, up, band, plan.hidden, cta.group("sum")) if band and is_skipping else None
         walk, consumers = _Walk(cta, plan, size, visible), Consumers(cta, plan.rows)
         up_operands, down_operands = walk.operands(tiles, maps, loader_of(x), settled, leads)
+        if before_loads:
+            up_operands[1] = replace(up_operands[1], gate=functools.partial(walk.gate, before_loads, walk.up_steps))
+            down_operands[0] = replace(down_operands[0], gate=functools.partial(walk.gate, before_loads, 1))
         # Queries are loaded once. A chain's input is too deep for that, and streams beside the weights.
         rings = [walk.resident(up_operands.pop(0), consumers)] if attention else []
         rings.append(up_ring := walk.ring(0, up_operands, consumers))
@@ -151,6 +165,10 @@ class _Walk:
     def hidden_col(self, tile: Expr) -> Expr:
         plan, first_of_round = self.plan, self._first_slice + tile // self.plan.strip * self.slices
         return (first_of_round + self._cta.in_cluster["shuffle"] * plan.strip + tile % plan.strip) * plan.hidden
+
+    def gate(self, before_loads: Callable[[Cta, Expr], None], steps_per_tile: int, step: Expr) -> None:
+        with self._cta.when(equal(step % steps_per_tile, 0)):
+            before_loads(self._cta, self.hidden_col(step // steps_per_tile))
 
     def operands(
         self,
