@@ -55,8 +55,9 @@ def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family
         )
 
     def conversion_us(plan: SparsePlan) -> float:
+        """With the time to order the rows, which tuning has already done."""
         started = time.perf_counter()
-        pack(product, plan, rows, bool(architecture)).values(workload.stored)
+        pack(product, plan, Rows(rows.starts, rows.cols, rows.positions), bool(architecture)).values(workload.stored)
         return 1e6 * (time.perf_counter() - started)
 
     # Operands that fit in L2 can beat the time of DRAM.

@@ -22,6 +22,7 @@ from tvm_dsm.space.pins import narrowed, upto
 from tvm_dsm.sparse.cpu.cost import cpu_estimate
 from tvm_dsm.sparse.formats.blocks import mma_vector
 from tvm_dsm.sparse.formats.loads import Loads
+from tvm_dsm.sparse.formats.ordering import BY_COLUMNS, BY_COMMUNITIES
 from tvm_dsm.sparse.formats.plan import (
     FORMATS,
     WARP,
@@ -30,6 +31,7 @@ from tvm_dsm.sparse.formats.plan import (
     can_be_dense,
     dot_operands,
     mma_operand,
+    strip_team,
 )
 from tvm_dsm.sparse.formats.statistics import Statistics
 from tvm_dsm.sparse.gpu.cost import gpu_estimate
@@ -39,6 +41,7 @@ from tvm_dsm.sparse.schedule import state_plan
 
 _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30
+_LARGE_OPERAND = 1 << 21  # bytes; a smaller one stays in a cache in any order
 
 
 class SparseSpace:
@@ -58,6 +61,12 @@ class SparseSpace:
             sketches |= _dot_chunks(product, sketches["csr"])
         if can_be_dense(product, self._architecture) and statistics.entries:
             sketches["dense"] = _dense(product)
+        if self.loads.cols * self.loads.row_bytes >= _LARGE_OPERAND:
+            if "strips_outside" in loops and product.lane_index and not self._architecture:
+                sketches["csr+prefetch"] = sketches["csr"] | {"strips_outside": (0,), "prefetch": (4, 8, 16)}
+            for knobs in sketches.values():
+                if self.loads.cols == statistics.rows and BY_COLUMNS in knobs.get("sort", ()):
+                    knobs["sort"] += (BY_COMMUNITIES,)
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
         # These have never won. They stay sketches so that their records count, and are searched only if asked for.
         pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture else {})
@@ -83,7 +92,8 @@ class SparseSpace:
         counts = [p.rows, p.cols, p.vector, p.repeat, p.unroll, p.threads, p.lanes, p.sharers, p.cluster]
         counts += [p.multicast_matrix, p.multicast_operand, 1 + p.bucket]
         sizes = [*map(math.log2, (*counts, 1 + p.panel / 16)), p.fill / 25]
-        flags = [p.sort == 1, p.sort == 2, p.stream, p.strips_outside, p.tensor_cores, p.skew, p.shares > 0]
+        flags = [*(p.sort == n for n in (1, 2, 3)), p.stream, p.strips_outside > 0, p.tensor_cores, p.skew]
+        flags += [p.shares > 0, math.log2(1 + p.prefetch) / 8, math.log2(strip_team(self.product, p)) / 4]
         vector = np.array([*sizes, *flags, *(p.format == name for name in FORMATS)], float)
         memory = np.array([*flags, math.log2(p.threads) * (not self._architecture)], float)
         # Each format errs in its own way.
@@ -193,6 +203,8 @@ def _formats(product: SparseProduct, loops: Knobs) -> dict[str, dict[str, tuple[
         blocks = {"rows": (2, 3, 4, 6, 8, 16, 32), "cols": (1, 2, 3, 4, 8), "fill": (0, 30, 60)}
         blocks |= {"sort": (0, 2)} if product.lane_index else {}
         formats["bcsr"] = tiled | blocks | ({"bucket": ordered["bucket"]} if "lanes" in loops else {})
+        if product.lane_index and "lanes" not in loops:
+            formats["jammed"] = lists | {"rows": (2, 3, 4), "sort": (0, 2), "repeat": loops["repeat"][:4]}
         if not product.lane_index:
             formats["bcsr+diagonals"] = formats["bcsr"] | {
                 "rows": (4, 8, 16, 32) if "lanes" in loops else (4, 8, 16, 32, 64),
@@ -215,7 +227,7 @@ def _cpu_loops(product: SparseProduct, hardware: Mapping[str, float]) -> dict[st
     loops |= {"repeat": upto((1, 2, 4, 8, 16), vectors)}
     if product.lane_index in product.varying or product.score:
         return loops
-    loops |= {"strips_outside": upto((0, 1), vectors - 1)}
+    loops |= {"strips_outside": upto((0, 1, 2), vectors - 1)}
     return loops | {"stream": upto((0, 1), vector - 3)}
 
 

@@ -5,6 +5,7 @@ from tvm_dsm.errors import ResourceError, ScheduleError
 from tvm_dsm.runtime.device import current_gpu
 
 from .formats.blocks import mma_vector
+from .formats.jammed import MOST_JAMMED
 from .formats.plan import (
     WARP,
     WARPGROUP,
@@ -51,7 +52,7 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
     counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
     rules: dict[str, object] = {
         "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket, plan.panel, plan.shares) < 0,
-        "There are three orders of the rows": plan.sort not in range(3),
+        "There are four orders of the rows": plan.sort not in range(4),
         "An output at each entry needs CSR, COO in the pattern's order, or BCSR on tensor cores": sampled
         and (
             plan.format not in (("bcsr", "csr") if plan.tensor_cores else ("csr", "coo"))
@@ -60,9 +61,14 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
         f"Up to {_MAX_SHARES} shares are for the chunks of an output at each entry, on a GPU": plan.shares
         > (_MAX_SHARES if sampled and architecture and not level.has_blocks else 0),
         "Panels are for an output at each entry": plan.panel and not (sampled and product.col_indices),
-        "CSF needs two reduced sparse indices, and BCSR and CSC one": not level.fits(len(product.coordinates)),
+        "CSF needs two reduced sparse indices; BCSR, CSC and jamming one": not level.fits(len(product.coordinates)),
         "Blocks and columns have no room for an entry that repeats": product.keeps_repeats
-        and plan.format in ("bcsr", "csc", "dense"),
+        and plan.format in ("bcsr", "csc", "dense", "jammed"),
+        f"A CPU jams up to {MOST_JAMMED} rows, of a product with a width": plan.format == "jammed"
+        and (architecture or plan.rows > MOST_JAMMED or not product.lane_index),
+        "A CPU prefetches up to 64 entries ahead, in CSR sums with a width": plan.prefetch
+        and (architecture or plan.format != "csr" or sampled or not (product.lane_index and 0 < plan.prefetch <= 64)),
+        "Only a CPU's threads share out strips": plan.strips_outside not in range(2 if architecture else 3),
         "A softmax needs CSR, and one strip of columns at a time": product.score
         and (plan.format not in ("csr", "dcsr") or plan.strips_outside),
         "A width that varies rules out copies, streaming stores and a GPU's vectors": product.lane_index

@@ -16,6 +16,7 @@ from tvm_dsm.meta_schedule_rules import SparseFormats
 from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
 from tvm_dsm.sparse import compute
+from tvm_dsm.sparse.formats.ordering import BY_COMMUNITIES, row_order
 from tvm_dsm.sparse.formats.packing import pack
 from tvm_dsm.sparse.formats.pattern import Rows
 from tvm_dsm.sparse.formats.plan import SparsePlan
@@ -91,6 +92,22 @@ def test_scalar_loads_reach_any_column_and_padding_meets_no_nan(reach):
     kernel = picked(SPMV, "llvm", {"scalar_loads": 1, "sort": 0}, A=a, x=x.shape)
     for x[0], x[7] in [(0, 7), (np.nan, np.inf)]:
         np.testing.assert_array_equal(run(kernel, "llvm", x), a @ x)
+
+
+@each_device
+def test_communities_are_found_and_their_order_is_never_seen(target):
+    rng = np.random.default_rng(0)
+    ids, rows = rng.permutation(4096), np.repeat(np.arange(4000), 12)
+    cols = np.where(rng.random(len(rows)) < 0.85, rows // 250, rng.integers(16, size=len(rows))) * 250
+    a = scipy.sparse.csr_array(
+        (rng.random(len(rows)), (ids[rows], ids[cols + rng.integers(250, size=len(rows))])), (4096, 4096)
+    )
+    planted = np.argsort(ids)[row_order(a.indptr, a.indices, BY_COMMUNITIES)[:4000]] // 250
+    assert np.mean(planted[1:] == planted[:-1]) > 0.9
+    b, other = rng.random((4096, 128)), random_matrix(5, 300)
+    kernel = picked(SPMM, target, {"sort": BY_COMMUNITIES}, A=a, B=b.shape)
+    np.testing.assert_allclose(run(kernel, target, b), a @ b, rtol=1e-5)
+    np.testing.assert_allclose(run(kernel.with_matrix(other), target, b[:300]), other @ b[:300], rtol=1e-5)
 
 
 def test_views_give_what_their_copies_do():

@@ -1,5 +1,7 @@
 """Random expressions, patterns and plans against NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -69,6 +71,21 @@ def spmm(target, dtype, spoil=False):
 def test_padding_never_meets_an_infinity(target, name):
     case = spmm(target, "float32", spoil=True).with_random_plan(1, format=name)
     case.check(tvm_dsm.build(case.sch, target))
+
+
+CPU_PARTS = {
+    "jammed": {"format": "jammed"},
+    "prefetch": {"prefetch": 8},
+    "strips shared out": {"strips_outside": 2, "threads": 6, "repeat": [1, 2]},
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("part", CPU_PARTS)
+def test_a_cpu_part_is_right(part, dtype, monkeypatch):
+    monkeypatch.setattr("tvm_dsm.meta_schedule_rules.sparse_space._LARGE_OPERAND", 0)
+    case = spmm("llvm -num-cores=6", numpy_dtype(dtype), spoil=True).with_random_plan(len(dtype), **CPU_PARTS[part])
+    replace(case, target="llvm").check(tvm_dsm.build(case.sch, case.target))
 
 
 GPU_PARTS = {

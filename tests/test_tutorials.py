@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parents[1] / "tutorials"
-TUTORIALS = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "tensor_parallel_ffn.py"})  # that one needs torchrun
+TUTORIALS = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "tensor_parallel_layer.py"})  # that one needs torchrun
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)

@@ -83,6 +83,15 @@ class RowTile:
     def prefetch(self, share: Share) -> None:
         """May load more of the packed matrix, while the launch ahead is still running."""
 
+    def prefetch_operands(self, p: Expr) -> None:
+        """A CPU's own prefetcher cannot foresee a row, but follows one whose first lines have been asked for."""
+        product = self.product
+        at = {**self._place(0, 0), **dict(zip(product.coordinates, self.cols_at(p), strict=True))}
+        for access in dict.fromkeys(accesses(self.reduction.body)):
+            axes = product.axes(access)
+            if product.along_lanes(axes) and set(axes) & set(product.coordinates) and set(axes) <= at.keys():
+                self.code.do(tirx.call_extern("void", "prefetch_row", T.address_of(self.function.element(access, at))))
+
     def reduce(self, share: Share) -> None:
         """Padding is zero, and multiplying it is fastest. That is wrong only where it meets an infinity or a NaN,
         and then the sum is NaN: such a tile is done again, skipping the padding."""
@@ -113,21 +122,30 @@ class RowTile:
         gathered: Mapping[Node, Buffer] | None = None,
     ) -> None:
         """Adds one entry to row `r`. `gathered` has operands that are already loaded for each row."""
+        with self.code.loop("u", self.strip.repeat, unroll=True) as u:
+            self.add_vector(r, u, cols, value, valid, gathered)
+
+    def add_vector(
+        self,
+        r: Expr,
+        u: Expr,
+        cols: Sequence[Expr],
+        value: Expr,
+        valid: Expr | bool = True,
+        gathered: Mapping[Node, Buffer] | None = None,
+    ) -> None:
         function, code, body = self.function, self.code, self.reduction.body
-        with code.loop("u", self.strip.repeat, unroll=True) as u:
-            at = {**self._place(r, u), **dict(zip(self.product.coordinates, cols, strict=True))}
-            staged = function.load_vectors(code, body, at, self.strip.vector)
-            with function.each_lane(code, self.strip.vector) as v:
-                known = {self.product.sparse: value} | {access: vector[v] for access, vector in staged.items()}
-                known |= {access: vector[r] for access, vector in (gathered or {}).items()}
-                i = (r * self.strip.repeat + u) * self.strip.vector + v
-                term = function.value(code, body, function.shifted(at, v), known)
-                # Named first on a GPU, so that its loads do not wait behind a branch.
-                term = code.let("term", term) if function.architecture and valid is not True else term
-                total = function.operations[self.reduction.op](self.accumulator[i], term)
-                code.store(
-                    self.accumulator, i, total if valid is True else tirx.Select(valid, total, self.accumulator[i])
-                )
+        at = {**self._place(r, u), **dict(zip(self.product.coordinates, cols, strict=True))}
+        staged = function.load_vectors(code, body, at, self.strip.vector)
+        with function.each_lane(code, self.strip.vector) as v:
+            known = {self.product.sparse: value} | {access: vector[v] for access, vector in staged.items()}
+            known |= {access: vector[r] for access, vector in (gathered or {}).items()}
+            i = (r * self.strip.repeat + u) * self.strip.vector + v
+            term = function.value(code, body, function.shifted(at, v), known)
+            # Named first on a GPU, so that its loads do not wait behind a branch.
+            term = code.let("term", term) if function.architecture and valid is not True else term
+            total = function.operations[self.reduction.op](self.accumulator[i], term)
+            code.store(self.accumulator, i, total if valid is True else tirx.Select(valid, total, self.accumulator[i]))
 
     def finish(self, store_vector: StoreVector | None = None) -> None:
         """`store_vector` stores a contiguous vector, given it and its offset in the output."""

@@ -7,7 +7,7 @@ from tvm_dsm.ir.arithmetic import ceil_div
 
 from ..formats.loads import Loads
 from ..formats.packing import BAND
-from ..formats.plan import SparsePlan
+from ..formats.plan import SparsePlan, strip_team
 from ..formats.statistics import Load
 
 _CYCLES_PER_US, _LINE = 2800, 64
@@ -23,6 +23,7 @@ def cpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float
     if plan.strips_outside:  # each thread makes its own, and both it and the output are walked in short pieces
         pieces = 1 + 2 / plan.repeat
         copies, stores = loads.cols * loads.row_bytes * product.batches / _LINE * 8 * pieces, stores * pieces
+        copies /= strip_team(product, plan)
     total = _CYCLES_PER_US * (1 + 2 * (plan.threads > 1)) + (cycles + stores) / plan.threads**0.9 + copies
     sums = (*map(sum, zip(*terms, strict=True)), stores, copies * plan.threads)
     names = ("instructions", "waiting", "l2", "overhead", "stores", "copies")
@@ -66,6 +67,8 @@ def _wide_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, ...
     in_memory = product.reduction and (plan.level.lists_rows or plan.rows * held > 24)
     arithmetic = load.slots * vectors * (2.5 if in_memory else 0.8)
     chain = load.gathers * strips * (max(2.0, 4 / plan.rows) if plan.level.interleaves_rows else 4)
+    if plan.format == "jammed":  # each loop that runs ends in a branch that is hard to predict
+        chain += strips * min(load.gathers * 8, load.tiles * 2**plan.rows * 10)
     near, far = loads.misses(plan, 16), loads.misses(plan, 192)
     memory = load.gathers * lines * (far * per_line + max(0, near - far) * min(per_line, 2.4) + 1 - near)
     if product.reduction:

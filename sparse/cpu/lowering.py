@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tvm_dsm.codegen.emit import Code, equal, new_buffer, sequence
+from tvm_dsm.codegen.emit import Code, all_of, equal, new_buffer, sequence
 from tvm_dsm.codegen.host import Program
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
@@ -19,13 +19,14 @@ from ..codegen.chunks import Chunk
 from ..codegen.function import At, Function
 from ..codegen.row_tiles import ALONE, RowTile, Strip
 from ..codegen.softmax_tiles import SoftmaxTile
-from ..formats.plan import Part, parts
+from ..formats.plan import Part, parts, strip_team
 from ..notation.parser import accesses
 
 _SERIAL = tirx.ForKind.SERIAL
 _MASK_WORDS = 32  # of a cpu_set_t
 
-# What TensorIR cannot say: a non-temporal store, the fence after it, a gather, and a pointer as a number.
+# What TensorIR cannot say: a non-temporal store, the fence after it, a gather, a prefetch of two lines into L2,
+# and a pointer as a number.
 _INSTRUCTIONS = """
 define linkonce_odr i64 @as_number(ptr %pointer) alwaysinline {{
   %number = ptrtoint ptr %pointer to i64
@@ -44,6 +45,13 @@ define linkonce_odr void @gather_{rows}_{dtype}(ptr %to, ptr %from, ptr %at) alw
   %vector = call <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(
       <{rows} x ptr> %pointers, i32 4, <{rows} x i1> <{all}>, <{rows} x {real}> zeroinitializer)
   store <{rows} x {real}> %vector, ptr %to, align 4
+  ret void
+}}
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+define linkonce_odr void @prefetch_row(ptr %row) alwaysinline {{
+  %next = getelementptr i8, ptr %row, i64 64
+  call void @llvm.prefetch.p0(ptr %row, i32 0, i32 2, i32 1)
+  call void @llvm.prefetch.p0(ptr %next, i32 0, i32 2, i32 1)
   ret void
 }}
 define linkonce_odr void @stream_fence() alwaysinline {{
@@ -118,9 +126,10 @@ def _refuse_overlap(function: Function) -> None:
         function.host.add(tirx.AssertStmt(apart, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm("overlap")]))
 
 
-def _my_tiles(function: Function, prefix: str, thread: Expr) -> tuple[Expr, Expr]:
-    bounds = function.number(f"{prefix}bounds") + thread
-    first, last = (function.host.let("bound", function.index[bounds + i]) for i in (0, 1))
+def _my_tiles(function: Function, prefix: str, thread: Expr, team: int = 1) -> tuple[Expr, Expr]:
+    """Their count and the first. Each `team` of threads pools its tiles."""
+    bounds = function.number(f"{prefix}bounds") + thread // team * team
+    first, last = (function.host.let("bound", function.index[bounds + i]) for i in (0, team))
     return last - first, first
 
 
@@ -135,7 +144,8 @@ def _run_chunks(function: Function, thread: Expr) -> None:
 
 
 def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None:
-    code, mine = function.host, _my_tiles(function, f"{number}.", thread)
+    code, team = function.host, strip_team(function.product, function.plan)
+    mine = _my_tiles(function, f"{number}.", thread, team)
 
     def run(tile: Expr, strip: Strip) -> None:
         work = (SoftmaxTile if function.product.score else RowTile)(function, code, part, number, tile, strip)
@@ -145,8 +155,10 @@ def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None
 
     if part.plan.strips_outside:
         for strip in _strips(function):
-            with code.when(mine[0] > 0), _copied(function, strip), code.loop_of(_SERIAL, "tile", *mine) as tile:
-                run(tile, strip)
+            is_mine = team == 1 or equal(strip.first // (part.plan.repeat * part.plan.vector) % team, thread % team)
+            with code.when(all_of(mine[0] > 0, is_mine)), _copied(function, strip):
+                with code.loop_of(_SERIAL, "tile", *mine) as tile:
+                    run(tile, strip)
     else:
         with code.loop_of(_SERIAL, "tile", *mine) as tile:
             for strip in _strips(function):

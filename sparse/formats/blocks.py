@@ -28,7 +28,7 @@ class Blocks(Level):
     """The blocks that have entries, each column-major. Those that are too empty go to a CSR remainder."""
 
     loops = (("col", "compressed"), ("row", "dense"), ("col", "dense"))
-    pads = has_blocks = True
+    pads = shares_columns = has_blocks = True
 
     def fits(self, col_indices: int) -> bool:
         return col_indices == 1
@@ -82,6 +82,7 @@ class DenseBlocks(Blocks):
     """The whole matrix, row by row from the first value. Its pattern is kept as CSR, for a tile that meets a NaN."""
 
     loops = (("col", "dense"), ("row", "dense"), ("col", "dense"))
+    shares_columns = False  # it loads them whatever the pattern
 
     def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
         pitch = round_up(product.extents[product.col_indices[0]], _LINE)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from tvm import tirx
 
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Expr
@@ -33,8 +34,10 @@ class Level:
     """Whether an entry says which row of its tile it is in, so that the accumulator is indexed at run time."""
     interleaves_rows = False
     """Whether a step takes an entry of each row, with a column of its own."""
+    shares_columns = False
+    """Whether a column is loaded once for all the rows of a tile."""
     has_blocks = False
-    """Whether a tile's rows share their columns."""
+    """Whether a step takes a dense block."""
 
     def fits(self, col_indices: int) -> bool:
         return True
@@ -66,6 +69,7 @@ class Entries(Level):
 
     def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
         out.add("starts", entries.starts[:: entries.height])
+        out.note("last", len(entries.positions) - 1)
         self.pack_list(out, entries, slice(None))
         return super().pack(out, product, plan, entries)
 
@@ -77,6 +81,8 @@ class Entries(Level):
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
         is_along = tile.fills_lanes and tile.plan.rows == 1 and tile.reduction.op == "sum"
         for p, valid in tile.steps(tile.add_along() if is_along else tile.start, tile.end, share, tile.plan.unroll):
+            if tile.plan.prefetch:
+                tile.prefetch_operands(tirx.min(p + tile.plan.prefetch, tile.noted("last")))
             self.add(tile, p, valid)
 
     def add(self, tile: RowTile, p: Expr, valid: Expr | bool, *outer: Expr) -> None:

@@ -45,7 +45,7 @@ class Loads:
 
     def misses(self, plan: SparsePlan, rows: float) -> float:
         """The share of the gathers that about this many neighbouring rows have not just made."""
-        own = self.statistics.blocks(plan.rows, sort=plan.sort)[0] if plan.level.has_blocks and not plan.is_dense else 1
+        own = self.statistics.blocks(plan.rows, sort=plan.sort)[0] if plan.level.shares_columns else 1
         height = next((each for each in _HEIGHTS if 2 * each > rows), BAND_ROWS)
         return min(1.0, self.statistics.blocks(height, sort=plan.sort)[0] / max(own, 1e-9))
 

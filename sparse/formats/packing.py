@@ -36,6 +36,7 @@ def format_of(plan: SparsePlan, on_gpu: bool) -> SparsePlan:
         tensor_cores=plan.tensor_cores if plan.level.has_blocks else 0,
         unroll=1,
         stream=0,
+        prefetch=0,
         strips_outside=0,
         vector=1,
     )

@@ -1,16 +1,19 @@
 """A sparse plan: a format, which is a stack of levels, and the decisions of the loops over it."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tvm_dsm.codegen.sm90.resources import Footprint
 from tvm_dsm.dense.footprint import gemm_footprint
 from tvm_dsm.dense.plan import GemmPlan, Pipelining
 from tvm_dsm.dense.sizes import GemmSize
+from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.runtime.target import HOPPER
 
 from ..notation.parser import Access, Apply
 from ..notation.product import SparseProduct
 from .blocks import Blocks, DenseBlocks, mma_vector
+from .jammed import Jammed
 from .levels import Entries, Fibers, Level, Slices, Tiles
 
 _COLUMNS = Entries(("col", "compressed"))
@@ -24,6 +27,7 @@ FORMATS = {
     "sell": Tiles(Slices(is_fixed=False)),
     "bcsr": Tiles(Blocks()),
     "dense": Tiles(DenseBlocks()),
+    "jammed": Tiles(Jammed()),
 }
 _EMPTY = "empty"  # the format of the rows that a compressed level leaves out
 
@@ -42,7 +46,7 @@ class SparsePlan:
     skew: int = 0
     """Whether a BCSR block is a piece of a diagonal: each of its rows is one column further right."""
     sort: int = 0
-    """1 orders the rows by length, and 2 by the columns that they share."""
+    """1 orders the rows by length, 2 by the columns that they share, and 3 by a graph's communities."""
     panel: int = 0
     """Where each entry has an output: the columns that a band of rows finishes before it takes the next."""
     bucket: int = 0
@@ -68,11 +72,14 @@ class SparsePlan:
     tensor_cores: int = 0
     """GPU: 1 at full accuracy, and 2 for float32 rounded to TF32."""
     strips_outside: int = 0
-    """Whether all rows are done for one strip of the width before the next. A CPU works from a copy of it."""
+    """Whether all rows are done for one strip of the width before the next. A CPU works from a copy of it,
+    and with 2 its threads take different strips."""
     stream: int = 0
     """CPU: whether stores bypass the cache."""
     scalar_loads: int = 0
     """CPU, for slices: a vector is filled by a load for each row, from 16-bit offsets where a pattern allows them."""
+    prefetch: int = 0
+    """CPU, for CSR with a width: how many entries ahead the dense operand's row is asked for."""
 
     @property
     def level(self) -> Level:
@@ -92,7 +99,7 @@ class SparsePlan:
             f"{self.format.upper()}{tile}": True,
             f"blocks under {self.fill}% full as CSR": self.fill,
             "blocks along diagonals": self.skew,
-            f"rows sorted by {'length' if self.sort == 1 else 'their columns'}": self.sort,
+            f"rows sorted by {('length', 'their columns', 'communities')[min(self.sort, 3) - 1]}": self.sort,
             f"panels of {self.panel} columns": self.panel,
             f"length buckets from {self.bucket * self.sharers}": self.bucket,
             "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
@@ -101,7 +108,8 @@ class SparsePlan:
             f"{self.sharers} sharers": self.sharers > 1,
             f"{'long rows' if self.bucket else 'tiles'} over {self.cluster} CTAs": self.cluster > 1,
             f"{self.shares} equal shares": self.shares,
-            "strip by strip": self.strips_outside,
+            "strip by strip" if self.strips_outside == 1 else "strips shared out": self.strips_outside,
+            f"prefetching {self.prefetch} ahead": self.prefetch,
             "streaming stores": self.stream,
             "scalar loads": self.scalar_loads,
             f"{self.threads} thread{'s' * (self.threads > 1)}": True,
@@ -136,6 +144,12 @@ def parts(plan: SparsePlan, on_gpu: bool) -> list[Part]:
     if is_compressed:  # empty rows have no pointers, but their outputs must still be written
         found.insert(0, Part(replace(rest, format=_EMPTY, sharers=1), 0, True))
     return found
+
+
+def strip_team(product: SparseProduct, plan: SparsePlan) -> int:
+    """The CPU threads that take the same rows, each for strips of its own."""
+    strips = ceil_div(product.width, plan.repeat * plan.vector)
+    return math.gcd(plan.threads, strips) if plan.strips_outside == 2 else 1
 
 
 def mma_operand(product: SparseProduct) -> Access | None:

@@ -11,7 +11,6 @@ from typing import Any
 from .driver import api, checked
 
 _FEWEST_CALLS, _ENOUGH_CALLS, _MOST_CALLS = 3, 5, 256
-_CPU_SECONDS = 0.02
 
 
 def gpu_time_us(launch: Callable[[], Any], stream: int, repeats: int) -> float:
@@ -47,12 +46,12 @@ def replayed_us(calls: Sequence[Callable[[], Any]], repeats: int = 7) -> float:
     return gpu_time_us(graph.replay, torch.cuda.current_stream().cuda_stream, repeats) / len(calls)
 
 
-def cpu_time_us(call: Callable[[], Any]) -> float:
+def cpu_time_us(call: Callable[[], Any], seconds: float = 0.02) -> float:
     """The lower quartile: on a shared machine, noise only adds time."""
     times: list[float] = []
     spent = 0.0
     while len(times) < _FEWEST_CALLS or (
-        spent < _CPU_SECONDS * (3 if len(times) < _ENOUGH_CALLS else 1) and len(times) < _MOST_CALLS
+        spent < seconds * (3 if len(times) < _ENOUGH_CALLS else 1) and len(times) < _MOST_CALLS
     ):
         start = time.perf_counter()
         call()

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import math
 import os
+import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -25,6 +27,9 @@ _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
 _LONGEST_WAIT = 8  # seconds
 _GPU_US = 3000
+_CLOSE, _LEADER_GRAPHS = 1.05, 3
+_HOPELESS = (1.8, 1.3, 1.1, 1.0, 1.0)  # after each turn, in times the leader's
+_TURN_SECONDS, _LONGEST_COMPARED_US = 0.002, 5e4
 _SMALL_OUTPUT = 1 << 20  # bytes
 
 
@@ -34,6 +39,8 @@ class Bench:
         self._arrays = [tvm.runtime.tensor(array, device) for array in case.arrays]
         self._expected = {i: Expected(value, case.arrays[i], case.tolerance) for i, value in case.expected.items()}
         self._poisons = {i: tvm.runtime.tensor(each.poison, device) for i, each in self._expected.items()}
+        self._leader: Callable[[], Any] | None = None
+        self._leader_us = math.inf
 
     def _function(self, binary: Binary) -> Callable[..., Any]:
         return functools.partial(binary.module["main"], *upload(self.case.constants(binary.signature), self._device))
@@ -58,7 +65,21 @@ class Bench:
         self._poison(binary)
         function(*self._arrays)
         self._verify(binary)
-        return cpu_time_us(functools.partial(function, *self._arrays))
+        time_us = self._beside_leader(call := functools.partial(function, *self._arrays))
+        if time_us < self._leader_us:
+            self._leader, self._leader_us = call, time_us
+        return time_us
+
+    def _beside_leader(self, call: Callable[[], Any]) -> float:
+        """A shared machine's speed jumps about, so the fastest so far takes turns with it, and sets the scale."""
+        if not self._leader or self._leader_us > _LONGEST_COMPARED_US:
+            return cpu_time_us(call)
+        ratios = []
+        for hopeless in _HOPELESS:
+            ratios.append(cpu_time_us(call, _TURN_SECONDS) / cpu_time_us(self._leader, _TURN_SECONDS))
+            if min(ratios) > hopeless:
+                break
+        return self._leader_us * statistics.median(ratios)
 
 
 class GpuBench(Bench):
@@ -102,10 +123,22 @@ class GpuBench(Bench):
             if not self.case.cold:  # a slow candidate needs fewer calls
                 once_us = gpu_time_us(lambda: function(*self._arrays, *scratch), stream, 1)
                 calls = calls[: max(2, int(_GPU_US / 4 / once_us))]
+        launches = [functools.partial(function, *arrays, *scratch) for arrays in calls]
+        time_us = self._graph_us(binary, launches)
+        if time_us < _CLOSE * self._leader_us:  # some plans are fast in one graph and slow in the next
+            time_us = max(time_us, *(self._graph_us(binary, launches) for _ in range(_LEADER_GRAPHS - 1)))
+        if all(param.role != "inout" for param in binary.signature.params):
+            self._verify(binary)  # launches overlap only in a graph, so a race between them shows only now
+        self._leader_us = min(self._leader_us, time_us)
+        return time_us
+
+    def _graph_us(self, binary: Binary, launches: Sequence[Callable[[], Any]]) -> float:
+        cuda = api()
+        with tvm_ffi.use_raw_stream(self._device, stream := int(self._stream)):
             checked(cuda.cuStreamBeginCapture(self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
-                for arrays in calls:
-                    function(*arrays, *scratch)
+                for launch in launches:
+                    launch()
             finally:
                 graph = checked(cuda.cuStreamEndCapture(self._stream))
         replay = checked(cuda.cuGraphInstantiate(graph, 0))
@@ -113,13 +146,10 @@ class GpuBench(Bench):
             self._poison(binary)
             timed = functools.partial(gpu_time_us, lambda: checked(cuda.cuGraphLaunch(replay, self._stream)), stream)
             affordable = int(_GPU_US / (1 if self.case.cold else 3) / timed(1))  # which also warms the graph
-            replay_us = timed(min(max(affordable, 1), _REPLAYS))
+            return timed(min(max(affordable, 1), _REPLAYS)) / len(launches)
         finally:
             cuda.cuGraphExecDestroy(replay)
             cuda.cuGraphDestroy(graph)
-        if all(param.role != "inout" for param in binary.signature.params):
-            self._verify(binary)  # launches overlap only here, so a race between them shows only here
-        return replay_us / len(calls)
 
 
 def new_bench(problem: Problem, gpu: int | None) -> Bench:
