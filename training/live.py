@@ -20,7 +20,6 @@ import tasks
 from folds import FOLDS, SEEDS, as_shipped, fold_of
 
 from tvm_dsm.cost import storage
-from tvm_dsm.cost.prior import Prior
 from tvm_dsm.cost.surrogate import Surrogate
 from tvm_dsm.search.choices import ChoiceSearch
 
@@ -33,7 +32,7 @@ def train(folder, tables):
     for fold in FOLDS:
         if not (path := folder / f"{fold}.zip").exists():
             kept = [table for name, table in tables.items() if as_shipped(name) and fold_of(name) != fold]
-            storage.write(path, Prior().trained([(each.space, each.times_us) for each in kept], pretrain.TREES), {})
+            storage.write(path, pretrain.train([(each.space, each.times_us) for each in kept]), {})
 
 
 def gaps(name, options, stored):

@@ -83,6 +83,17 @@ def power_law(rng, rows=None, entries=None):
     return of_entries(*rng.choice(rows, (2, entries), p=weights / weights.sum()), (rows, rows))
 
 
+def social(rng):
+    """A large graph with communities of uneven sizes, whose nodes are numbered at random."""
+    nodes, edges = int(2 ** rng.uniform(15.5, 18)), int(2 ** rng.uniform(20.5, 22.5))
+    bounds = np.unique([0, nodes, *rng.integers(nodes, size=nodes >> rng.integers(8, 12))])
+    sources = rng.integers(nodes, size=edges)
+    anchors = np.where(rng.random(edges) < rng.uniform(0.5, 0.95), sources, rng.integers(nodes, size=edges))
+    own, ids = np.searchsorted(bounds, anchors, "right") - 1, rng.permutation(nodes)
+    targets = bounds[own] + (np.diff(bounds)[own] * rng.random(edges) ** rng.uniform(1, 3)).astype(int)
+    return of_entries(ids[sources], ids[targets], (nodes, nodes))
+
+
 def pruned(rng):
     """A weight matrix with random entries, or random blocks, left."""
     shape, size = 2 ** rng.integers(8, 13, 2), rng.choice([1, 1, 1, 4, 16])
@@ -112,7 +123,7 @@ def band(rng):
 
 
 AUGMENTATIONS = {"resize": resize, "block": block, "crop": crop, "permute": permute}
-GENERATORS = {"graph": power_law, "pruned": pruned, "mesh": mesh, "band": band}
+GENERATORS = {"graph": power_law, "pruned": pruned, "mesh": mesh, "band": band, "social": social}
 
 
 def copies(seed):

@@ -1,14 +1,17 @@
-"""Trains the cost model that ships in the wheel, from the stored measurements. It needs no GPU.
+"""Trains the cost model that ships in the wheel, from the stored measurements. It needs PyTorch, and no GPU.
 
     python training/pretrain.py
 
 The real matrices themselves are left out, so that they stay a test. Their augmented copies are in.
 """
 
+import dataclasses
+import functools
 import hashlib
 
 import measurements
 import patterns
+import policies
 
 from tvm_dsm.cost import storage
 from tvm_dsm.cost.modalities import of_choice
@@ -22,8 +25,12 @@ def training_set(tables):
     return [table for table in tables if table.name.case not in patterns.REAL]
 
 
-def train(tables, trees=TREES, **options):
-    return Prior().trained([(table.space, table.times_us) for table in tables], trees, **options)
+def train(measured, trees=TREES, seed=0, encoder_steps=3000, **options):
+    """From each task's space and times, with no policies."""
+    import encoder  # late, as the fingerprint needs no PyTorch
+
+    fit_encoder = functools.partial(encoder.fit, steps=encoder_steps, seed=seed) if encoder_steps else None
+    return Prior().trained(measured, trees, fit_encoder=fit_encoder, seed=seed, **options)
 
 
 def fingerprint(tables):
@@ -40,5 +47,7 @@ def fingerprint(tables):
 
 if __name__ == "__main__":
     everything = training_set(measurements.read().values())
-    storage.write(PRETRAINED, train(everything, threads=2), {"fingerprint": fingerprint(everything)})
+    prior = train([(table.space, table.times_us) for table in everything], threads=2)
+    prior = dataclasses.replace(prior, policies=policies.fit(prior, [table.name for table in everything]))
+    storage.write(PRETRAINED, prior, {"fingerprint": fingerprint(everything)})
     print(f"{PRETRAINED.name}: {PRETRAINED.stat().st_size} bytes")

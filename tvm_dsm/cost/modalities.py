@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..space.choice import Choice, Estimate, Surroundings
+from .encoder import PIXELS
 
 MODALITIES = ("pattern", "decision", "program", "hardware")
 _EMBEDDING_SIZE = 6
@@ -37,6 +38,10 @@ def of_task(surroundings: Surroundings, embedding: Embedding) -> dict[str, float
     embedded = {f"pattern.image{i}": float(value) for i, value in enumerate(embedding.of(surroundings.images))}
     pattern = {f"pattern.{name}": value for name, value in surroundings.pattern.items()}
     return pattern | embedded | {f"hardware.{name}": value for name, value in surroundings.hardware.items()}
+
+
+def of_pixels(surroundings: Surroundings) -> dict[str, float]:
+    return {} if surroundings.images is None else dict(zip(PIXELS, surroundings.images.tolist(), strict=True))
 
 
 def of_choice(choice: Choice, estimate: Estimate) -> dict[str, float]:

@@ -9,8 +9,8 @@ import numpy as np
 
 Row = Mapping[str, float]
 
-_ORDER_ONLY = 0.9  # the rest of the loss keeps the level right, for a time to report
-_OUTLIER = 0.3
+ORDER_ONLY = 0.9  # the rest of the loss keeps the level right, for a time to report
+OUTLIER = 0.3
 _TREES = {"eta": 0.08, "max_depth": 8, "min_child_weight": 4, "subsample": 0.8, "colsample_bynode": 0.35, "lambda": 3}
 
 
@@ -31,7 +31,7 @@ class Ranker:
     booster: Any
 
     def predict(self, rows: Sequence[Row], common: Row | None = None) -> np.ndarray:
-        return self.booster.inplace_predict(_matrix(self.names, rows, common or {})).astype(float)
+        return self.booster.inplace_predict(matrix(self.names, rows, common or {})).astype(float)
 
     def to_bytes(self) -> bytes:
         return bytes(self.booster.save_raw("ubj"))
@@ -58,19 +58,23 @@ def fit(groups: Sequence[Query], trees: int, seed: int = 0, threads: int = 1, **
     names = tuple(sorted({name for row in rows for name in row}))
     owner = np.repeat(np.arange(len(groups)), [len(group.rows) for group in groups])
     targets = np.concatenate([group.log_times - group.guesses for group in groups])
-    weights = np.concatenate([1 / (1 + 2 * (group.log_times - group.log_times.min())) for group in groups])
+    weights = np.concatenate(list(map(importance, groups)))
     weights /= np.bincount(owner, weights)[owner] ** 0.5
     weights /= weights.mean()
 
     def gradients(scores: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
         # Summed over a task's pairs, the gradient is each error less the mean error.
         errors = scores - targets
-        errors -= _ORDER_ONLY * (np.bincount(owner, weights * errors) / np.bincount(owner, weights))[owner]
-        return weights * errors.clip(-_OUTLIER, _OUTLIER), weights
+        errors -= ORDER_ONLY * (np.bincount(owner, weights * errors) / np.bincount(owner, weights))[owner]
+        return weights * errors.clip(-OUTLIER, OUTLIER), weights
 
     settings = _TREES | {"base_score": 0.0, "max_bin": 64, "seed": seed, "nthread": threads} | options
-    data = xgboost.DMatrix(_matrix(names, rows, {}), nthread=threads)
+    data = xgboost.DMatrix(matrix(names, rows, {}), nthread=threads)
     return Ranker.from_bytes(names, _slim(xgboost.train(settings, data, trees, obj=gradients).save_raw("json")))
+
+
+def importance(group: Query) -> np.ndarray:
+    return 1 / (1 + 2 * (group.log_times - group.log_times.min()))
 
 
 def _slim(stored: bytearray) -> bytes:
@@ -83,14 +87,14 @@ def _slim(stored: bytearray) -> bytes:
     return json.dumps(model, separators=(",", ":")).encode()
 
 
-def _matrix(names: Sequence[str], rows: Sequence[Row], common: Row) -> np.ndarray:
+def matrix(names: Sequence[str], rows: Sequence[Row], common: Row) -> np.ndarray:
     columns = {name: i for i, name in enumerate(names)}
-    matrix = np.empty((len(rows), len(names) + 1), np.float32)  # the last column takes the unknown names
-    matrix[:] = [*(common.get(name, np.nan) for name in names), 0]
+    table = np.empty((len(rows), len(names) + 1), np.float32)  # the last column takes the unknown names
+    table[:] = [*(common.get(name, np.nan) for name in names), 0]
     layouts: dict[tuple[str, ...], list[int]] = {}
     for i, row in enumerate(rows):
         layouts.setdefault(tuple(row), []).append(i)
     for layout, members in layouts.items():
         places = np.ix_(members, [columns.get(name, -1) for name in layout])
-        matrix[places] = [list(rows[i].values()) for i in members]
-    return np.ascontiguousarray(matrix[:, :-1])
+        table[places] = [list(rows[i].values()) for i in members]
+    return np.ascontiguousarray(table[:, :-1])

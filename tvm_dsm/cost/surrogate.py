@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ..space.choice import Choice, Space
-from .prior import Guesser, Prior
+from .prior import Guesser, Prior, kind_of
 
 # Standard deviations of log(measured / guessed).
 _OVERALL = 0.3
@@ -22,6 +22,7 @@ class Surrogate:
 
     def __init__(self, space: Space, prior: Prior) -> None:
         self.space, self.guess = space, Guesser(prior, space)
+        self.policy = prior.policies.get(kind_of(space))
         self.times_us: dict[Choice, float] = {}
         self.noise = _NOISE_ON_GPU if space.surroundings().hardware.get("gpu") else _NOISE_ON_CPU
         self._per_part = space.uncertainty * (1 if self.guess.is_trained else _UNTRAINED)

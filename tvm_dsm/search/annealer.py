@@ -5,6 +5,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from ..cost.prior import Policy
 from .qnetwork import QNetwork
 
 State = TypeVar("State", bound=Hashable)
@@ -31,11 +32,17 @@ class Landscape(Protocol[State]):
 class Annealer(Generic[State]):
     """An action moves one decision to a neighbour, and its reward is the relative gain in the cost."""
 
-    def __init__(self, landscape: Landscape[State], random: np.random.Generator, learns: bool = True) -> None:
+    def __init__(
+        self,
+        landscape: Landscape[State],
+        random: np.random.Generator,
+        learns: bool = True,
+        policy: Policy | None = None,
+    ) -> None:
         """Without `learns`, the moves are random."""
-        self._landscape, self._random = landscape, random
-        self._network = QNetwork(2 * _SLOTS, 2 * _SLOTS, random) if learns else None
-        self._slots: dict[str, int] = {}
+        (decisions, weights), self._landscape, self._random = policy or ((), ()), landscape, random
+        self._network = QNetwork(2 * _SLOTS, 2 * _SLOTS, random, weights) if learns else None
+        self._slots = {name: i % _SLOTS for i, name in enumerate(decisions)}
         self._views: dict[State, tuple[np.ndarray, np.ndarray, dict[int, str]]] = {}
 
     def explore(self, starts: Sequence[State], steps: int) -> dict[State, float]:
@@ -59,6 +66,10 @@ class Annealer(Generic[State]):
                 self._network.learn()
                 self._network.learn()
         return {state: cost for state, cost in seen.items() if cost < np.inf}
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(list(self._slots), self._network.weights if self._network else ())
 
     def forget_states(self) -> None:
         """Frees what it has kept about each state. The network keeps what it has learned."""

@@ -34,8 +34,8 @@ class ChoiceSearch:
     def __init__(self, surrogate: Surrogate, seed: int, hints: Sequence[Choice] = (), effort: Effort = _USUAL) -> None:
         """The first few `hints` are proposed before anything else."""
         self.surrogate, self._space, self._random = surrogate, surrogate.space, np.random.default_rng(seed)
-        self._annealer, self._hints = Annealer(self, self._random, effort.learns), list(hints[:_PARENTS])
-        self._effort = effort
+        self._annealer = Annealer(self, self._random, effort.learns, surrogate.policy)
+        self._effort, self._hints = effort, list(hints[:_PARENTS])
         self._tried: set[Hashable] = set()
         self._found: dict[Choice, float] = {}
         self._bests: list[float] = []
