@@ -69,9 +69,9 @@ def test_a_candidate_that_skips_a_row_is_rejected_after_a_right_one():
 def test_a_slow_spell_of_the_machine_does_not_hide_a_faster_candidate(monkeypatch):
     mod = programs.chain(8, 8, 8).mod
     bench, binary = Bench(AnyFunction(mod).case(), tvm.cpu()), tvm_dsm.build(mod, "llvm")._binary
-    clock = iter([100, 135, 150, 135, 100, *[90, 100] * 3, 900, 90])
+    clock = iter([100, *[135, 150] * 7, 300, 150, *[60, 100] * 7])
     monkeypatch.setattr("tvm_dsm.tuner.measure.bench.cpu_time_us", lambda *_: next(clock))
-    assert [bench.time_us(binary) for _ in range(3)] == pytest.approx([100, 90, 900])
+    assert [bench.time_us(binary) for _ in range(4)] == pytest.approx([100, 98, 196, 60])
 
 
 @pytest.mark.gpu

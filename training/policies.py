@@ -37,11 +37,8 @@ def fit(prior, names, seed=0):
     policies = {}
     for own in by_kind.values():
         spaces = [tasks.family(own[i], None).space for i in rng.permutation(len(own))[:TASKS]]
-        searches, annealer = (
-            [ChoiceSearch(Surrogate(space, prior), seed) for space in spaces],
-            Annealer(Together(), rng),
-        )
-        starts = [_best_starts(search) for search in searches]
+        starts = [_best_starts(ChoiceSearch(Surrogate(space, prior), seed)) for space in spaces]
+        annealer = Annealer(Together(), rng)
         for _ in range(WALKS):
             annealer.explore([x[i] for x in starts for i in rng.integers(len(x), size=WALKERS // len(starts))], STEPS)
         policies[kind_of(spaces[0])] = annealer.policy

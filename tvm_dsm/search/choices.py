@@ -20,7 +20,7 @@ _WORTHWHILE = 0.004  # the expected gain of the best next trial, in log time
 
 class Effort(NamedTuple):
     walkers: int = 32
-    first_steps: int = 40
+    first_steps: int = 20
     steps: int = 12
     """In each round after the first."""
     learns: bool = True

@@ -27,8 +27,9 @@ _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
 _LONGEST_WAIT = 8  # seconds
 _GPU_US = 3000
-_CLOSE, _LEADER_GRAPHS = 1.05, 3
-_HOPELESS = (1.8, 1.3, 1.1, 1.0, 1.0)  # after each turn, in times the leader's
+_CLOSE, _BARELY = 1.05, 0.98
+_LEADER_GRAPHS = 3
+_HOPELESS = (1.8, 1.3, 1.1, 1.0, 1.0, 1.0, 1.0)  # after each turn, in times the leader's
 _TURN_SECONDS, _LONGEST_COMPARED_US = 0.002, 5e4
 _SMALL_OUTPUT = 1 << 20  # bytes
 
@@ -71,15 +72,21 @@ class Bench:
         return time_us
 
     def _beside_leader(self, call: Callable[[], Any]) -> float:
-        """A shared machine's speed jumps about, so the fastest so far takes turns with it, and sets the scale."""
+        """A shared machine's speed jumps about, so a candidate takes turns with the fastest so far.
+
+        A loser's time is on the leader's scale. A winner's is its own, unless a slow spell would hide its win.
+        """
         if not self._leader or self._leader_us > _LONGEST_COMPARED_US:
             return cpu_time_us(call)
-        ratios = []
+        times, ratios = [], []
         for hopeless in _HOPELESS:
-            ratios.append(cpu_time_us(call, _TURN_SECONDS) / cpu_time_us(self._leader, _TURN_SECONDS))
+            times.append(cpu_time_us(call, _TURN_SECONDS))
+            ratios.append(times[-1] / cpu_time_us(self._leader, _TURN_SECONDS))
             if min(ratios) > hopeless:
                 break
-        return self._leader_us * statistics.median(ratios)
+        if (ratio := statistics.median(ratios)) >= 1:
+            return self._leader_us * ratio
+        return min(statistics.median(times), self._leader_us * max(ratio, _BARELY))
 
 
 class GpuBench(Bench):
