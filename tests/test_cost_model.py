@@ -16,8 +16,10 @@ from tvm.s_tir.meta_schedule import _ffi_api
 
 import tvm_dsm
 from tvm_dsm.cost import MultimodalModel, storage
+from tvm_dsm.cost.modalities import of_choice, of_pixels, of_task
 from tvm_dsm.cost.model import PRETRAINED, first_surrogate, pretrained_prior
 from tvm_dsm.cost.prior import Guesser, Prior
+from tvm_dsm.cost.surrogate import Surrogate
 from tvm_dsm.errors import FormatError, OptionError
 from tvm_dsm.meta_schedule_rules import FuseChain
 from tvm_dsm.runtime.target import parse_target
@@ -65,6 +67,26 @@ def test_it_ranks_matrices_that_it_was_not_trained_on_better_than_the_estimates(
         return np.mean([scipy.stats.spearmanr(*pair).statistic for pair in pairs])
 
     assert agreement(pretrained_prior()) > agreement(Prior()) + 0.1
+
+
+def test_the_encoder_ranks_unseen_matrices_on_its_own_and_heeds_their_images(tables):
+    encoder, gains = pretrained_prior().stages[0].encoder, []
+    for table in (each for each in tables if str(each.name).startswith("gpu SpMM") and "~" not in each.name.case):
+        around, times = table.space.surroundings(), list(table.times_us.values())
+        rows = [of_choice(choice, table.space.estimate(choice)) for choice in table.times_us]
+        common, logs = of_task(around, pretrained_prior().embedding), np.log([row["program.us"] for row in rows])
+        correction = encoder.predict(rows, common | of_pixels(around))
+        assert not np.allclose(correction, encoder.predict(rows, common))
+        gains.append(np.subtract(*(scipy.stats.spearmanr(x, times).statistic for x in (logs + correction, logs))))
+    assert np.mean(gains) > 0.1
+
+
+def test_a_saved_model_keeps_its_encoder_and_its_policies(tables, tmp_path):
+    MultimodalModel().save(tmp_path / "model")
+    table = next(each for each in tables if each.name.op == "SpMM")
+    saved, shipped = (Surrogate(table.space, x) for x in (storage.read(tmp_path / "model")[0], pretrained_prior()))
+    assert saved.guess(list(table.times_us)) == pytest.approx(shipped.guess(list(table.times_us)))
+    np.testing.assert_equal(saved.policy.weights, shipped.policy.weights)
 
 
 def test_for_a_newer_space_it_falls_back_to_the_estimates():
@@ -133,6 +155,8 @@ DAMAGE = {
     "later": (lambda path: rewritten(path, format=99), "Upgrade"),
     "no trees": (lambda path: rewritten(path, trees="{broken"), "not a whole"),
     "other features": (lambda path: rewritten(path, stages=[{"features": ["a"], "spaces": []}]), "not a whole"),
+    "bad encoder": (lambda path: rewritten(path, stages=[{"encoder": [["a"], {"mean": [0]}]}]), "not a whole"),
+    "bad policy": (lambda path: rewritten(path, policies={"chain1 gpu": [[], [["x"]]]}), "not a whole"),
     "bad trials": (lambda path: rewritten(path, choices={"task": [1]}), "damaged trials"),
 }
 

@@ -181,6 +181,9 @@ def test_the_result_lists_each_part_with_its_plan_or_its_reason(tmp_path):
     assert {"dsm_gemm_30x64x48", "dsm_gemm_30x56x32"} < set(names)
     assert source == result.build().source
     result.report(tmp_path / "plan.html")
+    overview = (tmp_path / "plan.html").read_text().split("<h1>")[1]
+    assert re.findall(r"Part \d|predicted|not timed", overview)[1::2] == ["predicted", "not timed", "predicted"]
+    assert sum(map(int, re.findall(r"(\d+)%", overview))) == 100
 
 
 def test_equal_parts_are_tuned_once():

@@ -133,7 +133,7 @@ def test_each_linear_layer_of_distilbert_is_found_at_batch_2():
     ]
 
 
-def test_the_result_lists_each_product_that_is_left_to_a_stock_kernel():
+def test_the_result_lists_each_product_that_is_left_to_a_stock_kernel(tmp_path):
     def body(builder, x, w, counts):
         y = builder.emit(R.matmul(x, w))
         return relax.Tuple([R.matmul(counts, counts), R.cumsum(y, 0)])
@@ -143,6 +143,8 @@ def test_the_result_lists_each_product_that_is_left_to_a_stock_kernel():
     large, small = (part for part in result.stock if part.has_product)
     assert (large.name, large.reason) == ("product that gives float32 [900, 512]", result.tasks[0].fallback_reason)
     assert large is result.stock[0]
+    result.report(tmp_path / "model.html")
+    assert (tmp_path / "model.html").read_text().count("us, estimated") == len(result.stock)
     assert small.name == "matmul, giving int32 [4, 4]"
     assert sum(part.share for part in result.stock) == pytest.approx(1)
     assert all(str(part) in str(result) for part in (large, small))

@@ -159,6 +159,15 @@ def test_learned_moves_descend_faster_than_random_ones():
     assert lowest(True) < lowest(False) - 0.4
 
 
+def test_a_policy_from_one_walk_speeds_up_the_start_of_another():
+    (teacher := Annealer(Slope(), np.random.default_rng(0))).explore([(10,) * 12] * 16, 30)
+
+    def lowest(policy):
+        return min(Annealer(Slope(), np.random.default_rng(1), True, policy).explore([(10,) * 12] * 4, 8).values())
+
+    assert lowest(teacher.policy) < lowest(None) - 0.1
+
+
 def test_a_search_that_has_ended_by_itself_is_not_started_again(tmp_path):
     options = {"space": {"format": "csr", "threads": 1}, "work_dir": tmp_path}
     assert tvm_dsm.tune(spmv(), "llvm", **options).trials == 2

@@ -20,8 +20,6 @@ POPULATION = 128  # a quarter of the stock default, as each member is scheduled 
 
 
 class TableSpace:
-    """A move lands on the nearest measured plan that has moved the same way."""
-
     def __init__(self, table):
         self.table, space = table, table.space
         self.version, self.uncertainty, self.sketches = space.version, space.uncertainty, space.sketches
@@ -31,7 +29,6 @@ class TableSpace:
         self.choices, self.best_us = list(table.times_us), min(table.times_us.values())
         self.members = {sketch: [c for c in self.choices if c.sketch == sketch] for sketch in self.sketches}
         self.grids = {sketch: np.array(list(map(self.indices, each))) for sketch, each in self.members.items()}
-        self.moved = functools.cache(self.moved)
 
     def starts(self):
         return self.choices
@@ -42,30 +39,21 @@ class TableSpace:
     def nearest(self, choice):
         return self.members[choice.sketch][np.abs(self.grids[choice.sketch] - self.indices(choice)).sum(1).argmin()]
 
-    def moved(self, choice, name, step):
-        offsets = self.grids[choice.sketch] - self.indices(choice)
-        ahead = offsets[:, list(dict(choice.values)).index(name)] * step > 0
-        return (
-            self.members[choice.sketch][np.where(ahead, np.abs(offsets).sum(1), 1e9).argmin()] if ahead.any() else None
-        )
-
 
 class TableSearch(ChoiceSearch):
-    def __init__(self, surrogate, seed, effort, draws):
-        """It starts from `draws` random plans, or from all. With no walkers, it draws as many in each round."""
-        super().__init__(surrogate, seed, effort=effort)
-        self.moved, self.draws, self.is_walking = surrogate.space.moved, draws, effort.walkers > 0
+    """In place of a walk, each round scores the whole table."""
+
+    def __init__(self, surrogate, seed):
+        super().__init__(surrogate, seed, effort=Effort(walkers=0))
 
     def newcomers(self):
         choices = self.surrogate.space.choices
-        if self.draws and self.is_walking and self.surrogate.times_us:
-            return []
-        return [choices[i] for i in self._random.permutation(len(choices))[: self.draws]]
+        return [choices[i] for i in self._random.permutation(len(choices))]
 
 
-def ours(space, prior, seed, trials, effort=Effort(walkers=0), draws=None):  # noqa: B008
+def ours(space, prior, seed, trials):
     """The best time after each trial over the table's best, and the trial at which it would have stopped early."""
-    search, times, stop = TableSearch(Surrogate(space, prior), seed, effort, draws), [], trials
+    search, times, stop = TableSearch(Surrogate(space, prior), seed), [], trials
     for count in ROUNDS:
         if len(times) < trials:
             choices = search.propose(count)

@@ -1,11 +1,12 @@
 """Replays searches on tasks that the model has not seen, and prints the tables of docs/search.md. It needs no GPU.
 
-python training/study.py [headline] [models] [walks] [evolutionary] [full-space]
+python training/study.py [headline] [encoder] [modalities] [walks] [evolutionary]
 """
 
 import functools
 import pathlib
 import sys
+from dataclasses import replace
 
 import measurements
 import numpy as np
@@ -20,8 +21,8 @@ from tvm_dsm.cost.model import first_surrogate
 from tvm_dsm.cost.prior import Prior
 from tvm_dsm.search.choices import ChoiceSearch, Effort
 
-WHOLE_SPACE = 358  # plans, in the smallest table that holds one
-QUICK = {"trees": 120, "eta": 0.2}  # for the ablations, which train 135 models
+LARGE_TABLE = 350  # plans; such a table holds nearly all of a space
+QUICK = {"trees": 120, "eta": 0.2, "encoder_steps": 0}  # for the ablations, which train 135 models
 PLOT = pathlib.Path(__file__).parents[1] / "docs" / "convergence.png"
 SPACES = [replay.TableSpace(table) for table in measurements.read().values()]
 
@@ -30,7 +31,7 @@ def group_of(name):
     return "Chains" if name.op == "chain" else "Sparse, GPU" if name.device == "gpu" else f"{name.op}, CPU"
 
 
-TESTS = [space for space in SPACES if space.table.drawn or len(space.choices) >= WHOLE_SPACE]
+TESTS = [space for space in SPACES if space.table.drawn or len(space.choices) >= LARGE_TABLE]
 GROUPS = sorted({group_of(space.table.name) for space in TESTS})
 
 
@@ -40,8 +41,7 @@ def trainer(keeps=as_shipped, **options):
     @functools.cache
     def trained(fold, seed):
         kept = [space for space in SPACES if keeps(space.table.name) and fold_of(space.table.name) != fold]
-        settings = {"trees": pretrain.TREES, "threads": 1, "seed": seed} | options
-        return Prior().trained([(space, space.table.times_us) for space in kept], **settings)
+        return pretrain.train([(space, space.table.times_us) for space in kept], seed=seed, **options)
 
     return trained
 
@@ -55,9 +55,9 @@ def curves(run, tests):
     return np.array([[run(space, seed) for space in tests] for seed in SEEDS])
 
 
-def replayed(prior, tests, trials=16, **options):
+def replayed(prior, tests, trials=8):
     return curves(
-        lambda space, seed: replay.ours(space, prior(fold_of(space.table.name), seed), seed, trials, **options)[0],
+        lambda space, seed: replay.ours(space, prior(fold_of(space.table.name), seed), seed, trials)[0],
         tests,
     )
 
@@ -82,7 +82,7 @@ def by_group(label, found, tests):
     groups = np.array([group_of(space.table.name) for space in tests])
     row(
         label,
-        *(gap(found[:, groups == group], trial) if group in groups else "" for group in GROUPS for trial in (1, 16)),
+        *(gap(found[:, groups == group], trial) if group in groups else "" for group in GROUPS for trial in (1, 8)),
     )
 
 
@@ -110,7 +110,19 @@ def headline():
     figure.savefig(PLOT, dpi=90)
 
 
-def models():
+def encoder():
+    def trees_alone(fold, seed):
+        prior = SHIPPED(fold, seed)
+        return replace(prior, stages=tuple(replace(stage, encoder=None) for stage in prior.stages))
+
+    tests = [space for space in TESTS if space.table.name.op != "chain"]
+    variants = {"Trees and encoder": SHIPPED, "Trees alone": trees_alone}
+    variants["Both, with no pattern"] = trainer(modalities=set(MODALITIES) - {"pattern"})
+    for label, prior in variants.items():
+        by_group(label, replayed(prior, tests), tests)
+
+
+def modalities():
     sparse = [space for space in TESTS if space.table.name.op != "chain"]
     sampled = [space for space in sparse if space.table.name.op == "SDDMM"]
     everything = trainer(**QUICK)
@@ -133,35 +145,24 @@ def models():
 
 
 def walks():
-    """A whole table can be scored at once, so here a round may score only 48 plans."""
-    short = {"walkers": 4, "first_steps": 9, "steps": 12}
-    ways = {
-        "Random": {"draws": 48},
-        "Annealing": {"draws": 12, "effort": Effort(**short, learns=False)},
-        "DQN + annealing": {"draws": 12, "effort": Effort(**short)},
-    }
-    tests = [space for space in TESTS if not patterns.is_augmented(space.table.name.case)]
-    for label, options in ways.items():
-        for kind, prior in (("pretrained", SHIPPED), ("not pretrained", untrained)):
-            by_group(f"{label}, {kind}", replayed(prior, tests, **options), tests)
-
-
-def full_space():
-    """How close the first round gets to the model's own optimum, by its steps, in whole spaces with no table."""
-    names = [tasks.Name.of(f"gpu chain {case}") for case in ("G3", "G4", "S2")]
-    names += [
-        tasks.Name.of(f"gpu {kind}~9")
-        for kind in ("SpMM float32 256 graph", "SpMM float16 256 band", "SpMV float32 1 graph")
-    ]
-    marks, found = (5, 10, 20, 40), []
-    for name in names:
-        surrogate = first_surrogate(None, tasks.family(name, None).space)
-        efforts = [Effort(first_steps=steps, learns=learns) for learns in (False, True) for steps in marks]
-        picks = [ChoiceSearch(surrogate, seed, effort=effort).propose(1)[0] for seed in SEEDS for effort in efforts]
-        logs = surrogate.guess(picks).reshape(len(SEEDS), 2, len(marks))
-        found.append(np.exp(logs - logs.min()))
-    for label, each in zip(("Annealing", "DQN + annealing"), np.transpose(found, (2, 1, 0, 3)), strict=True):
-        row(label, *(gap(each, m + 1) for m in range(len(marks))))
+    """How close the first round gets to the model's own optimum, by its steps, in the whole spaces of new tasks."""
+    chains = ("plain:2560,640,640@96", "gated:4864,896,896@32", "plain:1024,256,256@200", "gated:6912,2560,2560@512")
+    products = ("SpMM float32 256 graph", "SpMM float16 256 band", "SpMV float32 1 graph", "SDDMM float32 256 mesh")
+    groups = {"Chains": [f"gpu chain {x}" for x in chains], "Sparse, GPU": [f"gpu {x}~90" for x in products]}
+    for group, names in groups.items():
+        found = {"Annealing": [], "DQN + annealing": [], "With the pretrained Q-network": []}
+        for name in names:
+            surrogate = first_surrogate(None, tasks.family(tasks.Name.of(name), None).space)
+            logs, pretrained = [], surrogate.policy
+            for learns, policy in ((False, None), (True, None), (True, pretrained)):
+                surrogate.policy = policy
+                efforts = [Effort(first_steps=steps, learns=learns) for steps in (5, 10, 20)]
+                searches = [ChoiceSearch(surrogate, seed, effort=effort) for seed in SEEDS for effort in efforts]
+                logs.append(surrogate.guess([each.propose(1)[0] for each in searches]).reshape(len(SEEDS), -1))
+            for gaps, own in zip(found.values(), logs, strict=True):
+                gaps.append(np.exp(own - np.min(logs)))
+        for label, gaps in found.items():
+            row(group, label, *(gap(np.swapaxes(gaps, 0, 1), column) for column in (1, 2, 3)))
 
 
 def evolutionary():
@@ -184,10 +185,4 @@ SHIPPED = trainer()
 if __name__ == "__main__":
     for part in sys.argv[1:]:
         print(f"\n{part}")
-        {
-            "headline": headline,
-            "models": models,
-            "walks": walks,
-            "full-space": full_space,
-            "evolutionary": evolutionary,
-        }[part]()
+        {each.__name__: each for each in (headline, encoder, modalities, walks, evolutionary)}[part]()

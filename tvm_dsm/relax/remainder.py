@@ -15,6 +15,7 @@ from ..codegen.stock.blocks import Block, guess
 from ..codegen.stock.scheduling import iterations, steps_of
 from ..ir.expressions import dtype_of, numpy_dtype
 from ..ir.loops import find
+from ..report.figures import Share
 from ..runtime.device import current_gpu
 from ..runtime.target import gpu_architecture
 from ..tuner.jobs import Job
@@ -54,6 +55,13 @@ class ModelResult(Combined):
     def stock(self) -> tuple[StockPart, ...]:
         """All that is left to stock kernels, the slowest first."""
         return tuple(sorted(self._stock(), key=lambda part: -part.estimate_us))
+
+    def _shares(self) -> list[Share]:
+        tuned = [each for each in super()._shares() if each.time_us]
+        return tuned + [
+            Share(f"{x.calls} x {x.name}: a stock kernel, because {x.reason}", x.estimate_us, "estimated")
+            for x in self.stock
+        ]
 
     def __str__(self) -> str:
         lines = [super().__str__()]

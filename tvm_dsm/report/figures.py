@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,23 @@ def bars(rows: Mapping[str, Sequence[float]], legend: Sequence[str], unit: str) 
             bar = f'<span class="bar series{i}" style="width:{260 * value / most:.1f}px"></span>'
             cells = f"<td>{escape(series)}</td><td>{bar} {value:.3g} {escape(unit)}</td>"
             lines.append(f"<tr><th>{'' if i else escape(name)}</th>{cells}</tr>")
+    return f"<table>{''.join(lines)}</table>"
+
+
+class Share(NamedTuple):
+    name: str
+    time_us: float | None
+    how: str
+    """How the time was found."""
+
+
+def shares(parts: Sequence[Share]) -> str:
+    total, lines = sum(time_us or 0 for _, time_us, _ in parts) or 1, []
+    for name, time_us, how in parts:
+        share = (time_us or 0) / total
+        bar = f'<span class="bar series{int(how != "measured")}" style="width:{120 * share:.1f}px"></span>'
+        figure = "not timed" if time_us is None else f"{bar} {share:.0%}: {time_us:.1f} us, {escape(how)}"
+        lines.append(f'<tr><td class="part">{escape(name)}</td><td>{figure}</td></tr>')
     return f"<table>{''.join(lines)}</table>"
 
 

@@ -1,6 +1,6 @@
 """The sections of the page, from the results of `tune`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +21,19 @@ h1 { font-size: 1.4em } h2 { font-size: 1.1em; margin: 1.6em 0 .3em }
 th { text-align: left } th, td { padding: 0 1em 0 0; white-space: nowrap } svg { max-width: 100% }
 .bar { display: inline-block; height: .8em } text { font-size: 12px }
 .series0 { background: #1f6fb5; fill: #1f6fb5 } .series1 { background: #a0a8b3; fill: #a0a8b3 }
+td.part { white-space: normal; padding-bottom: .4em }
 .tile { fill: #f4f6f9; stroke: #c3cad4 } .mine { fill: #1f6fb5; stroke: #fff }
 polyline { fill: none; stroke: #1f6fb5; stroke-width: 2 }
 </style>
 """
 
 
-def write_report(tasks: Mapping[str, Any], lowering_of: Callable[[Any], Any], path: Path) -> None:
-    """Each task's own family gives the sections about its plan."""
-    sections = [part for name, task in tasks.items() for part in _task(name, task, lowering_of)]
+def write_report(
+    parts: Sequence[figures.Share], tasks: Mapping[str, Any], lowering_of: Callable[[Any], Any], path: Path
+) -> None:
+    """The whole's parts come first. Each task's own family gives the sections about its plan."""
+    sections = [text("h1", "The parts"), figures.shares(parts)] if parts[1:] else []
+    sections += [part for name, task in tasks.items() for part in _task(name, task, lowering_of)]
     try:
         path.write_text(_HEAD + "\n".join(sections or [text("p", "Nothing was tuned.")]) + "\n</html>\n", "utf-8")
     except OSError as error:

@@ -13,6 +13,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..meta_schedule_rules.families import lowering_of
+from ..report.figures import Share
 from ..report.page import write_report
 from ..runtime.device import planning_for
 from ..runtime.target import gpu_of
@@ -60,11 +61,14 @@ class Result:
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page that shows the reasons for each task's plan."""
         with planning_for(gpu_of(self.target)):
-            write_report(self._named_tasks, lowering_of, Path(path))
+            write_report(self._shares(), self._named_tasks, lowering_of, Path(path))
 
     @property
     def _named_tasks(self) -> Mapping[str, "Result"]:
         return {"": self}
+
+    def _shares(self) -> list[Share]:
+        return []
 
     def __str__(self) -> str:
         lines = [f"Plan:  {self.plan or 'a schedule from the given rules'}"]
@@ -103,6 +107,7 @@ class Combined(Result):
     _tasks: Mapping[str, Result] = field(repr=False)
     """By their descriptions."""
     _build: Callable[[], Any] = field(repr=False)
+    _calls: list[int] | None = field(repr=False)
 
     @staticmethod
     def of(
@@ -123,7 +128,8 @@ class Combined(Result):
         reasons = [each.fallback_reason for each in results] or ["it has no linear layer or sparse product"]
         measured = any(each.measured for each in results) and all(r.measured or r.fallback_reason for r in results)
         trials, reason = sum(each.trials for each in results), reasons[0] if all(reasons) else None
-        return Combined(None, None, target, database, *times, trials, measured, reason, _tasks=tasks, _build=build)
+        facts = (*times, trials, measured, reason)
+        return Combined(None, None, target, database, *facts, _tasks=tasks, _build=build, _calls=calls)
 
     @property
     def tasks(self) -> tuple[Result, ...]:
@@ -132,6 +138,13 @@ class Combined(Result):
     @property
     def _named_tasks(self) -> Mapping[str, Result]:
         return self._tasks
+
+    def _shares(self) -> list[Share]:
+        """Where rows vary, the tasks are alternatives, and have no shares."""
+        return [
+            Share(name, task.time_us and count * task.time_us, "measured" if task.measured else "predicted")
+            for (name, task), count in zip(self._tasks.items(), self._calls or (), strict=False)
+        ]
 
     def build(self) -> Any:
         return self._build()
