@@ -35,7 +35,7 @@ def main(paths):
     workers = mock.patch.multiple(
         "tvm_dsm.tuner.measure.workers.Workers", __init__=lambda *_, **__: None, close=lambda _: None, submit=at_once
     )
-    with workers, mock.patch("tvm_dsm.tuner.jobs.can_run", return_value=True):
+    with workers, mock.patch("tvm_dsm.tuner.jobs.Job.has_device", True):
         for name, mod in modules.items():
             with tempfile.TemporaryDirectory() as empty:
                 started, strategy = time.perf_counter(), tvm_dsm.search.DQNAnnealing(stop_early=False)

@@ -1,4 +1,4 @@
-"""Trains a Q-network for each kind of space, by walks over the cost model's predictions for many tasks at once."""
+"""Trains a Q-network for the sparse plans of each device, by walks over the predictions for many tasks at once."""
 
 import numpy as np
 import tasks
@@ -29,13 +29,13 @@ class Together:
 
 
 def fit(prior, names, seed=0):
-    """Walks need a whole space, so of the sparse tasks only those of small generated patterns take part."""
-    rng, by_kind = np.random.default_rng(seed), {}
+    """Walks need a whole space, so only small generated patterns take part. A chain learns faster from scratch."""
+    rng, by_device = np.random.default_rng(seed), {}
     for name in names:
-        if name.op == "chain" or (name.case.count("~") == 1 and not name.case.startswith("social")):
-            by_kind.setdefault((name.device, name.op == "chain"), []).append(name)
+        if name.case.count("~") == 1 and not name.case.startswith("social"):
+            by_device.setdefault(name.device, []).append(name)
     policies = {}
-    for own in by_kind.values():
+    for own in by_device.values():
         spaces = [tasks.family(own[i], None).space for i in rng.permutation(len(own))[:TASKS]]
         starts = [_best_starts(ChoiceSearch(Surrogate(space, prior), seed)) for space in spaces]
         annealer = Annealer(Together(), rng)

@@ -154,15 +154,15 @@ def walks():
         for name in names:
             surrogate = first_surrogate(None, tasks.family(tasks.Name.of(name), None).space)
             logs, pretrained = [], surrogate.policy
-            for learns, policy in ((False, None), (True, None), (True, pretrained)):
+            for learns, policy in [(False, None), (True, None), (True, pretrained)][: 3 if pretrained else 2]:
                 surrogate.policy = policy
                 efforts = [Effort(first_steps=steps, learns=learns) for steps in (5, 10, 20)]
                 searches = [ChoiceSearch(surrogate, seed, effort=effort) for seed in SEEDS for effort in efforts]
                 logs.append(surrogate.guess([each.propose(1)[0] for each in searches]).reshape(len(SEEDS), -1))
-            for gaps, own in zip(found.values(), logs, strict=True):
+            for gaps, own in zip(found.values(), logs, strict=False):
                 gaps.append(np.exp(own - np.min(logs)))
-        for label, gaps in found.items():
-            row(group, label, *(gap(np.swapaxes(gaps, 0, 1), column) for column in (1, 2, 3)))
+        for label in filter(found.get, found):
+            row(group, label, *(gap(np.swapaxes(found[label], 0, 1), column) for column in (1, 2, 3)))
 
 
 def evolutionary():
