@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import Error
+from .ir import te_reductions as _te_reductions
 from .runtime import cudart as _cudart
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ _HOMES = {
 }
 
 _cudart.load()
+_te_reductions.keep_conditions()
 
 
 def __getattr__(name: str) -> Any:
