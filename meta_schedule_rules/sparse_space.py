@@ -93,9 +93,9 @@ class SparseSpace:
         counts += [p.multicast_matrix, p.multicast_operand, 1 + p.bucket]
         sizes = [*map(math.log2, (*counts, 1 + p.panel / 16)), p.fill / 25]
         flags = [*(p.sort == n for n in (1, 2, 3)), p.stream, p.strips_outside > 0, p.tensor_cores, p.skew]
-        flags += [p.shares > 0, math.log2(1 + p.prefetch) / 8, math.log2(strip_team(self.product, p)) / 4]
-        vector = np.array([*sizes, *flags, *(p.format == name for name in FORMATS)], float)
-        memory = np.array([*flags, math.log2(p.threads) * (not self._architecture)], float)
+        amounts = [*flags, p.shares > 0, math.log2(1 + p.prefetch) / 8, math.log2(strip_team(self.product, p)) / 4]
+        vector = np.array([*sizes, *amounts, *(p.format == name for name in FORMATS)], float)
+        memory = np.array([*amounts, math.log2(p.threads) * (not self._architecture)], float)
         # Each format errs in its own way.
         return {"loops": vector, "memory": 4 * memory, choice.sketch: vector}
 

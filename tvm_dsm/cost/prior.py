@@ -67,7 +67,7 @@ class Prior:
         if not self.stages:
             images = (space.surroundings().images for space, _ in tasks)
             prior = replace(self, embedding=Embedding.learn([each for each in images if each is not None]))
-        groups, patterned, pixels = [], [], []
+        groups, patterned, pixels = [], [], list[Row]()
         for space, times in tasks:
             common, choices = of_task(space.surroundings(), prior.embedding), list(times)
             rows = [common | of_choice(choice, space.estimate(choice)) for choice in choices]
