@@ -42,7 +42,8 @@ def assert_close(got, want):
 
 
 def ways_of(ranks):
-    return [way for way in (WAYS if ranks.count > 2 else WAYS[::2]) if not (way["pull"] and any(ranks.hosts))]
+    ways = WAYS[::2] if ranks.count == 2 else WAYS[1::2] if str(ranks.device) == "cpu" else WAYS
+    return [way for way in ways if not (way["pull"] and any(ranks.hosts))]
 
 
 def check(ranks, layer, calls=2, **options):

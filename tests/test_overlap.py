@@ -22,13 +22,12 @@ from tvm_dsm.overlap.executor import kernels_of
 
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-LAYERS = (
-    "every_way_of_a_block a_whole_mixture sequence_parallel_attention all_reduce_and_its_norms many_calls_of_each_layer"
-)
+LAYERS = "every_way_of_a_block a_whole_mixture sequence_parallel_attention all_reduce_and_its_norms"
+ON_FOUR = LAYERS + " many_calls_of_each_layer" * ("CALLS" in os.environ)
 SCENARIOS = {
-    2: f"all_nine_primitives_in_tvmscript {LAYERS} tuning_agrees_and_is_recorded mistakes_reach_every_rank "
-    "a_tile_that_never_comes_is_named",
-    4: f"{LAYERS} a_rank_that_dies_is_named",
+    2: f"all_nine_primitives_in_tvmscript {LAYERS} many_calls_of_each_layer tuning_agrees_and_is_recorded "
+    "mistakes_reach_every_rank a_tile_that_never_comes_is_named",
+    4: f"{ON_FOUR} a_rank_that_dies_is_named",
 }
 
 
@@ -54,7 +53,7 @@ def test_real_processes(count, device):
 def test_two_hosts_with_no_shared_memory(device):
     if subprocess.run("unshare -rnm ip link add cable type veth", shell=True, capture_output=True).returncode:
         pytest.skip("It needs iproute2, and leave to make namespaces.")
-    names = f"two_hosts_are_told_apart {LAYERS} hosts_that_call_different_operators_are_stopped".split()
+    names = f"two_hosts_are_told_apart {ON_FOUR} hosts_that_call_different_operators_are_stopped".split()
     command = ["unshare", "-rnm", "sh", SCRIPT.with_name("two_hosts.sh"), sys.executable, SCRIPT, device]
     done = subprocess.run([*command, *names, "a_rank_that_dies_is_named"], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,11 @@ TUTORIALS = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "tensor_parallel_layer.p
 def test_a_tutorial_checks_its_own_result_and_leaves_no_file(path, tmp_path):
     (folder := tmp_path / "here").mkdir()
     smaller = ["distilbert/distilgpt2"] * path.stem.startswith(("gpt2", "generate"))
-    done = subprocess.run([sys.executable, path, *smaller], cwd=folder, capture_output=True, text=True)
+    environment = dict(os.environ)
+    if "torch" not in path.read_text():  # then it must run without PyTorch
+        (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(tmp_path), os.getenv("PYTHONPATH"))))
+    done = subprocess.run([sys.executable, path, *smaller], cwd=folder, env=environment, capture_output=True, text=True)
     if "OSError" in done.stderr and "huggingface.co" in done.stderr:
         pytest.skip("the model cannot be downloaded")
     assert done.returncode == 0, done.stderr
