@@ -1,4 +1,5 @@
 import faulthandler
+import gc
 import os
 import sys
 import tempfile
@@ -15,6 +16,10 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput") and config.getoption("numprocesses", None):
         for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):  # xdist's workers already fill the cores
             os.environ.setdefault(name, "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of PyTorch and transformers
 
 
 def pytest_collection_modifyitems(items):
@@ -54,6 +59,13 @@ def private_gpu_lock(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_DSM_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def no_torch(tmp_path_factory, monkeypatch):
+    """New processes find no PyTorch, as for a user who has none. TVM then imports in half the time."""
+    (folder := tmp_path_factory.mktemp("no_torch")).joinpath("torch.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture

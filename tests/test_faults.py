@@ -90,7 +90,7 @@ def spmm(dtype="float64"):
 
 
 @pytest.mark.parametrize(("how", "pause"), [(signal.SIGINT, 0), (signal.SIGKILL, 1.5)], ids=["Ctrl-C", "kill"])
-def test_a_run_that_is_ended_in_a_round_leaves_no_process_and_resumes(how, pause, tmp_path):
+def test_a_run_that_is_ended_in_a_round_leaves_no_process_and_resumes(how, pause, tmp_path, no_torch):
     marks, command = tmp_path / "started", [sys.executable, "-c", TUNING, tmp_path, str(pause)]
     with psutil.Popen(command, start_new_session=True, stderr=subprocess.PIPE, text=True) as run:
         wait_until(lambda: marks.exists() and marks.read_text() == ".....")

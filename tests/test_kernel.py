@@ -145,7 +145,7 @@ def test_a_symbolic_shape_and_two_outputs():
 
 
 @needs_linker
-def test_an_export_loads_in_a_new_process(kernel, tmp_path):
+def test_an_export_loads_in_a_new_process(kernel, tmp_path, no_torch):
     path = tmp_path / "an ffn; $(echo).so"
     kernel.export(path)
     script = "import sys, numpy, tvm_dsm; k = tvm_dsm.load(sys.argv[1]);"

@@ -49,7 +49,7 @@ def no_collector():
     gc.enable()
 
 
-def test_a_forked_child_exits_with_its_own_code(kernel, tmp_path):
+def test_a_forked_child_exits_with_its_own_code(kernel, tmp_path, no_torch):
     kernel.export(tmp_path / "k.so")
     script = """if True:
         import os, signal, sys, time, numpy, tvm_dsm

@@ -67,7 +67,7 @@ class Host:
 
 
 @pytest.fixture
-def hosts(tracker, tmp_path):
+def hosts(tracker, tmp_path, no_torch):
     started = []
 
     def start(key, count, env=os.environ):

@@ -180,7 +180,7 @@ print(os.sched_getaffinity(0) == cores)
 """
 
 
-def test_a_forked_child_can_call_it_and_the_parent_keeps_its_cores():
+def test_a_forked_child_can_call_it_and_the_parent_keeps_its_cores(no_torch):
     assert subprocess.check_output([sys.executable, "-c", FORKING], text=True, timeout=120).split() == ["True", "True"]
 
 

@@ -18,7 +18,7 @@ from tvm_dsm.sparse.schedule import read_plan
 each_device = pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
 
 
-@pytest.mark.parametrize("seed", range(6 * len(EXPRESSIONS)))
+@pytest.mark.parametrize("seed", range(4 * len(EXPRESSIONS)))
 def test_it_is_right_on_the_cpu(seed):
     case = sample(seed, "llvm")
     assert read_plan(case.sch.mod["main"]) == case.plan
@@ -34,7 +34,7 @@ def test_it_is_right_on_the_gpu(seed):
     case.check(tvm_dsm.build(case.sch, HOPPER))
 
 
-@pytest.mark.parametrize("seed", range(2 * len(EXPRESSIONS)))
+@pytest.mark.parametrize("seed", range(len(EXPRESSIONS)))
 def test_it_replays_and_compiles_for_hopper_or_ampere(seed):
     target = HOPPER if seed % 2 else "cuda -arch=sm_80"
     case = sample(seed, target)

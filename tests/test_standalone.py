@@ -42,7 +42,7 @@ def parameter_sizes(source):
 
 
 @pytest.mark.skipif(can_run("sm_90a"), reason="has a real driver")
-def test_the_launcher_asks_of_the_driver_what_tvm_does(tmp_path):
+def test_the_launcher_asks_of_the_driver_what_tvm_does(tmp_path, no_torch):
     kernels = [tvm_dsm.build(sampling.sample(seed)[2], HOPPER) for seed in range(5)]
     kernels += [tvm_dsm.build(sparse_sampling.sample(seed, HOPPER).sch, HOPPER) for seed in range(5)]
     kernels += [tvm_dsm.build(sparse_sampling.dense_sample(0).sch, HOPPER)]

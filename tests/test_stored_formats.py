@@ -68,7 +68,7 @@ def test_every_record_rebuilds_in_another_process(release, tmp_path):
         assert tvm_dsm.build(sch, CPU)(np.ones(6, np.float32)).tolist() == MATRIX.sum(1).tolist()
 
 
-def test_a_sparse_kernel_and_a_model_load_in_a_new_process_without_the_tuner(tmp_path):
+def test_a_sparse_kernel_and_a_model_load_in_a_new_process_without_the_tuner(tmp_path, no_torch):
     for name, mod in (("kernel.so", spmv()), ("model.so", model(relax.op.negative))):
         tvm_dsm.tune(mod, "llvm", max_trials=0).build().export(tmp_path / name)
     script = """

@@ -54,10 +54,8 @@ def test_a_product_keeps_them_when_it_is_tuned_for_a_gpu(keyword):
 
 
 @pytest.mark.parametrize("imports", ["tvm, tvm_dsm", "tvm_dsm, tvm"])
-def test_either_may_be_imported_first(imports):
+def test_either_may_be_imported_first(imports, no_torch):
     code = f"""
-import sys
-sys.modules["torch"] = None
 import {imports}
 x, k = tvm.te.placeholder((8,)), tvm.te.reduce_axis((0, 8), "k")
 print(tvm.te.create_prim_func([x, tvm.te.compute((1,), lambda i: tvm.te.sum(x[k], k, where=k < 3))]))

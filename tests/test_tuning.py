@@ -183,7 +183,7 @@ def test_an_array_past_the_size_limit_is_refused():
         tvm_dsm.tune(ffn(200_000, 64, 20_000), HOPPER)
 
 
-def test_a_script_with_no_main_guard_prints_nothing_and_leaves_no_file(tmp_path):
+def test_a_script_with_no_main_guard_prints_nothing_and_leaves_no_file(tmp_path, no_torch):
     (folder := tmp_path / "here").mkdir()
     (tmp_path / "script.py").write_text("""
 import scipy.sparse, tvm_dsm

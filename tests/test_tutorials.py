@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,14 +9,12 @@ TUTORIALS = sorted(set(FOLDER.glob("*.py")) - {FOLDER / "tensor_parallel_layer.p
 
 
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
-def test_a_tutorial_checks_its_own_result_and_leaves_no_file(path, tmp_path):
+def test_a_tutorial_checks_its_own_result_and_leaves_no_file(path, tmp_path, request):
     (folder := tmp_path / "here").mkdir()
     smaller = ["distilbert/distilgpt2"] * path.stem.startswith(("gpt2", "generate"))
-    environment = dict(os.environ)
-    if "torch" not in path.read_text():  # then it must run without PyTorch
-        (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(tmp_path), os.getenv("PYTHONPATH"))))
-    done = subprocess.run([sys.executable, path, *smaller], cwd=folder, env=environment, capture_output=True, text=True)
+    if "torch" not in path.read_text():
+        request.getfixturevalue("no_torch")
+    done = subprocess.run([sys.executable, path, *smaller], cwd=folder, capture_output=True, text=True)
     if "OSError" in done.stderr and "huggingface.co" in done.stderr:
         pytest.skip("the model cannot be downloaded")
     assert done.returncode == 0, done.stderr
