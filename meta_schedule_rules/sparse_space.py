@@ -61,6 +61,9 @@ class SparseSpace:
             sketches |= _dot_chunks(product, sketches["csr"])
         if can_be_dense(product, self._architecture) and statistics.entries:
             sketches["dense"] = _dense(product)
+        if product.inner_sum and not (self._architecture or product.reduction):
+            together = {"rows": (32, 64, 256), "repeat": loops["repeat"][:2], "unroll": (4, 8)}
+            sketches |= {f"{name}+unrolled": sketches[name] | together for name in ("csr", "coo")}
         if self.loads.cols * self.loads.row_bytes >= _LARGE_OPERAND:
             if "strips_outside" in loops and product.lane_index and not self._architecture:
                 sketches["csr+prefetch"] = sketches["csr"] | {"strips_outside": (0,), "prefetch": (4, 8, 16)}

@@ -80,6 +80,12 @@ CPU_PARTS = {
 }
 
 
+@pytest.mark.parametrize("seed", [n for n in range(2 * len(EXPRESSIONS)) if n % len(EXPRESSIONS) in (17, 18, 19)])
+def test_a_cpu_takes_several_entries_at_once(seed):
+    case = sample(seed, "llvm").with_random_plan(seed, unroll=[4, 8])
+    case.check(tvm_dsm.build(case.sch, "llvm"))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 @pytest.mark.parametrize("part", CPU_PARTS)
 def test_a_cpu_part_is_right(part, dtype, monkeypatch):

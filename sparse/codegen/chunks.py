@@ -54,10 +54,15 @@ class Chunk:
                         )
 
     def inner_sums(self, positions: list[Expr]) -> list[Expr]:
-        """This lane's part of each entry's. Several at once, so that their loads overlap."""
-        places = [self._place(p) for p in positions]
-        zero, has_sum = self._function.constant(0), self._product.inner_sum is not None
-        return [self._code.let("total", self._inner_sum(at) if has_sum else zero) for at in places]
+        """This lane's part of each entry's. Several at once, so that their loads overlap.
+
+        A CPU's go in step, and so load each vector of the row that they share only once.
+        """
+        places, let = [self._place(p) for p in positions], self._code.let
+        if self._product.inner_sum is None:
+            return [let("total", self._function.constant(0)) for _ in places]
+        groups = [[at] for at in places] if self._function.architecture else [places]
+        return [let("total", total) for group in groups for total in self._in_step(group)]
 
     def stored(self, position: Expr) -> Expr:
         """In a register: on a CPU, TVM reads a bfloat16 that is bound to a name as an integer."""
@@ -73,26 +78,34 @@ class Chunk:
             at = {**at, None: self._code.let("position", self._at("positions", position))}
         self._function.store_entry(self._code, at, known)
 
-    def _inner_sum(self, at: At) -> Expr:
+    def _in_step(self, places: list[At]) -> list[Expr]:
         function, code, product, vector = self._function, self._code, self._product, self._vector
         assert product.inner_sum is not None
         body, chains = product.inner_sum.body, min(self._plan.repeat, self._steps)
-        parts = code.registers("parts", chains * vector, product.sum_dtype)
-        with code.loop("i", chains, unroll=True) as i, function.each_lane(code, vector) as v:
-            code.store(parts, i * vector + v, function.constant(0))
+        sums = [code.registers("parts", chains * vector, product.sum_dtype) for _ in places]
+        for parts in sums:
+            with code.loop("i", chains, unroll=True) as i, function.each_lane(code, vector) as v:
+                code.store(parts, i * vector + v, function.constant(0))
 
         def add(step: Expr, chain: Expr, width: int, held: dict[Node, Buffer]) -> None:
-            here = self._along(at, step)
-            staged: dict[Node, Buffer] = {}
-            for access in (each for each in accesses(body) if each not in held):
-                staged |= function.load_vectors(code, access, here, width)
-            inside = not function.architecture or product.width % self._stride == 0
-            with code.when(all_of(inside or step * self._stride + self._lane * vector < product.width)):
-                with function.each_lane(code, width) as v:
-                    known = {access: each[v] for access, each in staged.items()}
-                    known |= {access: each[step * vector + v] for access, each in held.items()}
-                    term = function.value(code, body, function.shifted(here, v), known)
-                    code.store(parts, chain * vector + v, parts[chain * vector + v] + term)
+            for at, parts in zip(places, sums, strict=True):
+                here = self._along(at, step)
+                staged: dict[Node, Buffer] = {}
+                for access in (each for each in accesses(body) if each not in held):
+                    staged |= function.load_vectors(code, access, here, width)
+                inside = not function.architecture or product.width % self._stride == 0
+                with code.when(all_of(inside or step * self._stride + self._lane * vector < product.width)):
+                    with function.each_lane(code, width) as v:
+                        known = {access: each[v] for access, each in staged.items()}
+                        known |= {access: each[step * vector + v] for access, each in held.items()}
+                        term = function.value(code, body, function.shifted(here, v), known)
+                        code.store(parts, chain * vector + v, parts[chain * vector + v] + term)
+
+        def folded(parts: Buffer) -> Expr:
+            total = code.registers("total", vector, product.sum_dtype)
+            with function.each_lane(code, vector) as v:
+                code.store(total, v, sum((parts[i * vector + v] for i in range(1, chains)), parts[v]))
+            return fold_lanes(function, code, total)
 
         rounds = self._steps // chains
         with code.loop("round", rounds, unroll=bool(self._held) or self._steps <= _MAX_HELD_VECTORS) as turn:
@@ -102,10 +115,7 @@ class Chunk:
             add(step, step % chains, vector, self._held)
         if not function.architecture and product.width % vector:
             add(self._steps, 0, product.width % vector, {})
-        total = code.registers("total", vector, product.sum_dtype)
-        with function.each_lane(code, vector) as v:
-            code.store(total, v, sum((parts[i * vector + v] for i in range(1, chains)), parts[v]))
-        return fold_lanes(function, code, total)
+        return list(map(folded, sums))
 
     def _at(self, array: str, i: Expr) -> Expr:
         return self._function.index[self._function.number(array) + i]

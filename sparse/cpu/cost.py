@@ -76,5 +76,6 @@ def _wide_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, ...
         return arithmetic, chain, memory, overhead
     band = min(loads.statistics.rows, BAND * plan.panel or loads.statistics.rows)
     memory += (load.tiles if plan.panel else loads.statistics.rows) * lines * _cycles_per_line(band * loads.row_bytes)
-    per_entry = 8 + 16 / plan.repeat + vectors * plan.level.lists_rows
-    return arithmetic, chain, memory, load.tiles * (12 + vectors) + load.slots * per_entry
+    together = max(1, min(plan.unroll, load.slots / max(1, load.tiles)))  # entries whose loads overlap
+    per_entry, share = 8 + 16 / plan.repeat / together + vectors * plan.level.lists_rows, 0.8 + 0.2 / together
+    return arithmetic * share, chain, memory * share, load.tiles * (12 + vectors) + load.slots * per_entry

@@ -138,9 +138,14 @@ def _run_chunks(function: Function, thread: Expr) -> None:
     with code.loop("batch", function.batches) as batch, code.loop_of(_SERIAL, "piece", *mine) as number:
         chunk = Chunk(function, code, number, batch)
         chunk.hold_row()
-        with code.loop_of(_SERIAL, "p", chunk.end - chunk.start, chunk.start) as p:
-            (total,) = chunk.inner_sums([p])
-            chunk.finish(p, chunk.stored(p), total)
+        first = chunk.start
+        for size in (function.plan.unroll >> n for n in range(function.plan.unroll.bit_length())):
+            groups = code.let("groups", (chunk.end - first) // size)
+            with code.loop_of(_SERIAL, "group", groups) as group:
+                positions = [first + group * size + i for i in range(size)]
+                for p, total in zip(positions, chunk.inner_sums(positions), strict=True):
+                    chunk.finish(p, chunk.stored(p), total)
+            first = code.let("first", first + groups * size)
 
 
 def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None:
