@@ -8,20 +8,23 @@ import sys
 import tempfile
 import time
 from concurrent.futures import Future
+from contextlib import nullcontext
 from unittest import mock
 
 import chain_cases
 from sparse_cases import PRODUCTS, dense_shapes
 
 import tvm_dsm
+from tvm_dsm.tuner.measure.delegating import delegating_to
 
 TRIALS = 64
 
 
-def at_once(workers, job, *args, **options):
-    future = Future()
-    future.set_result(random.uniform(10, 13))
-    return future
+def made_up(candidates):
+    futures = [Future() for _ in candidates]
+    for future in futures:
+        future.set_result(random.uniform(10, 13))
+    return futures
 
 
 def main(paths):
@@ -32,9 +35,7 @@ def main(paths):
             PRODUCTS["SpMM"], A=a, dtype="float32", **dense_shapes("SpMM", a.shape, 256)
         )
     tvm_dsm.tune(chain_cases.module("G2"), "cuda", max_trials=0)  # loads the model
-    workers = mock.patch.multiple(
-        "tvm_dsm.tuner.measure.workers.Workers", __init__=lambda *_, **__: None, close=lambda _: None, submit=at_once
-    )
+    workers = mock.patch("tvm_dsm.tuner.jobs.workers_for", lambda *_: nullcontext(delegating_to(made_up)))
     with workers, mock.patch("tvm_dsm.tuner.jobs.Job.has_device", True):
         for name, mod in modules.items():
             with tempfile.TemporaryDirectory() as empty:
