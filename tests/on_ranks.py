@@ -42,7 +42,7 @@ def assert_close(got, want):
 
 
 def ways_of(ranks):
-    ways = WAYS[::2] if ranks.count == 2 else WAYS[1::2] if str(ranks.device) == "cpu" else WAYS
+    ways = WAYS[::2] if ranks.count == 2 else WAYS if ranks.on_gpu else WAYS[1::2]
     return [way for way in ways if not (way["pull"] and any(ranks.hosts))]
 
 

@@ -87,14 +87,18 @@ def test_it_stops_early_when_nothing_more_is_gained():
 
 def test_it_follows_times_that_contradict_the_model():
     space = FuseChain().family(tvm_dsm.workloads.ffn(128, 256, 512), parse_target(HOPPER), Options()).space
-    surrogate = first_surrogate(None, space)
-    searcher, plans = ChoiceSearch(surrogate, 0), []
-    for _ in range(4):
-        for choice in searcher.propose(16):
-            plans.append(space.plan(choice))
-            searcher.note(choice, space.estimate(choice).time_us * plans[-1].cluster ** 0.5)
-    assert len(set(plans)) == 64
-    assert min(surrogate.times_us.values()) < 0.85 * next(iter(surrogate.times_us.values()))
+
+    def best_over_first(seed):
+        surrogate = first_surrogate(None, space)
+        searcher, plans = ChoiceSearch(surrogate, seed), []
+        for _ in range(4):
+            for choice in searcher.propose(16):
+                plans.append(space.plan(choice))
+                searcher.note(choice, space.estimate(choice).time_us * plans[-1].cluster ** 0.5)
+        assert len(set(plans)) == 64
+        return min(surrogate.times_us.values()) / next(iter(surrogate.times_us.values()))
+
+    assert np.mean([best_over_first(seed) for seed in range(3)]) < 0.8
 
 
 def test_on_any_trace_it_beats_its_own_random_start():
@@ -164,9 +168,9 @@ def test_a_policy_from_one_walk_speeds_up_the_start_of_another():
 
     def lowest(policy):
         walks = (Annealer(Slope(), np.random.default_rng(seed), True, policy) for seed in range(8))
-        return np.mean([min(each.explore([(10,) * 12] * 4, 5).values()) for each in walks])
+        return np.mean([min(each.explore([(10,) * 12], 8).values()) for each in walks])
 
-    assert lowest(teacher.policy) < lowest(None) - 0.05
+    assert lowest(teacher.policy) < lowest(None) - 0.1
 
 
 def test_a_search_that_has_ended_by_itself_is_not_started_again(tmp_path):

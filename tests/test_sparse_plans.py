@@ -73,17 +73,17 @@ def test_padding_never_meets_an_infinity(target, name):
     case.check(tvm_dsm.build(case.sch, target))
 
 
+@pytest.mark.parametrize("seed", [n for n, (text, *_) in enumerate(2 * EXPRESSIONS) if text[0] == "D" and "j" in text])
+def test_a_cpu_takes_several_entries_at_once(seed):
+    case = sample(seed, "llvm").with_random_plan(seed, unroll=[4, 8])
+    case.check(tvm_dsm.build(case.sch, "llvm"))
+
+
 CPU_PARTS = {
     "jammed": {"format": "jammed"},
     "prefetch": {"prefetch": 8},
     "strips shared out": {"strips_outside": 2, "threads": 6, "repeat": [1, 2]},
 }
-
-
-@pytest.mark.parametrize("seed", [n for n in range(2 * len(EXPRESSIONS)) if n % len(EXPRESSIONS) in (17, 18, 19)])
-def test_a_cpu_takes_several_entries_at_once(seed):
-    case = sample(seed, "llvm").with_random_plan(seed, unroll=[4, 8])
-    case.check(tvm_dsm.build(case.sch, "llvm"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
