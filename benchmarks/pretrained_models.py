@@ -38,13 +38,17 @@ SMALL = {
 SIZES = {"vocab_size": 1000, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 32}
 
 
+def place_of(name, options):
+    place = PRETRAINED[name][1]
+    return options.checkpoints / place.split("/")[1] if options.checkpoints else place
+
+
 def loaded(name, options):
     torch.manual_seed(0)
     if name in SMALL:
         config = hf.AutoConfig.for_model(name, num_attention_heads=4, num_key_value_heads=2, **SIZES, **SMALL[name])
         return hf.AutoModelForCausalLM.from_config(config)
-    kind, place = getattr(hf, PRETRAINED[name][0]), PRETRAINED[name][1]
-    place = options.checkpoints / place.split("/")[1] if options.checkpoints else place
+    kind, place = getattr(hf, PRETRAINED[name][0]), place_of(name, options)
     if options.checkpoints and not any(place.glob("*.safetensors")):
         print(f"{name} has random weights, since {place} holds none.")
         model = getattr(kind, "from_config", kind)(hf.AutoConfig.from_pretrained(place)).float()
