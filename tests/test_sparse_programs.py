@@ -132,6 +132,7 @@ def test_one_kernel_takes_any_width():
     kernel = tvm_dsm.tune(compute("Y[i,j] = A[i,k] * X[k,j]", A=A, X=(30, "width")), "llvm", max_trials=2).build()
     for x in (np.random.default_rng(0).random((30, width)) for width in (1, 7, 64, 300)):
         np.testing.assert_allclose(kernel(x), A @ x)
+    assert kernel(torch.ones(30, 0, dtype=torch.float64)).shape == (A.shape[0], 0)
 
 
 @pytest.mark.parametrize(

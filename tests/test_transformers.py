@@ -39,7 +39,7 @@ def on_cpu(function, replaced, inductor=False):
 
     def inner(graph, examples, **how):
         replaced.extend(replace_layers(graph, lambda layers: tvm_dsm.tune(layers[0].func, "llvm")))
-        replaced.append(sum("tvm_dsm" in str((node.target, node.args[:1])) for node in graph.graph.nodes))
+        replaced.append(sum("tvm_dsm._layers" in str((node.target, node.args[:1])) for node in graph.graph.nodes))
         if inductor:
             return compile_fx_inner(graph, examples, **how)
         torch._inductor.fx_passes.post_grad.view_to_reshape(graph)
@@ -100,6 +100,7 @@ def test_inductor_updates_the_cache_in_place_and_stops_when_it_is_full():
     forward = on_cpu(model.forward, [], inductor=True)
     _, (code,) = run_and_get_code(check_steps, model, forward, 2, 9, False)
     assert not [line for line in code.splitlines() if "empty_strided" in line and "9, 32)" in line]
+    assert code.count("tvm_dsm._raise_counts.default(") == 1
     cache = hf.StaticCache(model.config, 9)
     model(torch.ones(2, 9, dtype=torch.int64), past_key_values=cache)
     with pytest.raises(RuntimeError, match="index out of bounds"):
@@ -141,7 +142,9 @@ def test_steps_of_generation_on_the_gpu(name, batch, padded, no_contest):
     forward = torch.compile(model.forward, backend="tvm_dsm", fullgraph=True, options={"max_trials": 0})
     check_steps(model, forward, batch, 137, padded, "cuda")
     assert all(each.replaced for each in report()), str(report())
-    assert [each.count for each in report() if "scatter" in each.layer or "softmax" in each.layer] == [2, 2], report()
+    assert [each.count for each in report() if "scatter" in each.layer or "softmax" in each.layer] == [2, 2], str(
+        report()
+    )
 
 
 @pytest.mark.gpu

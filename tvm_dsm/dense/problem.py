@@ -17,7 +17,7 @@ from ..ir.operands import Matrix
 from ..ir.stages import StageGraph
 from ..runtime.signature import Param
 from ..runtime.target import HOPPER, gpu_architecture
-from ..search.problem import Case, random_array
+from ..search.problem import TOLERANCES, Case, random_array
 from .attention import attention_of
 from .recognition import read_stages
 from .reference import reference
@@ -55,7 +55,14 @@ class StagesProblem:
         for matrix in (each for each in matrices if each.decoding):
             _fill_codes(matrix, dict(zip(graph.params, arrays, strict=True)))
         cold = scales.keys() or {max(graph.stages[0].reads, key=size_of, default=None)}
-        return Case(arrays, reference(graph, arrays), {i for i, param in enumerate(graph.params) if param in cold})
+        positions = {i for i, param in enumerate(graph.params) if param in cold}
+        return Case(arrays, reference(graph, arrays), positions, tolerance=_tolerance(graph))
+
+
+def _tolerance(graph: StageGraph) -> float | None:
+    """Tensor cores truncate their sums, and a value that a later product reads may round the other way."""
+    types = ["float16" if each is graph.stages[0] else each.x.dtype for each in graph.contractions]
+    return max((TOLERANCES[each] for each in types), default=None)
 
 
 def _fill_codes(matrix: Matrix, arrays: dict[Buffer, np.ndarray]) -> None:

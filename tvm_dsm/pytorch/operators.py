@@ -100,6 +100,14 @@ def inference_op(kernel: Kernel, workspace: int = 0) -> Any:
         return _layers[name]
 
 
+raise_counts = define(
+    "_raise_counts",
+    "(Tensor(a!)[] updated, int step) -> ()",
+    lambda updated, step: torch._foreach_add_(updated, step) and None,
+    lambda updated, step: None,
+)
+
+
 def _unpickled(kernel: Kernel, name: str, options: dict[str, Any]) -> Any:
     return custom_op(kernel, name, **options)
 

@@ -20,7 +20,7 @@ from ..layers.linking import Linker
 from ..layers.parts import Layer, runnable
 from ..layers.translation import CHANNELS_LAST, Value
 from ..tuner.result import Result
-from .operators import inference_op
+from .operators import inference_op, raise_counts
 from .reading import layers_of, op_name
 from .runs import Run, runs_of
 
@@ -89,11 +89,7 @@ def _replace(graph: fx.Graph, run: Run, custom: Any, made: dict[Buffer, fx.Node]
     named = [each.origin for each in run.outputs if each.origin is not None]
     with graph.inserting_before(min(named or (each for each in graph.nodes if each.op != "placeholder"))):
         inputs = [made[each.buffer] if each.origin is None else _as_parameter(graph, each) for each in run.inputs]
-        if olds:  # Inductor writes in place where that is safe
-            places = {f"_updated_{i}_base_index": i for i in range(len(olds))} | {"_updated_length": len(olds)}
-            whole = _call(graph, auto_functionalized_v2, custom, inputs=inputs, **places, _all_bases=olds)
-        else:
-            whole = _call(graph, custom, inputs)
+        whole = _updating(graph, custom, olds, inputs=inputs) if olds else _call(graph, custom, inputs)
         count = len(run.outputs) - len(olds)
         numbers = [*range(max(1, count), max(1, count) + len(olds)), *range(count)]
         parts = [_call(graph, operator.getitem, whole, i) if olds or count > 1 else whole for i in numbers]
@@ -131,18 +127,27 @@ def _check_places(graph: fx.Graph, writes: Sequence[fx.Node]) -> None:
 
 
 def _join_counters(graph: fx.Graph) -> None:
-    """Each layer of a static cache counts its tokens, and Inductor would launch a kernel for each count."""
+    """Each layer of a static cache counts its tokens, and Inductor would launch a kernel for each count.
+
+    Not by its `_foreach_add`: it fuses a reader of several counts into the branch of one, which races with the others.
+    """
     by_step: dict[int, list[fx.Node]] = {}
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         count, step = list[Any](node.args)
         is_stored = [(op_name(user), user.args) for user in node.users] == [("copy_", (count, node))]
         if is_stored and type(step) is int and not node.kwargs and node.meta["val"].dtype == torch.int64:
-            by_step.setdefault(step, []).extend([node] * (node.meta["val"].shape == () and node.meta["val"].is_cuda))
+            by_step.setdefault(step, []).extend([node] * (node.meta["val"].shape == ()))
     for step, nodes in (each for each in by_step.items() if each[1][1:]):
         with graph.inserting_before(min(user for node in nodes for user in node.users)):
-            whole = _call(graph, aten._foreach_add.Scalar, [node.args[0] for node in nodes], step)
-            for i, node in enumerate(nodes):
+            whole = _updating(graph, raise_counts, [node.args[0] for node in nodes], step=step)
+            for i, node in enumerate(nodes, 1):
                 node.replace_all_uses_with(_call(graph, operator.getitem, whole, i))
+
+
+def _updating(graph: fx.Graph, custom: Any, olds: list[Any], **others: Any) -> fx.Node:
+    """The operator's results, or one None, and then the new values. Inductor writes in place where that is safe."""
+    places = {f"_updated_{i}_base_index": i for i in range(len(olds))} | {"_updated_length": len(olds)}
+    return _call(graph, auto_functionalized_v2, custom, **others, **places, _all_bases=olds)
 
 
 def _escapes(node: fx.Node) -> bool:

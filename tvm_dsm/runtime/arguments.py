@@ -1,7 +1,7 @@
 """Matches a call's arguments to a signature, and refuses what would give a wrong result."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -38,7 +38,11 @@ class Call:
         """What a compiled function takes, and by position the copies that stand in for awkward arrays."""
         passed, copies = list(self.values), {}
         for i, each in self.arrays.items():
-            if each.layout.direct and each.layout.address % alignment == 0:
+            if 0 in each.layout.shape:  # it may have any strides, which TVM refuses
+                with nullcontext() if self.device == "cpu" else driver.allocating():
+                    place = tvm.cpu() if self.device == "cpu" else self.gpu
+                    passed[i] = tvm.runtime.empty(each.layout.shape, each.layout.dtype, place)
+            elif each.layout.direct and each.layout.address % alignment == 0:
                 passed[i] = each.library.passed(each.value)
             else:
                 copies[i] = each.library.dense_copy(each.value)

@@ -120,7 +120,6 @@ class _NumPy(Library):
         flags, dtype = array.flags, array.dtype
         is_plain = dtype.kind in "biuf" and dtype.isnative and dtype.isbuiltin != _USER_DEFINED
         direct = flags.c_contiguous and flags.writeable and is_plain
-        direct = direct and array.size > 0  # an empty one may have any strides, which TVM refuses
         address = array.__array_interface__["data"][0]
         return Layout(array.shape, dtype.name, "cpu", address, array.strides, dtype.itemsize, direct, flags.writeable)
 

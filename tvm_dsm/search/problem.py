@@ -8,9 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..errors import TuningError
-from ..ir.expressions import is_float, numpy_dtype
+from ..ir.expressions import FLOAT8S, is_float, numpy_dtype
 from ..runtime.signature import Param, Signature
 
+# The largest error, as a share of the reference's norm: about twice a type's rounding.
+TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
+TOLERANCES |= dict.fromkeys(FLOAT8S, 2e-2)  # their right values are rounded, and a few may round the other way
 _POOL = 1_000_003  # a prime, so that no two rows of a tiled array are alike
 
 
@@ -25,7 +28,7 @@ class Case:
     constants: Callable[[Signature], Sequence[Any]] = lambda signature: ()
     """What a candidate with this signature takes before the arrays."""
     tolerance: float | None = None
-    """In place of the output type's own."""
+    """Where the arithmetic is coarser than the output's type."""
     prepare: Callable[[Sequence[Signature], Executor], None] = lambda signatures, threads: None
     """May make the constants of the next candidates side by side."""
 

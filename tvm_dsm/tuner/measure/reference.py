@@ -10,16 +10,13 @@ import tvm
 from ...codegen.compiler import generate
 from ...codegen.stock import lower_stock
 from ...errors import TuningError
-from ...ir.expressions import FLOAT8S, is_float
+from ...ir.expressions import is_float
 from ...ir.loops import entry
 from ...runtime.kernel import Kernel
 from ...runtime.signature import Param
 from ...runtime.target import parse_target
-from ...search.problem import Case, random_array
+from ...search.problem import TOLERANCES, Case, random_array
 
-# The largest error, as a share of the reference's norm: about twice a type's rounding.
-_TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 1e-5, "float64": 1e-12}
-_TOLERANCES |= dict.fromkeys(FLOAT8S, 2e-2)  # their right values are rounded, and a few may round the other way
 _CHUNK = 1 << 16
 
 
@@ -42,7 +39,7 @@ class Expected:
     """The right value of one output. Where that is not finite, any value passes."""
 
     def __init__(self, value: np.ndarray, like: np.ndarray, tolerance: float | None) -> None:
-        self._tolerance = tolerance or _TOLERANCES.get(like.dtype.name, 0)
+        self._tolerance = max(tolerance or 0, TOLERANCES.get(like.dtype.name, 0))
         largest = float(ml_dtypes.finfo(like.dtype).max) if is_float(like.dtype.name) else np.inf
         with np.errstate(all="ignore"):
             self.flat = value.astype(np.float32 if like.itemsize <= 4 else np.float64, order="C").reshape(-1)
