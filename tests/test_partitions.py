@@ -294,6 +294,14 @@ def test_every_candidate_of_every_part_passes_its_check(name):
 
 
 @pytest.mark.gpu
+def test_a_float32_result_of_a_16_bit_hidden_layer_can_be_tuned():
+    mod = tvm_dsm.workloads.ffn(4, 2048, 768, gated=True, dtype="bfloat16", experts=(4, 2))
+    result = tvm_dsm.tune(mod, HOPPER, max_trials=4)
+    assert result.measured
+    assert all(float(record.run_secs[0]) < 1e-3 for record in result.database.get_all_tuning_records())
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("placement", ["global", "register"])
 def test_a_nan_in_one_token_reaches_that_row_through_relu(placement):
     kernel = tvm_dsm.tune(

@@ -56,6 +56,12 @@ def with_model(target: Target, gpu: Device) -> Target:
     return Target(_config(target) | {"model": gpu.model}) if gpu_architecture(target) else target
 
 
+def with_plain_host(target: Target) -> Target:
+    """For kernels that are timed in a CUDA graph, whose host code runs once and need not be optimised."""
+    config = _config(target)
+    return Target(config | {"host": config["host"] | {"opt-level": 0}}) if gpu_architecture(target) else target
+
+
 def gpu_of(target: Target) -> Device:
     """The GPU that a target is planned for. The stand-in serves a CPU's, so that CUDA is not started for it."""
     return gpu_of_model(target.attrs.get("model")) if gpu_architecture(target) else H100

@@ -21,20 +21,28 @@ from .roles import Consumers
 
 
 class VisibleTiles:
-    """The CTAs of `group` take equal runs of them. A row that sees nothing has its softmax over all the keys."""
+    """The CTAs of `group` take them in turn. A row that sees nothing has its softmax over all the keys."""
 
-    def __init__(self, host: Host, cta: Cta, scores: Contraction, band: Band, width: int, group: Group) -> None:
+    def __init__(
+        self, host: Host, cta: Cta, scores: Contraction, band: Band, width: int, group: Group, may_load_any: bool
+    ) -> None:
         self._host, self._cta, self._scores, self.band, self._width, self._group = host, cta, scores, band, width, group
         self._found = cta.registers("visible", 6, "int32")
-        self.first, self.count, self._end, self._inner_first, self._inner_end, self._unusual = (
+        first, self.count, self._end, self._inner_first, self._inner_end, self._unusual = (
             self._found[i] for i in range(6)
         )
+        self._first = first if band.firsts[1:] else 0
+        self.sure = int(may_load_any and band.is_read and not band.firsts[1:])
+        """The tiles that a CTA takes even if they are hidden, so that their loads need not wait for the band's."""
         # A summary's band has a cheaper score for the rows that have no holes.
         choice = as_choice(band.mask.shown)
         self._exception: Expr
         self._exception, _, self._usual = (
             choice if choice and _is_of_row(choice[0], scores) else (None, None, band.mask.shown)
         )
+
+    def tile(self, turn: Expr) -> Expr:
+        return self._first + turn * self._group.size + self._group.index
 
     @property
     def can_guess(self) -> bool:
@@ -64,9 +72,8 @@ class VisibleTiles:
         spans, cols = [self._span(row, load) for row in picks], cast("int32", self._scores.cols)
         first = over_rows("min", [tirx.Select(a < b, a, cast("int32", 0)) for a, b in spans]) // self._width
         end = over_rows("max", [tirx.Select(a < b, b, cols) for a, b in spans])
-        tiles = cta.let("tiles", tiles_of(end, self._width) - first)
-        share = cta.let("share", tiles_of(tiles, group.size))
-        found = [first + group.index * share, tirx.max(0, tirx.min(share, tiles - group.index * share)), end]
+        count = tiles_of(tiles_of(end, self._width) - first - group.index, group.size)
+        found = [first, tirx.max(count, self.sure), end]
         if not guess:
             found += [over_rows("max", [a for a, _ in spans]), over_rows("min", [b for _, b in spans])]
         if not guess and self._exception is not None:
@@ -84,7 +91,7 @@ class VisibleTiles:
     def clear_beyond(self, consumers: Consumers, ring: Pipeline, step: Expr) -> None:
         """Zeroes the values past the band's end in this step's tile: a weight of 0 would not stop a NaN there."""
         cta, tile = self._cta, ring.operands[0].tile
-        kept = cta.let("kept", self._end - (self.first + step) * self._width)
+        kept = cta.let("kept", tirx.max(0, self._end - self.tile(step) * self._width))
         with cta.when(kept < self._width):
             ring.wait(step)
             threads, across = 32 * consumers.warps, tile.rows // 8 if tile.transposed else tile.rows

@@ -1,6 +1,7 @@
 """The exchanges through distributed shared memory: reduce-scatter, all-exchange and shuffle."""
 
 import math
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
@@ -17,6 +18,9 @@ from .tile import Tile
 SEND = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
 _SEND_TILE = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
 _LARGE_EXCHANGE = 32 << 10  # bytes
+
+Weigh = Callable[[], Sequence[Sequence[Expr]]]
+"""For each member of a group, the factors of its sums in a thread's two rows. It may wait for them."""
 
 
 class Mailbox:
@@ -67,12 +71,13 @@ class Inbox:
                 for slot, quad in quads:
                     cta.ptx(SEND, remote + u32(slot * self.slot_bytes), *quad, signal)
 
-    def broadcast(self, quads: list[tuple[Expr, list[Expr]]], use: Expr) -> None:
-        """Sends them to every member, and waits for theirs."""
-        group = self.group
-        with self.cta.loop("turn", group.size) as turn:
-            self.send((group.index + turn + 1) % group.size, quads)
-        self.mailbox.receive(use, (group.size - 1) * len(quads) * self.slot_bytes)
+    def broadcast(self, quads: list[tuple[Expr, list[Expr]]]) -> None:
+        with self.cta.loop("turn", self.group.size) as turn:
+            self.send((self.group.index + turn + 1) % self.group.size, quads)
+
+    def receive(self, use: Expr) -> None:
+        """Waits until the other members have filled all their slots."""
+        self.mailbox.receive(use, (self.group.size - 1) * self._slots * self.slot_bytes)
 
     def read(self, senders: range, slot: Expr) -> Buffer:
         """The quad that the same thread of each sent."""
@@ -81,11 +86,16 @@ class Inbox:
             self.cta.ptx("ld.shared.v4.f32", *(parts[4 * n + i] for i in range(4)), u32(self.address(sender, slot)))
         return parts
 
-    def add_up(self, into: Buffer, first: Expr, senders: range, slot: Expr) -> None:
+    def add_up(
+        self, into: Buffer, first: Expr, senders: range, slot: Expr, factors: Sequence[Sequence[Expr]] = ()
+    ) -> None:
         """Always in the senders' order, so that every run gives the same bits."""
         parts = self.read(senders, slot)
         for i in range(4):
-            self.cta.store(into, first + i, sum((parts[4 * n + i] for n in range(1, len(senders))), parts[i]))
+            terms = [
+                parts[4 * n + i] * factors[n][i // 2] if factors else parts[4 * n + i] for n in range(len(senders))
+            ]
+            self.cta.store(into, first + i, sum(terms[1:], terms[0]))
 
     def release(self) -> None:
         # A signal is ordered only within its own CTA, so a peer's next quads could overtake our loads.
@@ -126,7 +136,7 @@ class ReduceScatter:
         self._inbox = Inbox(consumers.cta, group, consumers.holders, branches * self.share, ring)
         self._uses, self._handovers = uses, int(ring is not None)
 
-    def __call__(self, sums: Accumulator, use: Expr) -> Accumulator:
+    def __call__(self, sums: Accumulator, use: Expr, weigh: Weigh = tuple) -> Accumulator:
         inbox, share = self._inbox, self.share
         cta, group, mailbox = inbox.cta, inbox.group, inbox.mailbox
         with cta.when(all_of(bool(self._handovers), equal(use, 0))):
@@ -141,11 +151,11 @@ class ReduceScatter:
                 quads = [(b * share + g, sums.quad(member * share + g, b)) for b in range(sums.branches) for g in owned]
                 with cta.when(is_due(member)):
                     inbox.send(member, quads)
-        mine = tirx.max(0, tirx.min(share, sums.groups - self.first_group))
+        factors, mine = weigh(), tirx.max(0, tirx.min(share, sums.groups - self.first_group))
         mailbox.receive(use, (group.size - 1) * sums.branches * inbox.slot_bytes * mine)
         totals = Accumulator.new(cta, "totals", share, sums.branches)
         with cta.loop("slot", share * sums.branches, unroll=True) as slot:
-            inbox.add_up(totals.registers, 4 * slot, range(group.size), slot)
+            inbox.add_up(totals.registers, 4 * slot, range(group.size), slot, factors)
         with cta.when(use + 1 < self._uses):
             inbox.release()
         return totals
@@ -174,7 +184,8 @@ class AllExchange:
         cta, group, mailbox = inbox.cta, inbox.group, inbox.mailbox
         with cta.when(use > 0):
             mailbox.acquire(use - 1)
-        inbox.broadcast([(slot, sums.quad(slot)) for slot in range(slots)], use)
+        inbox.broadcast([(slot, sums.quad(slot)) for slot in range(slots)])
+        inbox.receive(use)
         totals = Accumulator.new(cta, "totals", sums.groups, sums.branches * self._halves)
         senders = group.size // self._halves
         for half in range(self._halves):

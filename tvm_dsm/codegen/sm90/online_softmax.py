@@ -1,5 +1,6 @@
 """A softmax whose scores pass through an accumulator tile by tile, as FlashAttention's do."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -10,7 +11,7 @@ from ...ir.arithmetic import round_up
 from ...ir.expressions import cast
 from ...ir.loops import Buffer, Expr
 from ..cta import TILE_ALIGNMENT, Group
-from .exchanges import Inbox
+from .exchanges import Inbox, Weigh
 from .mainloop import Accumulator
 from .resources import Needs
 from .roles import Consumers
@@ -33,9 +34,10 @@ class OnlineSoftmax:
             return Needs()
         return Needs(shared=round_up(32 * rows * members, TILE_ALIGNMENT), exchanges=1, sent=32 * rows * (members - 1))
 
-    def __init__(self, consumers: Consumers, group: Group, least_peak: float, least_total: float) -> None:
-        """The CTAs of `group` share the rows, and each has other columns."""
+    def __init__(self, consumers: Consumers, group: Group, rows: int, least_peak: float, least_total: float) -> None:
+        """The CTAs of `group` share the rows, and each has other columns. The product has so many `rows`."""
         self._consumers, self._cta = consumers, consumers.cta
+        self._halves = 1 if rows <= 8 else 2  # a thread's second row is 8 after its first
         self._inbox = Inbox(self._cta, group, consumers.holders, 1) if group.size > 1 else None
         # A finite peak lets a row start with tiles of -inf.
         self._least_peak = tirx.const(max(least_peak, _LOWEST), "float32")
@@ -50,7 +52,9 @@ class OnlineSoftmax:
     def step(self, scores: Accumulator, words: Buffer, dtype: str, sums: Accumulator | None) -> None:
         """Packs a tile's weights into `words`, and brings the `sums` of the tiles before to its peak."""
         cta, peaks, totals = self._cta, self._peaks, self._totals
-        for half in range(2):
+        with cta.loop("group", scores.groups * (2 - self._halves), unroll=True) as group:
+            cta.store(words, 2 * group + 1, 0)
+        for half in range(self._halves):
             before = cta.let("before", peaks[half])
             with cta.loop("group", scores.groups, unroll=True) as group:
                 cta.store(peaks, half, tirx.max(peaks[half], tirx.max(*scores.quad(group)[2 * half : 2 * half + 2])))
@@ -64,30 +68,32 @@ class OnlineSoftmax:
             if sums:
                 self._scale(sums, half, shrink)
 
-    def finish(self, sums: Accumulator) -> None:
-        """After this, the sums of the group's CTAs add up to the result."""
+    def finish(self, sums: Accumulator) -> Weigh:
+        """The result is the total of the group's sums, each times its factor. A CTA on its own needs none."""
         cta, totals = self._cta, self._totals
-        scales = cta.registers("scales", 2)
-        for half in range(2):
+        for half in range(self._halves):
             self._across_row(totals, half, tirx.Add)
-            cta.store(scales, half, cast("float32", 1) / self._floored(totals[half]))
-        if self._inbox:
-            with self._consumers.holding():
-                self._merge(self._inbox, scales)
-        for half in range(2):
-            self._scale(sums, half, scales[half])
+            if not self._inbox:
+                self._scale(sums, half, cta.let("scale", cast("float32", 1) / self._floored(totals[half])))
+        if not self._inbox:
+            return tuple
+        with self._consumers.holding():
+            self._inbox.broadcast([(0, [self._peaks[0], self._peaks[1], totals[0], totals[1]])])
+        return functools.partial(self._factors, self._inbox)
 
-    def _merge(self, inbox: Inbox, scales: Buffer) -> None:
-        cta, members = self._cta, inbox.group.size
-        inbox.broadcast([(0, [self._peaks[0], self._peaks[1], self._totals[0], self._totals[1]])], 0)
-        states = inbox.read(range(members), 0)
-        for half in range(2):
-            peak = states[half]
-            for member in range(1, members):
-                peak = tirx.max(peak, states[4 * member + half])
-            peak = cta.let("peak", peak)
-            parts = [states[4 * m + 2 + half] * self._exp(states[4 * m + half] - peak) for m in range(members)]
-            cta.store(scales, half, self._exp(self._peaks[half] - peak) / self._floored(sum(parts[1:], parts[0])))
+    def _factors(self, inbox: Inbox) -> list[list[Expr]]:
+        """They are worked out while the sums are on their way."""
+        cta, members = self._cta, range(inbox.group.size)
+        inbox.receive(0)
+        states, factors = inbox.read(members, 0), [[cast("float32", 0)] * 2 for _ in members]
+        for half in range(self._halves):
+            peak = cta.let("peak", functools.reduce(tirx.max, (states[4 * m + half] for m in members)))
+            shrinks = [self._exp(states[4 * m + half] - peak) for m in members]
+            total = functools.reduce(tirx.Add, (states[4 * m + 2 + half] * shrinks[m] for m in members))
+            scale = cta.let("scale", cast("float32", 1) / self._floored(total))
+            for m in members:
+                factors[m][half] = cta.let("factor", shrinks[m] * scale)
+        return factors
 
     def _across_row(self, values: Buffer, half: int, combine: Callable[[Expr, Expr], Expr]) -> None:
         """Four neighbouring lanes hold a row."""

@@ -127,7 +127,7 @@ class Pipeline:
         may_be_short: bool = False,
     ) -> None:
         """The steps may be known only at run time, and with `may_be_short` fewer than the stages."""
-        self._may_be_short = may_be_short
+        self._may_be_short, self._begun = may_be_short, 0
         self.cta, self.operands, self.size, self._prefetch = cta, operands, size, prefetch
         self.memory = cta.allocate(size.bytes)
         self._shared = [operand.sharers for operand in operands if operand.sharers.size > 1]
@@ -153,12 +153,22 @@ class Pipeline:
         before = sum(other.tile.bytes for other in self.operands[:operand])
         return self.memory + step % self.size.stages * self.size.stage_bytes + before
 
+    def begin(self, steps: int) -> None:
+        """The producer's work on so many first steps, which are sure to exist, before it knows of the others."""
+        self._fetch_maps()
+        self._begun = min(steps, self.size.stages)
+        with self.cta.loop("stage", self._begun) as stage:
+            self._expect(stage)
+            self._load(stage, settled=True)
+        self.cta.wait_for_previous_launch()
+        with self.cta.loop("stage", self._begun) as stage:
+            self._load(stage, settled=False)
+
     def prime(self) -> None:
         """The producer's work before the previous launch has finished."""
-        cta, stages = self.cta, self.size.stages
-        for operand in self.operands:
-            for source in operand.sources:
-                cta.ptx("prefetch.tensormap", T.address_of(source.tensor_map))
+        stages = self.size.stages
+        if not self._begun:
+            self._fetch_maps()
         with self._first_stages() as stage:
             self._expect(stage)
             self._load(stage, settled=True)
@@ -216,9 +226,13 @@ class Pipeline:
                 is_peers = all_of(is_due, tirx.Not(self._loads(group, stage)))
                 self._empty.arrive_at(stage, group.rank(stage % group.size), is_peers)
 
+    def _fetch_maps(self) -> None:
+        for source in (source for operand in self.operands for source in operand.sources):
+            self.cta.ptx("prefetch.tensormap", T.address_of(source.tensor_map))
+
     @contextmanager
     def _first_stages(self) -> Iterator[Expr]:
-        with self.cta.loop("stage", self.size.stages) as stage:
+        with self.cta.loop("stage", self.size.stages, start=self._begun) as stage:
             with self.cta.when(not self._may_be_short or stage < self.size.steps):
                 yield stage
 

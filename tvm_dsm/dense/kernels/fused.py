@@ -77,8 +77,10 @@ def fused_kernel(
     with launch(host, name, scheduler.grid, size, cluster) as cta:
         leads = equal(tile_index(cta, "row"), 0)
         scheduler.start(cta)
-        is_skipping = band and (plan.rounds > 1 or band.is_read)
-        visible = VisibleTiles(host, cta, up, band, plan.hidden, cta.group("sum")) if band and is_skipping else None
+        visible = None
+        if band and (plan.rounds > 1 or band.is_read):
+            may_load_any = not before_loads and not any(each.paging for own in maps for each in own)
+            visible = VisibleTiles(host, cta, up, band, plan.hidden, cta.group("sum"), may_load_any)
         walk, consumers = _Walk(cta, plan, size, visible), Consumers(cta, plan.rows)
         up_operands, down_operands = walk.operands(tiles, maps, loader_of(x), settled, leads)
         if before_loads:
@@ -90,17 +92,18 @@ def fused_kernel(
         output.attach(consumers, size, up_ring, plan.col_steps)
         rings.append(down_ring := walk.ring(1, down_operands, consumers))
         floors = attention and (attention.least_peak, attention.least_total)
-        softmax = OnlineSoftmax(consumers, cta.group("sum"), *floors) if floors else None
+        softmax = OnlineSoftmax(consumers, cta.group("sum"), up.rows, *floors) if floors else None
         hidden = _Hidden(host, up, consumers, walk, (rings[0], up_ring), softmax)
         cta.allocate(overread_bytes(plan.rows), 16)
         release, once = plan.pipeline.release, plan.rounds == 1 and not visible
-        with specialise(consumers, release, lambda: feed(consumers, rings, release), lambda: walk.start(rings)):
+        with specialise(
+            consumers, release, lambda: feed(consumers, rings, release), lambda: walk.start(rings, consumers)
+        ):
             sums = Accumulator.new(cta, "sums", plan.cols // 8)
 
             def write(step: Expr) -> None:
-                if softmax:
-                    softmax.finish(sums)
-                output.write(sums, walk.row, walk.first_col + step * plan.cols, step)
+                weigh = softmax.finish(sums) if softmax else tuple
+                output.write(sums, walk.row, walk.first_col + step * plan.cols, step, weigh=weigh)
 
             hidden.start()
             with cta.when(not once):
@@ -133,11 +136,11 @@ class _Walk:
         self.row = tile_index(cta, "row") * plan.rows
         sharer = cta.in_grid["split"] * plan.reducers + cta.in_cluster["sum"]
         self.rounds: Expr = visible.count if visible else plan.rounds
-        self._first_slice = visible.first if visible else sharer * plan.rounds * self.slices
+        self._first_slice = sharer * plan.rounds * self.slices
         holder = cta.in_grid["col"] * plan.cluster_cols + cta.group("shuffle", "branch", "depth").index
         self.first_col = holder * plan.col_steps * plan.cols
 
-    def start(self, rings: Sequence[Pipeline]) -> None:
+    def start(self, rings: Sequence[Pipeline], consumers: Consumers) -> None:
         if not (visible := self.visible):
             return
         cta, rows, prefetch = self._cta, self.plan.cluster_rows * self.plan.rows, self.plan.pipeline.prefetch
@@ -148,6 +151,10 @@ class _Walk:
                     with cta.one_thread_of(0):
                         for ring in rings[1:]:
                             ring.fetch_into_l2(ring.operands[0], 0, prefetch)
+            sure = self.up_steps, visible.sure * self.up_steps, visible.sure
+            for index, (ring, steps) in enumerate(zip(rings, sure, strict=True)):
+                with cta.one_thread_of(consumers.warps + index):
+                    ring.begin(steps)
             cta.wait_for_previous_launch()
         visible.find(cta.in_grid["row"] * rows, rows)
 
@@ -163,6 +170,8 @@ class _Walk:
         return Pipeline(self._cta, [x], size, consumers.warps, 0)
 
     def hidden_col(self, tile: Expr) -> Expr:
+        if self.visible:
+            return self.visible.tile(tile) * self.plan.hidden
         plan, first_of_round = self.plan, self._first_slice + tile // self.plan.strip * self.slices
         return (first_of_round + self._cta.in_cluster["shuffle"] * plan.strip + tile % plan.strip) * plan.hidden
 
@@ -207,7 +216,8 @@ class _Walk:
     def _down_origin(self, step: Expr) -> tuple[Expr, Expr]:
         plan, turn = self.plan, step // (self.slices * self.plan.col_steps)
         col = self.first_col + step // self.slices % plan.col_steps * plan.cols
-        return col, (self._first_slice + turn * self.slices + step % self.slices) * plan.hidden
+        tile = self.visible.tile(turn) if self.visible else self._first_slice + turn * self.slices + step % self.slices
+        return col, tile * plan.hidden
 
 
 class _Hidden:

@@ -10,6 +10,7 @@ from ...codegen.cta import Cta
 from ...codegen.emit import equal
 from ...codegen.host import Host
 from ...codegen.sm90.epilogue import Epilogue
+from ...codegen.sm90.exchanges import Weigh
 from ...codegen.sm90.gathers import Gathered
 from ...codegen.sm90.mainloop import Accumulator
 from ...codegen.sm90.resources import Footprint
@@ -83,7 +84,9 @@ class GroupedOutput(Output):
             )
         super().warm(sums, row, col)
 
-    def write(self, sums: Accumulator, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None) -> None:
+    def write(
+        self, sums: Accumulator, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None, weigh: Weigh = tuple
+    ) -> None:
         with self._consumers.cta.when(equal(self._blocks.group, self._blocks.routing.routes.count)):
             sums.clear(self._consumers.cta)
         super().write(sums, row, col, use)

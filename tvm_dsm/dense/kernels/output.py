@@ -7,7 +7,7 @@ import tvm
 from ...codegen.emit import all_of
 from ...codegen.host import Host
 from ...codegen.sm90.epilogue import Epilogue
-from ...codegen.sm90.exchanges import ReduceScatter
+from ...codegen.sm90.exchanges import ReduceScatter, Weigh
 from ...codegen.sm90.mainloop import Accumulator
 from ...codegen.sm90.pipeline import Pipeline
 from ...codegen.sm90.resources import Footprint
@@ -53,11 +53,13 @@ class Output:
                 with self._consumers.holding(), self._consumers.cta.when(self._meets(store, sums, col)):
                     self._epilogue(store).warm(sums, row, col)
 
-    def write(self, sums: Accumulator, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None) -> None:
+    def write(
+        self, sums: Accumulator, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None, weigh: Weigh = tuple
+    ) -> None:
         groups: Expr = sums.groups
         with self._consumers.holding():
             if self._scatter:
-                sums = self._scatter(sums, use)
+                sums = self._scatter(sums, use, weigh)
                 col, groups = col + 8 * self._scatter.first_group, groups - self._scatter.first_group
             if self._partials:
                 self._partials.add(self._consumers, sums, (row, col), groups, self._to_add)

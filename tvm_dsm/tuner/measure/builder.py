@@ -14,7 +14,7 @@ from ...codegen.host import Program
 from ...ir import row_states, transforms
 from ...ir.loops import entry
 from ...runtime.device import Device, planning_for
-from ...runtime.target import gpu_architecture, gpu_of, usable_cores
+from ...runtime.target import gpu_architecture, gpu_of, usable_cores, with_plain_host
 from .artifacts import artifact_name, build_artifact, cached_artifact
 from .workers import Failure, Workers, awaited
 
@@ -67,4 +67,4 @@ class ParallelBuilder(ms.builder.PyBuilder):
 def _build(lower: Lower, mod: tvm.IRModule, target: str, gpu: Device, name: str, spare: Path) -> Path:
     parsed = Target(target)
     with planning_for(gpu):
-        return build_artifact(lambda: lower(entry(mod), parsed), parsed, name, spare)
+        return build_artifact(lambda: lower(entry(mod), parsed), with_plain_host(parsed), name, spare)

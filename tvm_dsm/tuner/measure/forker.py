@@ -32,6 +32,9 @@ forker.serve(int(sys.argv[1]), workers.serve, workers.load_compiler)
 # TVM's CUDA module starts a context, of half a gigabyte, when it is freed. So builders make the module that only holds
 # source, as on a host with no GPU, and they see none.
 _FOR_COMPILING = {"TVM_COMPILE_FORCE_FALLBACK": "1", "CUDA_VISIBLE_DEVICES": ""}
+# Or glibc returns NVRTC's heap after each build, and the next pays for its page faults again.
+_KEPT_HEAP = {"MALLOC_TOP_PAD_": str(128 << 20)}
+_BUILDERS_NICE = 5  # where tunings share the cores, each one's search and trials are what its builders wait for
 
 
 class _Forker:
@@ -60,7 +63,9 @@ class _Forker:
                 command = [sys.executable, "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)]
                 quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
                 # In a session of its own, or Ctrl-C would crash the workers, and their candidates would be blamed.
-                process = psutil.Popen(command, env=env, pass_fds=[theirs.fileno()], start_new_session=True, **quiet)
+                process = psutil.Popen(
+                    command, env=_KEPT_HEAP | env, pass_fds=[theirs.fileno()], start_new_session=True, **quiet
+                )
         self._process, self._setting = process, setting
 
     def fork(self, *, to_compile: bool = False) -> tuple[Connection, psutil.Process]:
@@ -138,6 +143,7 @@ def serve(descriptor: int, work: Callable[[Connection], None], load_compiler: Ca
                     pipe.send(os.getpid())
                     if to_compile:
                         os.environ.update(_FOR_COMPILING)
+                        os.nice(_BUILDERS_NICE)
                         load_compiler()
                         serve(descriptors[0], work, load_compiler)
                     work(pipe)
