@@ -59,7 +59,7 @@ class Dispatch:
         count = operation.blocks(plan.block)
         table = new_buffer("blocks", [count, TABLE_COLUMNS], "int32", data_alignment=16)
         tokens = flat("tokens", count * plan.block, "int32")
-        launch = KernelBuilder(operation.layout, [table, tokens], plan.movers, MOVER_THREADS)
+        launch = KernelBuilder(operation.layout, [table, tokens], plan.movers, MOVER_THREADS, plan.pairs_movers)
         link, mapping, lanes = launch.link, TableMapping(table, plan.arrivals), min(32, launch.threads)
         with launch.each("block", count, Team(launch.cta, launch.ctas)) as block:
             consumer_tile_wait(link, mapping, block)
@@ -86,7 +86,7 @@ class Combine:
         order, operation = self.order, self.order.operation
         tables = [flat("rows", operation.tokens * operation.top_k, "int32"), flat("needed", order.count + 1, "int32")]
         ctas = order.plan.gemm_ctas if self.is_own else order.plan.movers
-        launch = KernelBuilder(operation.layout, tables, ctas, MOVER_THREADS)
+        launch = KernelBuilder(operation.layout, tables, ctas, MOVER_THREADS, order.plan.pairs_movers)
         code, link, (rows, needed) = launch.code, launch.link, tables
         places = (order.per_shard, order.remote) if self.is_own else (order.remote, 0)
         with code.loop_of(tirx.ForKind.SERIAL, "place", *places) as place:

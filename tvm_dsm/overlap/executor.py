@@ -80,10 +80,10 @@ class Executor:
 
     @contextlib.contextmanager
     def _moving(self, *others: Callable[[], None]) -> Iterator[None]:
-        """Beside the body the tiles move, and the other tasks run."""
+        """Beside the body the tiles move, and the other tasks run. Streams may share a queue, so producers go first."""
         self._run("publish")
         with self._relay.beside(lambda place: self._run("ready", place, 1)):
-            with self._workspace.beside([self._move, *others]):
+            with self._workspace.beside([self._move, *others] if self._operation.gathers else [*others, self._move]):
                 yield
 
     def _move(self) -> None:

@@ -68,15 +68,21 @@ def _build(kernel: KernelSpec, target: str, gpu: Device) -> None:
 class KernelBuilder:
     """One kernel that takes the table and then `params`. On a CPU it is one CTA of one thread."""
 
-    def __init__(self, layout: WorkspaceLayout, params: Sequence[Any] = (), ctas: int = 1, threads: int = 32) -> None:
+    def __init__(
+        self,
+        layout: WorkspaceLayout,
+        params: Sequence[Any] = (),
+        ctas: int = 1,
+        threads: int = 32,
+        paired: bool = False,
+    ) -> None:
         self._params = [new_buffer("table", [int(Field.PEERS) + layout.ranks], "int64", data_alignment=8), *params]
         self.ctas, self.threads = (ctas, threads) if layout.on_gpu else (1, 1)
         self.code: Code = Code()
         self.cta: Expr = 0
         team = Team()
         if layout.on_gpu:
-            # In pairs, so that what is left of each GPC still suits the product's clusters.
-            pair = 2 - ctas % 2
+            pair = 2 - ctas % 2 if paired else 1
             self.code = cta = Cta({"pair": ctas // pair}, {"half": pair}, threads)
             self.cta = cta.in_grid["pair"] * pair + cta.rank
             team = Team(cta.thread, threads, lambda code: code.do(T.cuda.cta_sync()))

@@ -111,6 +111,11 @@ class OverlapPlan:
         return self.gemm.rows * self.gemm.cluster_rows if self.gemm else min(self.tile, LARGEST_BLOCK)
 
     @property
+    def pairs_movers(self) -> bool:
+        """Pairs leave each GPC fit for the product's clusters, but might find no room beside its single CTAs."""
+        return self.gemm is not None and self.gemm.cluster > 1
+
+    @property
     def arrivals(self) -> int:
         """The notifications that say that a tile has been moved."""
         return 1 if self.by_copy_engine or not self.gemm else self.movers

@@ -71,7 +71,9 @@ class Mover:
     order: TileOrder
 
     def lower(self) -> Program:
-        launch = KernelBuilder(self.order.operation.layout, (), self.order.plan.movers, MOVER_THREADS)
+        launch = KernelBuilder(
+            self.order.operation.layout, (), self.order.plan.movers, MOVER_THREADS, self.order.plan.pairs_movers
+        )
         if self.order.operation.fills_gpu:
             producer_tile_notify(launch.link.within_gpu(), _started(self.order), 0)
         with launch.code.loop_of(tirx.ForKind.SERIAL, "place", self.order.remote) as place:
