@@ -85,7 +85,7 @@ def group(case, count, trials):
             run.start()
         for run in runs:
             run.join()
-        seconds, (user, _, system, idle) = time.perf_counter() - started, np.array(psutil.cpu_times()[:4]) - cpu
+        seconds, (user, nice, system, idle) = time.perf_counter() - started, np.array(psutil.cpu_times()[:4]) - cpu
         watch.terminate()
         peak_mib = max(map(int, watch.stdout.read().split()), default=idle_mib) - idle_mib
         assert not any(run.exitcode for run in runs)
@@ -93,7 +93,7 @@ def group(case, count, trials):
         for what, value in (line.split(",") for line in log.read_text().splitlines()):
             means[what] += float(value) / count
     print(f"{count} x {case}: {seconds:.1f} s, {peak_mib * 2**20 / 1e9:.2f} GB of the GPU at most")
-    print(f"    all cores: {user:.0f} s in programs, {system:.0f} s in the kernel, {idle:.0f} s idle")
+    print(f"    all cores: {user + nice:.0f} s in programs, {system:.0f} s in the kernel, {idle:.0f} s idle")
     print("    " + ", ".join(f"{what} {value:.1f}" for what, value in sorted(means.items())), flush=True)
     return seconds
 

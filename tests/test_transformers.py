@@ -16,6 +16,7 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 
 from tvm_dsm.pytorch.comparison import compare  # noqa: E402
 from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
+from tvm_dsm.runtime.kernel import Kernel  # noqa: E402
 from tvm_dsm.torch import report  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -105,6 +106,27 @@ def test_inductor_updates_the_cache_in_place_and_stops_when_it_is_full():
     model(torch.ones(2, 9, dtype=torch.int64), past_key_values=cache)
     with pytest.raises(RuntimeError, match="index out of bounds"):
         forward(torch.ones(2, 1, dtype=torch.int64), past_key_values=cache)
+
+
+@torch.no_grad()
+def test_inductor_gives_a_run_dense_arrays(monkeypatch):
+    """It would leave the rotary tables transposed, and each call would then copy them."""
+    model, ids, given, call = made("llama").model, padded_prompt(1, 16)[0], [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *arrays: given.extend(arrays) or call(kernel, *arrays))
+    got = on_cpu(model.forward, [], inductor=True)(ids, use_cache=False)[0]
+    assert given and all(each.is_contiguous() for each in given)
+    assert_close(got, model.float()(ids, use_cache=False)[0], 6e-3)
+
+
+@torch.no_grad()
+def test_a_mask_that_is_broadcast_along_the_keys_is_made_dense(monkeypatch):
+    def attend(q, seen):
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q, attn_mask=seen.expand(1, 1, 8, 8))
+
+    graphs, inputs = [], (torch.randn(1, 2, 8, 32), torch.arange(8)[:, None] != 3)
+    monkeypatch.setattr("tvm_dsm.pytorch.backend.compile_fx", lambda module, *_, **__: graphs.append(module) or module)
+    assert torch.compile(attend, backend="tvm_dsm")(*inputs).equal(attend(*inputs))
+    assert ".contiguous()" in graphs[0].code
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "bert"])

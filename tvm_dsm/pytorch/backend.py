@@ -46,10 +46,22 @@ def backend(
         contests.report(replace_layers(graph, contests.serve))
         return compile_fx_inner(graph, examples, **how)
 
+    _densify_masks(module)
     patches = torch._inductor.list_mode_options(mode or "default") | options
     # That cache does not know of our rewriting, and would trade graphs with plain Inductor.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=patches)
+
+
+def _densify_masks(module: fx.GraphModule) -> None:
+    """Under a mask that is broadcast along the keys, PyTorch would spell attention out in float32."""
+    for node in module.graph.find_nodes(op="call_function", target=torch._C._nn.scaled_dot_product_attention):
+        mask = node.args[3] if node.args[3:] else node.kwargs.get("attn_mask")
+        if isinstance(mask, fx.Node) and mask.meta["example_value"].stride()[-1:] == (0,):
+            with module.graph.inserting_before(node):
+                node.replace_input_with(mask, dense := module.graph.call_method("contiguous", (mask,)))
+            dense.meta["example_value"] = mask.meta["example_value"].contiguous()
+    module.recompile()
 
 
 class _Contests:

@@ -10,8 +10,9 @@ import torch
 from torch import fx
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 from tvm import tirx
 
 from ..ir.definitions import shape_of
@@ -163,7 +164,10 @@ def _as_parameter(graph: fx.Graph, value: Value) -> fx.Node:
     node = _call(graph, aten.permute.default, value.origin, list(value.order)) if value.order else value.origin
     if value.varies and len(value.shape) != 2:
         return _call(graph, aten.reshape.default, node, [-1, shape_of(value.buffer)[1]])
-    return node
+    if value.varies or node.op == "placeholder":
+        return node
+    # Inductor may choose any strides, and each call would then copy the array on its slow path.
+    return _call(graph, force_stride_order, node, make_contiguous_strides_for(node.meta["val"].shape))
 
 
 def _shape(graph: fx.Graph, result: Value) -> list[Any]:
