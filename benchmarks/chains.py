@@ -67,22 +67,28 @@ def operands(kernel):
     return torch.randn(first, **like), copies, torch.full(last, torch.nan, **like)
 
 
+def between_us(calls):
+    """What a call adds between two ordinary kernels."""
+    spacer = torch.zeros(1024, device="cuda").neg_
+    return 2 * replayed_us([each for call in calls for each in (spacer, call)]) - replayed_us([spacer] * len(calls))
+
+
 def compare(name, options):
     with tempfile.TemporaryDirectory() as empty:
         started, mod = time.perf_counter(), chain_cases.module(name, options.dtype)
         result = tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=options.trials, work_dir=empty)
         kernel, seconds = result.build(), time.perf_counter() - started
     x, copies, y = operands(kernel)
-    ours = replayed_us([functools.partial(kernel, x, *weights, y) for weights in copies])
+    ours = replayed_us(calls := [functools.partial(kernel, x, *weights, y) for weights in copies])
     expected = separate(x.double(), *(weight.double() for weight in copies[-1]))
     error = torch.dist(y.double(), expected) / expected.norm()
     if not error < (1e-3 if options.dtype == "float16" else 8e-3):
         raise SystemExit(f"{name} is wrong: relative error {error:.2g}")
     variants = ([functools.partial(separate, x, *weights) for weights in copies], fused_by_pytorch(x, copies))
-    peer = min(map(replayed_us, variants))
+    peer, between = min(map(replayed_us, variants)), min(map(between_us, variants)) / between_us(calls)
     sizes = ", ".join(map(str, chain_cases.parse(name)[2]))
-    cells = [name, sizes, *(f"{t:.1f}" for t in (result.floor_us, peer, ours)), f"{peer / ours:.2f}", f"{seconds:.0f}"]
-    print("|", " | ".join([*cells, str(result.plan)]), "|", flush=True)
+    cells = [name, sizes, *(f"{t:.1f}" for t in (result.floor_us, peer, ours)), f"{peer / ours:.2f}", f"{between:.2f}"]
+    print("|", " | ".join([*cells, f"{seconds:.0f}", str(result.plan)]), "|", flush=True)
     return peer / ours
 
 
@@ -94,7 +100,7 @@ def main():
     options = parser.parse_args()
     torch._dynamo.config.recompile_limit = 1000
     torch.backends.cudnn.benchmark = True
-    print("| Case | Sizes | Floor | PyTorch | tvm_dsm | Ratio | Tuning, s | Plan |\n" + "|---" * 8 + "|")
+    print("| Case | Sizes | Floor | PyTorch | tvm_dsm | Ratio | Between | Tuning, s | Plan |\n" + "|---" * 9 + "|")
     ratios = {name: compare(name, options) for name in options.cases}
     for kind in ("plain", "gated", "conv"):
         if group := [ratio for name, ratio in ratios.items() if chain_cases.parse(name)[0] == kind]:
