@@ -12,7 +12,7 @@ import numpy as np
 from tvm.s_tir import Schedule
 
 from tvm_dsm.codegen.sm90.resources import Release
-from tvm_dsm.dense.chains import can_share_a_kernel, chain_size
+from tvm_dsm.dense.chains import Outline, outline_of
 from tvm_dsm.dense.cost import estimate, predict_kernel_us
 from tvm_dsm.dense.footprint import footprints, reads_in_place
 from tvm_dsm.dense.plan import FusedPlan, GemmPlan, GlobalPlan, Plan
@@ -51,8 +51,11 @@ class ChainSpace:
 
     version = "chain1"
 
-    def __init__(self, graph: StageGraph, pins: Mapping[str, Any] | None = None, deterministic: bool = True) -> None:
-        self.graph, self.size = graph, chain_size(graph)
+    def __init__(
+        self, graph: StageGraph | Outline, pins: Mapping[str, Any] | None = None, deterministic: bool = True
+    ) -> None:
+        """With an outline in place of the graph, its plans can be ranked but not scheduled."""
+        self.graph, (self.size, can_share_a_kernel) = graph, graph if isinstance(graph, Outline) else outline_of(graph)
         self.uncertainty = 0.2 if self.size[-1].softmax else 0.05  # the shipped model has seen no attention
         self._parts = ("up.", "down.") if len(self.size) == 2 else ("",)
         pins, shared = dict(pins or {}), pipeline_knobs(deterministic)
@@ -62,14 +65,14 @@ class ChainSpace:
             knobs |= {"release": (1, 2)} if part == "up." else {}
             sketches["global"] |= {part + name: options for name, options in knobs.items()}
         self._first_knobs = len(of_part(sketches["global"], self._parts[0]))
-        for level in ("register", "shared", "dsm") if can_share_a_kernel(graph) else ():
+        for level in ("register", "shared", "dsm") if can_share_a_kernel else ():
             for name in [level] + [f"{level}+branches"] * (self.size[0].branches > 1):
                 sketches[name] = fused_knobs(self.size[0], self.size[1], level) | shared
         if self.size[-1].softmax:
             sketches = {"register": shared | attention_knobs(self.size[0], self.size[1])}
         # It was never the fastest, so it is searched only on request.
         is_wanted = "persistent" in as_options(pins.get("placement"))
-        if is_wanted and can_share_a_kernel(graph) and reads_in_place(self.size):
+        if is_wanted and can_share_a_kernel and reads_in_place(self.size):
             sketches["persistent"] = persistent_knobs(self.size[0], self.size[1], pins)
         sketches = {name: knobs for name, knobs in sketches.items() if all(knobs.values())}
         allowed = as_options(pins.pop("cluster")) if "cluster" in pins else range(current_gpu().max_cluster + 1)
@@ -96,6 +99,7 @@ class ChainSpace:
         return Surroundings({"gpu": 1, "cores": current_gpu().sms})
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
+        assert isinstance(self.graph, StageGraph)
         stages = normalise(sch, self.graph)
         if self.size[-1].softmax:
             attend(sch, stages[0], stages[1], knobs)

@@ -12,9 +12,11 @@ def fold_of(name):
     """None for a generated pattern, which is never held out."""
     if name.op == "chain":
         return zlib.crc32(repr(tasks.chain_cases.parse(name.case)[2]).encode()) % len(FOLDS)
+    if name.op == "layer":  # those of the same widths go together, whatever their rows
+        return zlib.crc32(name.case.partition("-")[0].encode()) % len(FOLDS)
     family = patterns.family_of(name.case)
     return list(patterns.FAMILIES).index(family) % len(FOLDS) if family in patterns.FAMILIES else None
 
 
 def as_shipped(name):
-    return name.case not in patterns.REAL
+    return name.case not in patterns.REAL and name.op != "layer"

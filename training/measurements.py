@@ -1,8 +1,9 @@
 """The measurements that the pretrained model comes from: times and pattern statistics, but no matrices.
 
-    python training/measurements.py MATRIX_FOLDER [NEW.jsonl ...]
+    python training/measurements.py MATRIX_FOLDER [NEW.jsonl ...] [RECORDS_FOLDER ...]
 
-This adds what collect.py printed, works out the statistics anew, and drops plans that the rules no longer have.
+This adds what collect.py printed and the chains that a folder has records of, works out the statistics anew,
+and drops plans that the rules no longer have.
 """
 
 import functools
@@ -13,6 +14,7 @@ import pathlib
 import sys
 from dataclasses import dataclass, field
 
+import layers
 import patterns
 import tasks
 
@@ -80,7 +82,7 @@ def write(tables):
 def describe(tables, folder):
     """Asks the real pattern all that the tables' plans need to know of it."""
     source = None
-    if (name := tables[0].name).op != "chain":
+    if (name := tables[0].name).op not in tasks.DENSE:
         workload = workload_of(tasks.module(name, patterns.pattern(name.case, folder)))
         source = Statistics(Rows.of(workload.product, workload.pattern))
     for table in tables:
@@ -95,13 +97,20 @@ def describe(tables, folder):
 
 def main(folder, *paths):
     tables, by_case = read() if FILE.exists() else {}, {}
-    for line in (line for path in paths for line in pathlib.Path(path).read_text().splitlines()):
-        text, target, sketch, values, time_us, is_drawn = json.loads(line)
-        name = tasks.Name.of(text)
-        times, choice = tables.setdefault(name, Table(name, target, {})).times_us, Choice.of(sketch, values)
+
+    def add(name, target, choice, time_us, shape=None):
+        times = tables.setdefault(name, Table(name, target, {}, shape)).times_us
         times[choice] = min(time_us, times.get(choice, math.inf))  # noise only adds time
-        if is_drawn:
-            tables[name].drawn.add(choice)
+
+    for path in map(pathlib.Path, paths):
+        for case, stored, times in layers.recorded_in(path) if path.is_dir() else ():
+            for each in times:
+                add(tasks.Name("gpu", "layer", case), layers.TARGET, *each, json.loads(json.dumps(stored)))
+        for line in () if path.is_dir() else path.read_text().splitlines():
+            text, target, sketch, values, time_us, is_drawn = json.loads(line)
+            add(name := tasks.Name.of(text), target, choice := Choice.of(sketch, values), time_us)
+            if is_drawn:
+                tables[name].drawn.add(choice)
     for name, table in tables.items():
         by_case.setdefault(name.case, []).append(table)
     for each in by_case.values():

@@ -2,7 +2,7 @@
 
     python training/pretrain.py
 
-The real matrices themselves are left out, so that they stay a test. Their augmented copies are in.
+The real matrices and the layers are left out, so that they stay a test. The matrices' augmented copies are in.
 """
 
 import dataclasses
@@ -10,8 +10,8 @@ import functools
 import hashlib
 
 import measurements
-import patterns
 import policies
+from folds import as_shipped
 
 from tvm_dsm.cost import storage
 from tvm_dsm.cost.modalities import of_choice
@@ -22,7 +22,7 @@ TREES = 500
 
 
 def training_set(tables):
-    return [table for table in tables if table.name.case not in patterns.REAL]
+    return [table for table in tables if as_shipped(table.name)]
 
 
 def train(measured, trees=TREES, seed=0, encoder_steps=3000, **options):

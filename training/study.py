@@ -1,6 +1,6 @@
 """Replays searches on tasks that the model has not seen, and prints the tables of docs/search.md. It needs no GPU.
 
-python training/study.py [headline] [encoder] [modalities] [walks] [evolutionary]
+python training/study.py [headline] [encoder] [modalities] [layers] [walks] [evolutionary]
 """
 
 import functools
@@ -15,6 +15,7 @@ import pretrain
 import replay
 import tasks
 from folds import SEEDS, as_shipped, fold_of
+from layers import kind_of
 
 from tvm_dsm.cost.modalities import MODALITIES
 from tvm_dsm.cost.model import first_surrogate
@@ -144,6 +145,19 @@ def modalities():
         by_group(label, replayed(prior, tests), tests)
 
 
+def layers():
+    """Only dense tasks are trained on here."""
+    tests = [space for space in SPACES if space.table.name.op == "layer" and len(space.choices) >= 24]
+    kinds = np.array([kind_of(space.table.space.size) for space in tests])
+    row("", *(f"{(kinds == kind).sum()} {kind}" for kind in np.unique(kinds)))
+    variants = {"Not pretrained": untrained}
+    for label, ops in (("Trained on chains", ["chain"]), ("And on layers of other widths", tasks.DENSE)):
+        variants[label] = trainer(lambda name, ops=ops: name.op in ops, encoder_steps=0)
+    for label, prior in variants.items():
+        found = replayed(prior, tests)
+        row(label, *("; ".join(gap(found[:, kinds == kind], n) for n in (1, 8)) for kind in np.unique(kinds)))
+
+
 def walks():
     """How close the first round gets to the model's own optimum, by its steps, in the whole spaces of new tasks."""
     chains = ("plain:2560,640,640@96", "gated:4864,896,896@32", "plain:1024,256,256@200", "gated:6912,2560,2560@512")
@@ -185,4 +199,4 @@ SHIPPED = trainer()
 if __name__ == "__main__":
     for part in sys.argv[1:]:
         print(f"\n{part}")
-        {each.__name__: each for each in (headline, encoder, modalities, walks, evolutionary)}[part]()
+        {each.__name__: each for each in (headline, encoder, modalities, layers, walks, evolutionary)}[part]()

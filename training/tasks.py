@@ -1,12 +1,14 @@
 """A task's name, and its module and space.
 
 A name is `gpu chain G4`, or a device, a product, a type, a width and a pattern, as in `cpu SpMM float32 256 cora`.
+layers.py has those that start with `gpu layer`.
 """
 
 import pathlib
 import sys
 from typing import NamedTuple
 
+import layers
 import patterns
 import scipy.sparse
 
@@ -25,6 +27,7 @@ import chain_cases
 from sparse_cases import PRODUCTS, dense_shapes
 
 TARGETS = {"gpu": "cuda -arch=sm_90a", "cpu": "llvm"}
+DENSE = ("chain", "layer")
 
 
 class Name(NamedTuple):
@@ -40,7 +43,7 @@ class Name(NamedTuple):
         return Name(device, op, case, middle[0], int(middle[1])) if middle else Name(device, op, case)
 
     def __str__(self):
-        middle = [] if self.op == "chain" else [self.dtype, str(self.width)]
+        middle = [] if self.op in DENSE else [self.dtype, str(self.width)]
         return " ".join([self.device, self.op, *middle, self.case])
 
 
@@ -62,6 +65,8 @@ def family(name, folder):
 
 def stored_space(name, target, shape=None, answers=None):
     """The space from a pattern's stored statistics, which cover only the measured plans."""
+    if name.op == "layer":
+        return ChainSpace(layers.outline(shape))
     if name.op == "chain":
         return ChainSpace(read_stages(module(name)["main"]))
     operands = {"A": tuple(shape), **dense_shapes(name.op, shape, name.width)}

@@ -1,6 +1,7 @@
 """The graphs that one plan covers: perhaps work along rows, then a product, and perhaps a second, or attention."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..errors import PatternError
 from ..ir.definitions import Definition
@@ -69,6 +70,17 @@ def chain_size(graph: StageGraph) -> ChainSize:
         seen = band.share(attention.scores) if (band := attention.band) else 1.0
         return replace(sizes[0], seen=seen), replace(gemm_size(rest[0], input_is_ours=True), softmax=True, seen=seen)
     return (*sizes, *(gemm_size(stage, input_is_ours=keeps_order(graph)) for stage in rest))
+
+
+class Outline(NamedTuple):
+    """All that a chain's space of plans depends on."""
+
+    size: ChainSize
+    can_share_a_kernel: bool
+
+
+def outline_of(graph: StageGraph) -> Outline:
+    return Outline(chain_size(graph), can_share_a_kernel(graph))
 
 
 def result_block(graph: StageGraph, stage: Contraction) -> Nest | None:
