@@ -1,6 +1,7 @@
 """Sparse products as the tuner sees them: a space, a problem to time, and a description."""
 
 import functools
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor, wait
@@ -37,6 +38,7 @@ from .sparse_space import SparseSpace
 
 _TF32_TOLERANCE = 2e-3
 _KEPT_ENTRIES = 1 << 25
+_SECONDS_AN_ENTRY, _SECONDS_A_TERM = 1e-6, 4e-9
 
 
 def sparse_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
@@ -76,6 +78,13 @@ class SparseProblem:
     pattern: Pattern
     allow_tf32: bool
 
+    @property
+    def extra_seconds(self) -> float:
+        """To convert the matrix, and for a few calls on one slow core."""
+        product = SparseProduct.from_json(self.product)
+        width = math.prod(n for index, n in product.extents.items() if index not in product.sparse.indices)
+        return self.pattern.nnz * (_SECONDS_AN_ENTRY + _SECONDS_A_TERM * width)
+
     def case(self) -> Case:
         product = SparseProduct.from_json(self.product)
         values = random_array(Param("values", (self.pattern.nnz,), product.dtype), 0)
@@ -108,6 +117,8 @@ class _Conversions:
         wait([threads.submit(self._converted, *each) for each in formats])
 
     def _convert(self, plan: SparsePlan, on_gpu: bool) -> tuple[Packed, np.ndarray]:
+        if self._room == 1:  # of a matrix so large, two at once might not fit
+            self._converted.cache_clear()
         packed = pack(self._product, plan, self._rows, on_gpu)
         return packed, packed.values(self._values)
 

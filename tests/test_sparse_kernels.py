@@ -184,6 +184,12 @@ def test_a_forked_child_can_call_it_and_the_parent_keeps_its_cores(no_torch):
     assert subprocess.check_output([sys.executable, "-c", FORKING], text=True, timeout=120).split() == ["True", "True"]
 
 
+def test_a_large_matrix_gives_its_candidates_more_time(monkeypatch):
+    monkeypatch.setattr("tvm_dsm.tuner.measure.measuring._RUN_TIMEOUT", 0)
+    monkeypatch.setattr("tvm_dsm.meta_schedule_rules.sparse_family._SECONDS_AN_ENTRY", 1)
+    assert tvm_dsm.tune(compute(SPMM, A=random_matrix(200, 100), B=(100, 32)), "llvm", max_trials=1).measured
+
+
 @each_device
 def test_tuning_measures_and_its_records_belong_to_the_pattern(target, tmp_path):
     a = random_matrix(200, 100)

@@ -31,6 +31,6 @@ def row_order(starts: np.ndarray, cols: np.ndarray, sort: int) -> np.ndarray:
 
 def entries_of(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The numbers in these ranges, end to end."""
-    entries = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    entries += np.arange(len(entries))
+    entries = np.repeat((starts - (np.cumsum(lengths) - lengths)).astype(np.int32), lengths)
+    entries += np.arange(len(entries), dtype=np.int32)
     return entries

@@ -34,7 +34,10 @@ class Case:
 
 
 class Problem(Protocol):
-    """It is pickled to the worker that runs the candidates, which calls `case` once."""
+    """It is pickled to the worker that runs the candidates, which calls `case` once.
+
+    A large one may have `extra_seconds`, which each candidate gets beyond the usual time.
+    """
 
     def case(self) -> Case: ...
 

@@ -205,7 +205,7 @@ class Job:
         plan, traffic = self.family.describe(entry(sch.mod)) if self.family and pick else (None, None)
         floor = self.family.floor_us if self.family else None
         convert = self.family.conversion_us if self.family and pick else None
-        counts = (len(records), bool(timed), None, convert(plan) if convert else None)
+        counts = (len(records), bool(timed), None, functools.partial(convert, plan) if convert else None)
         times = {choice: each.time_us for each in timed if (choice := self.choice_of(each))}
         measured = (self.family.space, times) if self.family else None
         return Result(plan, sch, self.target, store.database, time_us, floor, *counts, traffic, measured, store)

@@ -54,7 +54,9 @@ class Linked:
         results, target = tune_all(self.jobs, self.weights(), settings), self.jobs[0].target
         tasks = dict(zip(self.names(), results, strict=True))
         whole = Combined.of(tasks, target, lambda: self.kernel(results), [1] * len(tasks))
-        return replace(whole, plan=Partition(tasks), conversion_us=sum(each.conversion_us or 0 for each in results))
+        return replace(
+            whole, plan=Partition(tasks), _time_conversion=lambda: sum(x.conversion_us or 0 for x in results)
+        )
 
     def program(self, results: Sequence[Result]) -> Program:
         raise NotImplementedError

@@ -37,8 +37,7 @@ class Result:
     measured: bool
     fallback_reason: str | None
     """Why none of tvm_dsm's plans applies, if none does."""
-    conversion_us: float | None = None
-    """For a sparse product, the one-off time to convert the matrix to the plan's format."""
+    _time_conversion: Callable[[], float] | None = field(default=None, repr=False)
     _traffic: Any = field(default=None, repr=False)
     _measured: Any = field(default=None, repr=False)
     """The space and the times of its choices, for a cost model to learn from."""
@@ -48,6 +47,11 @@ class Result:
     def database(self) -> ms.Database:
         """All the records in the folder, as they are at the first use."""
         return self._open_database()
+
+    @cached_property
+    def conversion_us(self) -> float | None:
+        """For a sparse product, the one-off time to convert the matrix. It is measured at the first use."""
+        return self._time_conversion() if self._time_conversion else None
 
     @property
     def tasks(self) -> tuple["Result", ...]:

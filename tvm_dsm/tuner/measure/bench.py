@@ -8,6 +8,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -21,7 +22,7 @@ from ...runtime.driver import api, attribute, checked, gpu_that_runs, uuid
 from ...runtime.timing import cpu_time_us, gpu_time_us
 from ...search.problem import Case, Problem, random_array
 from .difference import DTYPES, GpuDifference
-from .reference import Expected
+from .reference import Expected, poison_for
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _REPLAYS = 5
@@ -36,10 +37,10 @@ _SMALL_OUTPUT = 1 << 20  # bytes
 
 class Bench:
     def __init__(self, case: Case, device: tvm.runtime.Device) -> None:
-        self.case, self._device = case, device
+        self.case, self._device = replace(case, expected={}), device  # Expected has them in fewer bytes
         self._arrays = [tvm.runtime.tensor(array, device) for array in case.arrays]
         self._expected = {i: Expected(value, case.arrays[i], case.tolerance) for i, value in case.expected.items()}
-        self._poisons = {i: tvm.runtime.tensor(each.poison, device) for i, each in self._expected.items()}
+        self._poisons = {i: tvm.runtime.tensor(poison_for(case.arrays[i]), device) for i in self._expected}
         self._leader: Callable[[], Any] | None = None
         self._leader_us = math.inf
 

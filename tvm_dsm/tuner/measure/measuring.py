@@ -50,7 +50,7 @@ def workers_for(
         index = gpu_that_runs(architecture) or 0
     with leaving_no_process(), ExitStack() as stack:
         spare = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm")))
-        runner = VerifyingRunner(problem, index, _RUN_TIMEOUT)
+        runner = VerifyingRunner(problem, index, _RUN_TIMEOUT + getattr(problem, "extra_seconds", 0))
         stack.callback(runner.workers.close)
         builder = ParallelBuilder(spare, min(usable_cores(), trials, BATCH), target, lower, identity)
         stack.callback(builder.workers.close)

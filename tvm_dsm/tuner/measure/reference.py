@@ -35,6 +35,11 @@ class AnyFunction:
         return Case(arrays, {i: results[i] for i, param in enumerate(kernel.params) if param.role != "input"})
 
 
+def poison_for(output: np.ndarray) -> np.ndarray:
+    """What it holds before a check, so that an element that is never written shows."""
+    return np.full_like(output, np.nan if is_float(output.dtype.name) else 113)
+
+
 class Expected:
     """The right value of one output. Where that is not finite, any value passes."""
 
@@ -49,8 +54,6 @@ class Expected:
         self.flat[~finite] = np.nan
         self._value: Any = self.flat[self._where]
         self._norm = float(np.square(self._value, dtype=np.float64).sum()) ** 0.5
-        self.poison = np.full_like(like, np.nan if is_float(like.dtype.name) else 113)
-        """What the output holds before a check, so that an element that is never written shows."""
 
     def squares(self, got: np.ndarray) -> float:
         """The sum of the squared errors."""
