@@ -5,6 +5,7 @@ import copy
 import pytest
 
 from tvm_dsm.errors import ArgumentError
+from tvm_dsm.meta_schedule_rules import sparse_space
 
 torch = pytest.importorskip("torch")
 pyg = pytest.importorskip("torch_geometric")
@@ -52,6 +53,16 @@ def test_spmm_with_ties_no_edges_or_bad_ones():
         spmm(pyg.EdgeIndex([[0], [3]], sparse_size=(4, 3)), x)
     with pytest.raises(ArgumentError, match="Expected 3 rows"):
         spmm(index, x[:2])
+
+
+@pytest.mark.parametrize("pins", [{"prefetch": 8}, {"strips_outside": 2, "repeat": 1}], ids=str)
+def test_edges_are_packed_for_the_plans_of_a_large_graph(pins, monkeypatch):
+    monkeypatch.setattr(sparse_space, "_LARGE_OPERAND", 0)
+    monkeypatch.setattr(running, "_compiled", {})
+    monkeypatch.setattr(running, "space_of", lambda *args, space_of=running.space_of: space_of(*args) | pins)
+    torch.manual_seed(0)
+    at, x = edges(50, 300, "cpu"), torch.randn(50, 64).double().requires_grad_()
+    assert_same(spmm(pyg.EdgeIndex(at, sparse_size=(50, 50)), x), pyg.utils.scatter(x[at[1]], at[0], 0, 50), [x, x])
 
 
 MODELS = {

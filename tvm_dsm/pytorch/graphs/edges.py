@@ -69,7 +69,8 @@ class Edges:
             work = edges.starts + ROW_COST * torch.arange(rows + 1, device=self.device)
             arrays = {"0.starts": edges.starts, "0.col0": edges.other, "0.col1": edges.positions}
             arrays |= {"0.bounds": torch.searchsorted(work, shares * (self.count + ROW_COST * rows) // threads)}
-            arrays, numbers = arrays | {"entries": edges.starts.diff()}, {"0.tiles": rows, "0.values": 0}
+            arrays |= {"entries": edges.starts.diff()}
+            numbers = {"0.tiles": rows, "0.values": 0, "0.last": self.count - 1}
         start = 0
         for name, each in arrays.items():
             numbers[name], start = start, start + len(each)
