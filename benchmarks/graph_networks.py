@@ -1,0 +1,80 @@
+"""Times training steps of PyTorch Geometric's models, as they are and after `accelerate`, on a GPU if there is one.
+
+    python benchmarks/graph_networks.py GRAPH [--compile]
+
+GRAPH is a square file for `sparse.load`. A GAT trains on all of it, and GraphSAGE on minibatches, which are sampled
+beforehand and packed in each step. The features are random, in float32. Times are the host's medians.
+"""
+
+import argparse
+import copy
+import itertools
+import statistics
+import time
+
+import numpy as np
+import torch
+from torch_geometric.nn import GAT, GraphSAGE
+
+import tvm_dsm.torch
+
+FEATURES, HIDDEN, HEADS, CLASSES = 128, 128, 4, 40
+SEEDS, FAN_OUTS, BATCHES = 1024, (15, 10), 8
+
+
+def minibatch(a, rng):
+    """Its nodes, and its edges among them."""
+    frontier, hops = rng.choice(a.shape[0], min(SEEDS, a.shape[0]), replace=False), []
+    for count in FAN_OUTS:
+        targets = np.repeat(frontier[np.diff(a.indptr)[frontier] > 0], count)
+        hops.append(np.stack([a.indices[rng.integers(a.indptr[targets], a.indptr[targets + 1])], targets]))
+        frontier = np.unique(hops[-1][0])
+    nodes, edges = np.unique(np.hstack(hops), return_inverse=True)
+    return torch.tensor(nodes), torch.tensor(edges.reshape(2, -1))
+
+
+def measured(model, graphs, steps):
+    """The first step's gradient, a step's milliseconds, and on a GPU its megabytes beyond those at the start."""
+    optimizer, times, on_gpu = torch.optim.Adam(model.parameters()), [], torch.cuda.is_available()
+    for i, (x, edges, labels) in enumerate(itertools.islice(itertools.cycle(graphs), len(graphs) + steps)):
+        optimizer.zero_grad()
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        held, started = torch.cuda.memory_allocated(), time.perf_counter()
+        loss = torch.nn.functional.cross_entropy(model(x, edges.clone() if graphs[1:] else edges), labels)
+        loss.backward()
+        optimizer.step()
+        loss.item()
+        times.append(1e3 * (time.perf_counter() - started))
+        if not i:
+            gradient = torch.cat([each.grad.flatten() for each in model.parameters()])
+    megabytes = f"{(torch.cuda.max_memory_allocated() - held) / 1e6:.0f}" if on_gpu else ""
+    return gradient, statistics.median(times[-steps:]), megabytes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("graph")
+    parser.add_argument("--compile", action="store_true", help="also times PyG under torch.compile")
+    parser.add_argument("--steps", type=int, default=9)
+    options, rng = parser.parse_args(), np.random.default_rng(0)
+    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+    a = tvm_dsm.sparse.load(options.graph).tocsr()
+    x, labels = torch.randn(a.shape[0], FEATURES), torch.randint(CLASSES, a.shape[:1])
+    whole = [(x, torch.tensor(np.array(a.tocoo().coords[::-1], np.int64)), labels)]
+    sampled = [(x[nodes], edges, labels[nodes]) for nodes, edges in (minibatch(a, rng) for _ in range(BATCHES))]
+    models = (GAT(FEATURES, HIDDEN, 2, CLASSES, heads=HEADS), whole), (GraphSAGE(FEATURES, HIDDEN, 2, CLASSES), sampled)
+    ways = {"PyG": lambda model: model, "tvm_dsm": tvm_dsm.torch.accelerate}
+    ways |= {"PyG, compiled": lambda model: torch.compile(model, dynamic=True)} if options.compile else {}
+    print("| Model | By | ms | MB | Gradient's distance from PyG's |")
+    for model, graphs in models:
+        want = None
+        for label, way in ways.items():
+            got, ms, megabytes = measured(way(copy.deepcopy(model)), graphs, options.steps)
+            want = got if want is None else want
+            error = torch.dist(got, want) / want.norm()
+            print(f"| {type(model).__name__} | {label} | {ms:.1f} | {megabytes} | {error:.0e} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
