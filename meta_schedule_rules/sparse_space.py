@@ -67,6 +67,8 @@ class SparseSpace:
         if self.loads.cols * self.loads.row_bytes >= _LARGE_OPERAND:
             if "strips_outside" in loops and product.lane_index and not self._architecture:
                 sketches["csr+prefetch"] = sketches["csr"] | {"strips_outside": (0,), "prefetch": (4, 8, 16)}
+            if "csr+unrolled" in sketches:
+                sketches["csr+prefetch"] = loops | {"rows": (256,), "unroll": (2, 4, 8), "prefetch": (4, 8)}
             for knobs in sketches.values():
                 if self.loads.cols == statistics.rows and BY_COLUMNS in knobs.get("sort", ()):
                     knobs["sort"] += (BY_COMMUNITIES,)

@@ -66,8 +66,8 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
         and plan.format in ("bcsr", "csc", "dense", "jammed"),
         f"A CPU jams up to {MOST_JAMMED} rows, of a product with a width": plan.format == "jammed"
         and (architecture or plan.rows > MOST_JAMMED or not product.lane_index),
-        "A CPU prefetches up to 64 entries ahead, in CSR sums with a width": plan.prefetch
-        and (architecture or plan.format != "csr" or sampled or not (product.lane_index and 0 < plan.prefetch <= 64)),
+        "A CPU prefetches up to 64 entries ahead, in CSR with a width": plan.prefetch
+        and (architecture or plan.format != "csr" or not (product.lane_index and 0 < plan.prefetch <= 64)),
         "Only a CPU's threads share out strips": plan.strips_outside not in range(2 if architecture else 3),
         "A softmax needs CSR, and one strip of columns at a time": product.score
         and (plan.format not in ("csr", "dcsr") or plan.strips_outside),

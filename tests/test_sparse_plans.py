@@ -74,8 +74,10 @@ def test_padding_never_meets_an_infinity(target, name):
 
 
 @pytest.mark.parametrize("seed", [n for n, (text, *_) in enumerate(2 * EXPRESSIONS) if text[0] == "D" and "j" in text])
-def test_a_cpu_takes_several_entries_at_once(seed):
-    case = sample(seed, "llvm").with_random_plan(seed, unroll=[4, 8])
+def test_a_cpu_takes_several_entries_at_once(seed, monkeypatch):
+    monkeypatch.setattr("tvm_dsm.meta_schedule_rules.sparse_space._LARGE_OPERAND", 0)
+    pins = {"prefetch": 8} if seed >= len(EXPRESSIONS) else {}
+    case = sample(seed, "llvm").with_random_plan(seed, unroll=[4, 8], **pins)
     case.check(tvm_dsm.build(case.sch, "llvm"))
 
 

@@ -2,14 +2,14 @@
 
 from tvm import tirx
 
-from tvm_dsm.codegen.emit import Code, all_of
+from tvm_dsm.codegen.emit import Code, all_of, equal
 from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..notation.parser import Node, accesses
 from .function import At, Function
-from .row_tiles import fold_lanes
+from .row_tiles import PREFETCHED, fold_lanes, prefetch_gathered
 
 _MAX_HELD_VECTORS = 16
 _MAX_HELD_ON_GPU = 32  # elements
@@ -62,7 +62,8 @@ class Chunk:
         if self._product.inner_sum is None:
             return [let("total", self._function.constant(0)) for _ in places]
         groups = [[at] for at in places] if self._function.architecture else [places]
-        return [let("total", total) for group in groups for total in self._in_step(group)]
+        ahead = [self._ahead_of(p) for p in positions if self._plan.prefetch]
+        return [let("total", total) for group in groups for total in self._in_step(group, ahead)]
 
     def stored(self, position: Expr) -> Expr:
         """In a register: on a CPU, TVM reads a bfloat16 that is bound to a name as an integer."""
@@ -78,7 +79,11 @@ class Chunk:
             at = {**at, None: self._code.let("position", self._at("positions", position))}
         self._function.store_entry(self._code, at, known)
 
-    def _in_step(self, places: list[At]) -> list[Expr]:
+    def _ahead_of(self, p: Expr) -> At:
+        return self._place(tirx.min(p + self._plan.prefetch, self._function.number("last")))
+
+    def _in_step(self, places: list[At], ahead: list[At]) -> list[Expr]:
+        """The rows of the entries `ahead` are prefetched at the pace at which these are read."""
         function, code, product, vector = self._function, self._code, self._product, self._vector
         assert product.inner_sum is not None
         body, chains = product.inner_sum.body, min(self._plan.repeat, self._steps)
@@ -88,6 +93,9 @@ class Chunk:
                 code.store(parts, i * vector + v, function.constant(0))
 
         def add(step: Expr, chain: Expr, width: int, held: dict[Node, Buffer]) -> None:
+            for at in ahead:
+                with code.when(equal(step % max(1, PREFETCHED // (vector * product.itemsize)), 0)):
+                    prefetch_gathered(function, code, body, self._along(at, step))
             for at, parts in zip(places, sums, strict=True):
                 here = self._along(at, step)
                 staged: dict[Node, Buffer] = {}

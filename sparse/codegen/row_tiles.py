@@ -19,6 +19,7 @@ from ..notation.parser import Node, accesses
 from .function import At, Function
 
 StoreVector = Callable[[Buffer, Expr], None]
+PREFETCHED = 128  # bytes, by one call of `prefetch_row`
 _ALONG = 8  # lanes; a row's last entries are added one by one, so more would leave more of those
 
 
@@ -85,12 +86,8 @@ class RowTile:
 
     def prefetch_operands(self, p: Expr) -> None:
         """A CPU's own prefetcher cannot foresee a row, but follows one whose first lines have been asked for."""
-        product = self.product
-        at = {**self._place(0, 0), **dict(zip(product.coordinates, self.cols_at(p), strict=True))}
-        for access in dict.fromkeys(accesses(self.reduction.body)):
-            axes = product.axes(access)
-            if product.along_lanes(axes) and set(axes) & set(product.coordinates) and set(axes) <= at.keys():
-                self.code.do(tirx.call_extern("void", "prefetch_row", T.address_of(self.function.element(access, at))))
+        at = {**self._place(0, 0), **dict(zip(self.product.coordinates, self.cols_at(p), strict=True))}
+        prefetch_gathered(self.function, self.code, self.reduction.body, at)
 
     def reduce(self, share: Share) -> None:
         """Padding is zero, and multiplying it is fastest. That is wrong only where it meets an infinity or a NaN,
@@ -310,6 +307,15 @@ class RowTile:
         with self.function.each_lane(code, width) as v:
             code.store(totals, v, sum((self.accumulator[i * width + v] for i in range(1, count)), self.accumulator[v]))
         return tirx.isnan(fold_lanes(self.function, code, totals))
+
+
+def prefetch_gathered(function: Function, code: Code, body: Node, at: At) -> None:
+    """Asks a CPU for `PREFETCHED` bytes of each operand's row that the entry's column chooses."""
+    product = function.product
+    for access in dict.fromkeys(accesses(body)):
+        axes = product.axes(access)
+        if product.along_lanes(axes) and set(axes) & set(product.coordinates) and set(axes) <= at.keys():
+            code.do(tirx.call_extern("void", "prefetch_row", T.address_of(function.element(access, at))))
 
 
 def fold_lanes(function: Function, code: Code, vector: Buffer) -> Expr:

@@ -100,6 +100,7 @@ def _pack_chunks(out: Packer, plan: SparsePlan, rows: Rows, threads: int) -> Non
         ends = np.minimum(starts + plan.rows, ends[run])
         out.add("rows", owner[run])
     out.note("tiles", len(starts))
+    out.note("last", nnz - 1)
     out.add("ranges", np.stack((starts, ends), 1).reshape(-1))
     out.add("bounds", _balanced(ends - starts + 1, threads))
     out.add_entries(rows.cols, rows.positions)
