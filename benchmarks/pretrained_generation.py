@@ -13,12 +13,12 @@ import copy
 import itertools
 import multiprocessing
 import sys
-import traceback
 from pathlib import Path
 
 import torch
 import transformers as hf
 from pretrained_models import PRETRAINED, loaded, place_of
+from verdicts import count_wrong
 
 import tvm_dsm.torch
 
@@ -93,16 +93,11 @@ def main():
     parser.add_argument("--trials", type=int, default=0)
     parser.add_argument("--checkpoints", type=Path, help="a folder of gpt2/ and so on, in place of the hub")
     parser.add_argument("--jobs", type=int, default=1)
-    options, failures = parser.parse_args(), 0
+    options = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(options.jobs, spawn, max_tasks_per_child=1) as pool:
-        futures = {pool.submit(check, *case, options): case for case in itertools.product(options.names, options.doors)}
-        for future in concurrent.futures.as_completed(futures):
-            failure = future.exception()
-            is_right, words = (False, "".join(traceback.format_exception(failure))) if failure else future.result()
-            print(f"{' through '.join(futures[future]):25}{'right' if is_right else 'WRONG'}: {words}", flush=True)
-            failures += not is_right
-    return failures
+        cases = itertools.product(options.names, options.doors)
+        return count_wrong({pool.submit(check, *case, options): f"{' through '.join(case):25}" for case in cases})
 
 
 if __name__ == "__main__":

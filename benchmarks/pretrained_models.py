@@ -12,11 +12,11 @@ import concurrent.futures
 import multiprocessing
 import sys
 import time
-import traceback
 from pathlib import Path
 
 import torch
 import transformers as hf
+from verdicts import count_wrong
 
 import tvm_dsm
 
@@ -127,15 +127,9 @@ def main():
     parser.add_argument("--checkpoints", type=Path, help="a folder of gpt2/, t5-small/ and so on, in place of the hub")
     parser.add_argument("--no-tokens", action="store_true", help="leaves out the greedy tokens")
     parser.add_argument("--jobs", type=int, default=1)
-    options, failures = parser.parse_args(), 0
+    options = parser.parse_args()
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = {pool.submit(check, name, options): name for name in options.names}
-        for future in concurrent.futures.as_completed(futures):
-            failure = future.exception()
-            is_right, words = (False, "".join(traceback.format_exception(failure))) if failure else future.result()
-            print(f"{futures[future]:11}{'right' if is_right else 'WRONG'}: {words}", flush=True)
-            failures += not is_right
-    return failures
+        return count_wrong({pool.submit(check, name, options): f"{name:11}" for name in options.names})
 
 
 if __name__ == "__main__":
