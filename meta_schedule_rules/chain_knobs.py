@@ -47,7 +47,7 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
         "swapped": (1,) if size.codes else (0, 1) if can_swap else (0,),
         "evict": (0, 1) if (size.weight_bytes >= _LARGE_WEIGHTS and not is_tall) or "evict" in named else (0,),
     }
-    return knobs | _transform_knob(size)
+    return knobs | ({"warpgroups": (1, 2, 4)} if size.codes else {}) | _transform_knob(size)
 
 
 def _transform_knob(size: GemmSize) -> Options:
@@ -120,6 +120,7 @@ def _common(v: Mapping[str, int]) -> dict[str, Any]:
 
 def gemm_plan(v: Mapping[str, int]) -> GemmPlan:
     own: dict[str, Any] = {name: v[name] for name in ("cluster_cols", "turns", "staging")}
+    own["warpgroups"] = v.get("warpgroups", 1)
     shares_input = v["cluster_cols"] > 1 and bool(v.get("multicast", True))
     return GemmPlan(
         **_common(v), **own, multicast_input=shares_input, swapped=bool(v["swapped"]), evict=bool(v["evict"])

@@ -76,7 +76,7 @@ def tile_gemm(sch: Schedule, blocks: Blocks, knobs: Knobs) -> None:
         multicast(sch, loop, enabled=is_shared)
     for product, (between, within) in zip(blocks.products, sums, strict=True):
         _share_sum(sch, product, between, within, knobs)
-        _annotate(sch, product, knobs, marks.STAGING, marks.SWAPPED, marks.EVICT, marks.TRANSFORM)
+        _annotate(sch, product, knobs, marks.STAGING, marks.SWAPPED, marks.EVICT, marks.TRANSFORM, marks.WARPGROUPS)
 
 
 def fuse_in_cluster(sch: Schedule, up: Blocks, down: Blocks, knobs: Knobs, level: str, branch_ctas: int) -> None:

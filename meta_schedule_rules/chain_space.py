@@ -131,7 +131,7 @@ class ChainSpace:
                 counts += [kernel.hidden, kernel.shufflers, kernel.exchangers, kernel.col_steps, kernel.strip]
                 flags += [kernel.placement == "register"]
             else:
-                counts += [kernel.turns, 1 + kernel.staging]
+                counts += [kernel.turns, 1 + kernel.staging, kernel.warpgroups]
                 flags += [kernel.swapped, kernel.evict]
             counts += [4 if kernel.transforms else 1]
             found[f"{choice.sketch} {part}" if choice.sketch == "persistent" else part] = np.array(

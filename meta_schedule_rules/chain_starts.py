@@ -27,10 +27,11 @@ def gemm_starts(size: GemmSize, knobs: Knobs, clusters: Collection[int]) -> Iter
         covering = {_covering(knobs["cols"], width) for width in widths}
         for cols in sorted(covering | {_covering(knobs["cols"], 128 // size.branches)} if room == 0 else covering):
             yield from _budgets(knobs, v | {"cols": cols})
-        if size.codes:  # warps decode blocks of 64 columns, and other CTAs of their SM hide their waits
-            for cols in sorted(covering | {_covering(knobs["cols"], n // size.branches) for n in (64, 128)}):
-                depth = _covering(knobs["depth"], 1024 // size.codes.bits if v["rows"] < _FEW_ROWS else 128)
-                yield from _budgets(knobs, v | {"cols": cols, "depth": depth})
+        if size.codes:  # a warpgroup decodes blocks of 64 columns, and the SM's others hide its waits
+            for cols in sorted(covering | {_covering(knobs["cols"], n // size.branches) for n in (64, 128, 256)}):
+                depth = _covering(knobs["depth"], 256 if v["rows"] < _FEW_ROWS else 128)
+                warpgroups = _covering(knobs["warpgroups"], 2 if v["rows"] < _FEW_ROWS and depth > 64 else 1)
+                yield from _budgets(knobs, v | {"cols": cols, "depth": depth, "warpgroups": warpgroups})
         if v["reducers"] * v["splits"] == 1 and len(knobs["turns"]) + len(knobs["staging"]) > 2:
             yield from _in_turns(knobs, v, ceil_div(size.cols, max(1, room) * v["cluster_cols"]))
 

@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
+from tvm_dsm.dense.canonical import CANONICAL
 from tvm_dsm.dense.problem import StagesProblem, unscheduled_stages
 from tvm_dsm.dense.recognition import read_stages
 from tvm_dsm.dense.row_analyzer import analyze_rows
@@ -28,7 +29,7 @@ from tvm_dsm.dense.sizes import row_size
 from tvm_dsm.dense.traffic import Traffic
 from tvm_dsm.errors import OptionError, PatternError, ScheduleError
 from tvm_dsm.ir.definitions import Definition
-from tvm_dsm.ir.loops import Expr, contains
+from tvm_dsm.ir.loops import Expr, contains, entry
 from tvm_dsm.ir.stages import RowStage, StageGraph
 from tvm_dsm.runtime.device import current_gpu
 from tvm_dsm.schedule import cluster_bind, dsm_all_exchange
@@ -36,10 +37,14 @@ from tvm_dsm.search.family import Family, Options
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings, allows
 from tvm_dsm.space.pins import narrowed
 
+_NO_ROWS = "it is not reductions along the same rows"
+
 
 def row_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
     graph = unscheduled_stages(mod, target)
     stage = _only_stage(graph)
+    if not (stage.reductions or CANONICAL in entry(mod).attrs):  # a part may be a short sum that has been unrolled
+        raise PatternError(_NO_ROWS)
     if not all(_has_plain_loops(graph, each.block) for each in stage.reductions):
         raise PatternError("its reductions do not have plain loops of their own, so it has to be partitioned first")
     return Family(RowSpace(stage, options.pins or {}), StagesProblem(mod), row_floor_us(row_size(stage)), _describe)
@@ -80,22 +85,23 @@ class RowSpace:
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         """Each reduction deals a row's columns to a cluster's threads, which all get the result."""
-        for reduced in self._stage.reductions:
-            block = sch.get_sblock(reduced.block.name)
-            loops, count = sch.get_loops(block), len(reduced.block.axes)
+        for each in self._stage.leading_blocks:
+            block = sch.get_sblock(each.name)
+            loops, count = sch.get_loops(block), len(each.axes) - (not each.summed)
             rows, cols = (sch.fuse(*each) if each[1:] else each[0] for each in (loops[:count], loops[count:]))
             grid, within = sch.split(rows, [None, knobs["rows"]])
             part, _, lane = sch.split(cols, [knobs["cluster"], None, knobs["lanes"]])
             for loop, axis in ((grid, "blockIdx.x"), (within, "threadIdx.y"), (lane, "threadIdx.x")):
                 sch.bind(loop, axis)
             cluster_bind(sch, part)
-            dsm_all_exchange(sch, block, part)
+            if each.summed:
+                dsm_all_exchange(sch, block, part)
 
 
 def _only_stage(graph: StageGraph) -> RowStage:
     stage, *others = graph.stages
-    if others or not isinstance(stage, RowStage) or not stage.reductions:
-        raise PatternError("it is not reductions along the same rows")
+    if others or not isinstance(stage, RowStage):
+        raise PatternError(_NO_ROWS)
     return stage
 
 

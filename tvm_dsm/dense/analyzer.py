@@ -98,6 +98,8 @@ def _gemm(graph: StageGraph, index: int) -> GemmPlan:
     cols.allow(_GRID, _CLUSTER, _SERIAL)
     depth.allow(_SERIAL, marks.REDUCE_SCATTER, marks.INTER_CLUSTER)
     staging, swapped, evict = (mark(graph.contractions[index].nests[0].block, key, 0) for key in _OWN_KERNEL)
+    if (warpgroups := mark(graph.contractions[index].nests[0].block, marks.WARPGROUPS, 1)) not in (1, 2, 4):
+        raise ScheduleError(f"{marks.WARPGROUPS} is 1, 2 or 4.")
     if not isinstance(staging, int) or swapped not in (0, 1) or evict not in (0, 1):
         raise ScheduleError(f"{marks.STAGING} is an integer, and {marks.SWAPPED} and {marks.EVICT} are 0 or 1.")
     return GemmPlan(
@@ -117,6 +119,7 @@ def _gemm(graph: StageGraph, index: int) -> GemmPlan:
         swapped=bool(swapped),
         evict=bool(evict),
         transforms=None if index else _transforms(graph),
+        warpgroups=warpgroups,
     )
 
 

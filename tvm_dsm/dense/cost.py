@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from ..codegen.sm90.decoded import FEW_ROWS, Teams
 from ..codegen.sm90.resources import MMA_ROWS, Footprint, PipelineSize, Release
 from ..codegen.sm90.row_teams import IN_FLIGHT
 from ..codegen.sm90.transforms import lanes_for
@@ -19,6 +20,7 @@ from .traffic import floor_us
 _HIDDEN_US = 0.6
 _SORT_US = 3.0  # of rows by their experts; an estimate
 _DECODING_STALLS = 0.8  # cycles for each instruction of a warp that has its scheduler to itself; an estimate
+_DECODING_STEP = 50  # instructions of a warp for its barriers, addresses and scales
 _SOFTMAX_CYCLES = 4.5  # for a column of scores: a warp's 16 rows of exp, at 4 a cycle, and the rest
 _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
 
@@ -228,10 +230,16 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
     cycles = _mma_cycles(*((cols, plan.rows) if plan.swapped else (plan.rows, cols)), terms * size.input_width // 2)
     stored_rows, stored_cols = plan.rows * size.input_width // 2, cols * size.weight_bits // 16
     if size.codes:
-        blocks = size.branches * ceil_div(plan.cols, MMA_ROWS)
-        warps = min(load, footprint.per_sm) * ceil_div(plan.rows, MMA_ROWS)  # that share a scheduler
-        issue = blocks * terms / 4 * size.codes.instructions * (1 + _DECODING_STALLS / warps)
-        cycles = max(blocks * terms / 16 * max(16, plan.rows / 2), issue)
+        teams = Teams.of(plan.rows, plan.cols, size.branches, plan.warpgroups)
+        warps, is_few = min(load, footprint.per_sm) * teams.warpgroups, plan.rows <= FEW_ROWS  # on a scheduler
+        issue = (
+            teams.blocks * terms / 4 * (size.codes.instructions - is_few)
+            + _DECODING_STEP * ring.steps * teams.warpgroups
+        )
+        cycles = max(
+            teams.blocks * terms / 16 * (0 if is_few else max(32, plan.rows / 2)),
+            issue * (1 + _DECODING_STALLS / warps),
+        )
     weight_share = stored_cols / (stored_cols + stored_rows)
     return _Work(
         plan,

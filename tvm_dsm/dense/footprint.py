@@ -4,20 +4,21 @@ from dataclasses import replace
 
 from ..codegen.cta import BARRIER_BYTES
 from ..codegen.sm90 import online_softmax, transforms
-from ..codegen.sm90.decoded import DecodedProducts, code_tile
+from ..codegen.sm90.codes import code_tile
+from ..codegen.sm90.decoded import Teams
 from ..codegen.sm90.exchanges import AllExchange, HeldTiles, ReduceScatter
 from ..codegen.sm90.float8 import ScaledProducts
 from ..codegen.sm90.gathers import Gathered
 from ..codegen.sm90.mainloop import overread_bytes
 from ..codegen.sm90.pipeline import Pipeline
-from ..codegen.sm90.resources import PANEL_COLS, Footprint, Needs, PipelineSize
+from ..codegen.sm90.resources import LENDINGS, PANEL_COLS, Footprint, Needs, PipelineSize
 from ..codegen.sm90.roles import Consumers
 from ..codegen.sm90.split_k import PartialSums
 from ..codegen.sm90.staging import Staging
 from ..codegen.sm90.swapped import Swapped
 from ..codegen.sm90.tile import Tile
 from ..errors import ResourceError, ScheduleError
-from ..ir.arithmetic import ceil_div
+from ..ir.arithmetic import ceil_div, round_up
 from ..ir.operands import TMA_ALIGNMENT
 from ..ir.transforms import VECTOR
 from ..runtime.device import cached_per_gpu, current_gpu
@@ -46,20 +47,25 @@ def gemm_footprint(size: GemmSize, plan: GemmPlan) -> Footprint:
     width, across = size.branches * plan.cols, cols * plan.cluster_cols
     inputs = size.input_bytes * across * plan.turns, plan.cluster_cols if plan.multicast_input else 1
     parts = [
-        Consumers.needs(plan.rows, width // 2),
+        Consumers.needs(plan.rows, width // 2, plan.warpgroups),
         Pipeline.needs(inputs, _weight_loads(size.weight_bytes * rows, plan)),
         _loader_needs(size, plan, across * plan.reducers * plan.splits),
         Staging.needs(plan.rows, plan.staging),
-        Swapped.needs(plan.rows, width * plan.swapped),
-        Needs(shared=overread_bytes(width if plan.swapped else plan.rows)),
     ]
     steps = plan.turns * ceil_div(size.depth, plan.depth * plan.reducers * plan.splits)
     x, weights = (Tile(lines, plan.depth * size.input_width // 2) for lines in (plan.rows, width))
+    turned, reused = Swapped.needs(plan.rows, width * plan.swapped), 0
     if codes := size.codes:
+        teams = Teams.of(plan.rows, plan.cols, size.branches, plan.warpgroups)
+        x = replace(x, rows=loaded_rows(size.routed or size.rows, plan))
+        turned = Swapped.needs(plan.rows, width, teams.slices)
         weights = code_tile(plan.cols, plan.depth, size.branches, codes.bits, codes.packed, codes.along_terms)
-        parts.append(DecodedProducts.needs(plan.rows, plan.cols, size.branches))
-    parts += [ScaledProducts.needs(width)] * bool(size.float8)
-    return _fit(plan, size, grid, [(steps, x.bytes + weights.bytes)], parts, 1)
+        parts.append(teams.needs(plan.depth, width // 2))
+        turned, reused = (Needs(), turned.shared) if plan.turns == 1 else (turned, 0)
+    else:
+        parts.append(Needs(shared=overread_bytes(width if plan.swapped else plan.rows)))
+    parts += [turned, *[ScaledProducts.needs(width)] * bool(size.float8)]
+    return _fit(plan, size, grid, [(steps, x.bytes + weights.bytes)], parts, 1, reused)
 
 
 @cached_per_gpu(1 << 14)
@@ -104,6 +110,11 @@ def fused_footprint(size: ChainSize, plan: FusedPlan) -> Footprint:
         (plan.rounds * plan.col_steps * slices, Tile(plan.cols, plan.hidden).bytes),
     ]
     return _fit(plan, down, grid, rings, parts, plan.col_steps)
+
+
+def loaded_rows(rows: int, plan: GemmPlan) -> int:
+    """Of the input's tile for quantised weights, in a product of so many `rows`."""
+    return 8 if rows <= 8 and plan.rows == TILE_ROWS[0] else plan.rows
 
 
 def reads_in_place(size: ChainSize) -> bool:
@@ -162,8 +173,9 @@ def _fit(
     rings: list[tuple[int, int]],
     parts: list[Needs],
     tiles: int,
+    reused: int = 0,
 ) -> Footprint:
-    """With the parts that end each of a CTA's `tiles`."""
+    """With the parts that end each of a CTA's `tiles`. So many bytes of the first ring are `reused` after its steps."""
     if plan.cluster > (most := current_gpu().max_cluster):
         raise ResourceError(f"The cluster has {plan.cluster} CTAs, and at most {most} fit. Shrink it.")
     if plan.splits > 1 and out.batch > 1:
@@ -175,13 +187,19 @@ def _fit(
     )
     own = Needs(shared=BARRIER_BYTES, l2=out.result_bytes)
     needs = Needs.total(*parts, own, scatter, PartialSums.needs(plan, out.branches, out.sums))
-    _check_registers(needs.warps, registers := max(needs.registers, transforms.REGISTERS if plan.transforms else 0))
+    warps, registers = needs.warps, max(needs.registers, transforms.REGISTERS if plan.transforms else 0)
+    lending, may_borrow = LENDINGS.get(round_up(warps, 4)), plan.rows == 128 and (out.codes or out.routed)
+    if may_borrow and not plan.transforms and lending and _register_limit(warps) < registers <= lending.consumers:
+        warps, registers = round_up(warps, 4), _register_limit(warps)
+    else:
+        lending = None
+    _check_registers(warps, registers)
     inbox, fixed = scatter.shared, needs.shared - scatter.shared
     room = _budget(plan.pipeline) - fixed
-    sizes = _deal(rings, room - inbox, 0)
+    sizes = _deal(rings, room - inbox, reused)
     shared, aliased = fixed + inbox + sum(ring.bytes for ring in sizes), False
     if inbox:
-        deeper = _deal(rings, room, inbox)
+        deeper = _deal(rings, room, max(inbox, reused))
         if shared > fixed + room or sum(ring.stages for ring in deeper) > sum(ring.stages for ring in sizes):
             sizes, shared, aliased = deeper, fixed + sum(ring.bytes for ring in deeper), True
     if shared > _budget(plan.pipeline):
@@ -190,7 +208,7 @@ def _fit(
             f"{plan.pipeline.shared_kb} KB. Use smaller tiles."
         )
     ctas = out.batch * grid[0] * grid[1] * plan.splits * plan.cluster
-    return Footprint(*grid, ctas, needs.warps, sizes, aliased, shared, registers, needs)
+    return Footprint(*grid, ctas, warps, sizes, aliased, shared, registers, needs, lending)
 
 
 def _deal(rings: list[tuple[int, int]], room: int, first_at_least: int) -> tuple[PipelineSize, ...]:
@@ -221,9 +239,12 @@ def _budget(pipeline: Pipelining) -> int:
     return pipeline.shared_kb << 10
 
 
+def _register_limit(warps: int) -> int:
+    return min(255, current_gpu().registers_per_partition // ceil_div(warps, 4) // 32 // 8 * 8)
+
+
 def _check_registers(warps: int, registers: int) -> None:
-    limit = min(255, current_gpu().registers_per_partition // ceil_div(warps, 4) // 32 // 8 * 8)
-    if registers > limit:
+    if registers > (limit := _register_limit(warps)):
         raise ResourceError(f"The tiles need {registers} registers a thread, and there are {limit}. Narrow them.")
 
 
@@ -235,6 +256,8 @@ def _check_gemm(size: GemmSize, plan: GemmPlan) -> None:
         raise ScheduleError("CTAs that split a sum make one tile each. Bind the serial column loop to blockIdx.")
     if size.codes and not (plan.swapped and plan.depth % 64 == 0):
         raise ScheduleError("Quantised weights need dsm.swapped, and steps of a multiple of 64 terms.")
+    if plan.warpgroups > 1 and not (size.codes and plan.rows < 128):
+        raise ScheduleError("dsm.warpgroups is for quantised weights, in tiles of up to 64 rows.")
     if size.float8 and (plan.swapped or plan.depth % 32 or (size.float8 % plan.depth and size.depth > size.float8)):
         raise ScheduleError(
             f"8-bit floats need steps of 32 to {size.float8} terms that divide that, and no dsm.swapped."

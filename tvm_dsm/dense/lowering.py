@@ -22,6 +22,7 @@ from ..ir.stages import RowStage, StageGraph
 from ..runtime.target import HOPPER, gpu_architecture
 from ..schedule import marks
 from .analyzer import analyze
+from .canonical import CANONICAL
 from .chains import check_chain
 from .kernels.chain import launch_chain
 from .kernels.rows import row_kernel
@@ -116,7 +117,8 @@ def _ours(func: tirx.PrimFunc, is_marked: bool) -> StageGraph | None:
         return None
     try:
         graph = read_stages(func)
-        is_rows = all(isinstance(stage, RowStage) for stage in graph.stages) and any(n.reduced for n in graph.nests)
+        is_rows = all(isinstance(stage, RowStage) for stage in graph.stages)
+        is_rows &= CANONICAL in func.attrs or any(nest.reduced for nest in graph.nests)
         return graph if is_marked and is_rows else check_chain(graph)
     except PatternError as error:
         if not is_marked:

@@ -33,7 +33,8 @@ class Part:
         last = self.stages[-1]
         if isinstance(last, OtherStage):
             return last.reason
-        return ELEMENTWISE_ALONE if isinstance(last, RowStage) and not last.reductions else None
+        is_alone = isinstance(last, RowStage) and not any(getattr(each, "summed", ()) for each in last.blocks)
+        return ELEMENTWISE_ALONE if is_alone else None
 
     @property
     def func(self) -> tirx.PrimFunc:

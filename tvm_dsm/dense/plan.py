@@ -41,6 +41,8 @@ class GemmPlan:
     """Whether L2 drops the weights first, which keeps the input and the result there."""
     transforms: bool | None = None
     """Whether the kernel works out its input itself, or a kernel before it does. None for an input that is stored."""
+    warpgroups: int = 1
+    """That decode quantised weights, if more than the rows need."""
 
     @property
     def cluster(self) -> int:
@@ -51,6 +53,7 @@ class GemmPlan:
             f"{self.rows}x{self.cols}x{self.depth} tiles": True,
             "swapped operands": self.swapped,
             f"{self.turns} turns": self.turns > 1,
+            f"{self.warpgroups} warpgroups": self.warpgroups > 1,
             "TMA stores": self.staging,
             "weights evicted first": self.evict,
         }

@@ -17,7 +17,8 @@ def analyze_rows(stage: RowStage) -> RowPlan:
     for nest in filter(None, (getattr(block, "nest", None) for block in stage.blocks)):
         if mark(nest.block, marks.PLACE) not in (None, "register", "shared"):
             raise ScheduleError(f'place: a CTA keeps its part of {nest.name} in "register" or "shared" memory.')
-    plans = {_plan_of(each.block.nest) for each in stage.reductions if each.block.nest}
+    nests = (each.nest for each in stage.leading_blocks if each.nest)
+    plans = {_plan_of(nest) for nest in nests if nest.reduced or any(map(thread_tag, nest.loops))}
     if len(plans) > 1:
         raise ScheduleError("All reductions of a row run in one cluster, so split and bind their loops alike.")
     plan = plans.pop() if plans else usual_plan(row_size(stage))
@@ -26,7 +27,7 @@ def analyze_rows(stage: RowStage) -> RowPlan:
 
 
 def _plan_of(nest: Nest) -> RowPlan:
-    across = nest.loops_over(nest.spatial)
+    across = nest.loops_over(nest.spatial if nest.reduced else nest.spatial[:-1])
     for loop in across:
         if int(loop.extent) > 1 and not thread_tag(loop):
             raise ScheduleError(
@@ -38,7 +39,7 @@ def _plan_of(nest: Nest) -> RowPlan:
     cluster, lanes = 1, []
     for loop in nest.loops:
         if mark(loop, marks.CLUSTER) or mark(loop, marks.EXCHANGE):
-            if mark(loop, marks.EXCHANGE) != marks.ALL_EXCHANGE:
+            if nest.reduced and mark(loop, marks.EXCHANGE) != marks.ALL_EXCHANGE:
                 raise ScheduleError(
                     f"The CTAs of loop {loop.loop_var.name} each hold a part of {nest.name}, and a row's one value "
                     "cannot be scattered. Apply cluster_bind and dsm_all_exchange."

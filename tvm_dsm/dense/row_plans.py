@@ -34,7 +34,7 @@ class RowPlan:
         return self.lanes * self.rows
 
     def __str__(self) -> str:
-        shared = f", in each of {self.cluster} CTAs that merge through DSM" if self.cluster > 1 else ""
+        shared = f", in each of a cluster's {self.cluster} CTAs" if self.cluster > 1 else ""
         return f"one kernel: {self.lanes} threads for a row{shared}" + f", {self.rows} rows in a CTA" * (self.rows > 1)
 
 

@@ -10,7 +10,7 @@ from ..codegen.sm90.routing import needs_sorting
 from ..ir.arithmetic import ceil_div, round_up
 from ..ir.definitions import size_of
 from ..ir.expressions import bytes_of, dtype_of
-from ..ir.loops import Expr, find, uses
+from ..ir.loops import Buffer, Expr, find, uses
 from ..ir.operands import TMA_ALIGNMENT, Matrix, seam
 from ..ir.patches import Patches
 from ..ir.stages import Contraction, Placed, RowStage, head_unit
@@ -209,12 +209,16 @@ def row_size(stage: RowStage) -> RowSize:
         single = {str(each) for expr in exprs for each in find(expr, tvm.ir.TensorLoad) if uses(each, stage.at.col)}
         return sum(ceil_div(fetches.transforms[var].bytes, 4) for var in fetches.needed_by(exprs)) + len(single)
 
+    def elements(array: Buffer) -> int:
+        loads = {str(each) for each in find(stage.values, tvm.ir.TensorLoad) if each.source.same_as(array)}
+        return min(size_of(array), stage.rows * stage.cols * (1 if stage.reductions else len(loads)))
+
     return RowSize(
         stage.rows,
         stage.cols,
         fetches.run.width,
         len(stage.reductions),
-        sum(min(size_of(each), stage.rows * stage.cols) * bytes_of(dtype_of(each)) for each in stage.reads),
+        sum(elements(each) * bytes_of(dtype_of(each)) for each in stage.reads),
         sum(math.prod((each.to.rows, each.to.cols, bytes_of(each.to.dtype))) for each in stage.stores),
         (*(words([expr]) for expr in fetches.exprs[:count]), words(fetches.exprs[count:])),
         words(fetches.exprs),

@@ -189,6 +189,12 @@ class RowStage(_Planned):
         return [each for each in self.passes if isinstance(each, Reduced)]
 
     @property
+    def leading_blocks(self) -> list[Definition]:
+        """Those whose loops state its plan: the reductions, or with none the result."""
+        last = [each for each in self.blocks[-1:] if isinstance(each, Definition)]
+        return [each.block for each in self.reductions] or last
+
+    @property
     def values(self) -> list[Expr]:
         return [*(each.value for each in self.passes), *(store.value for store in self.stores)]
 

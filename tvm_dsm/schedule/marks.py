@@ -30,6 +30,7 @@ RELEASE = "dsm.release"
 STAGING = "dsm.staging"
 SWAPPED = "dsm.swapped"
 EVICT = "dsm.evict"
+WARPGROUPS = "dsm.warpgroups"
 PERSISTENT = "dsm.persistent"
 TRANSFORM = "dsm.transform"
 PARTS = "dsm.parts"
@@ -47,6 +48,7 @@ _KNOWN = {
         STAGING,
         SWAPPED,
         EVICT,
+        WARPGROUPS,
         PERSISTENT,
         TRANSFORM,
         PARTS,

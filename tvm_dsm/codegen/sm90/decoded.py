@@ -1,220 +1,187 @@
-"""The mainloop of quantised weights. Their codes pass through the ring, and are decoded into wgmma's register operand.
+"""The mainloop of quantised weights. Their codes pass through the ring, and are decoded into the left operand.
 
-Each thread fetches just the codes of its own fragment, so neither the weights nor the input need another order.
+With many rows that is wgmma's, whose fragment fixes a thread's terms. A few rows would leave most of a wgmma idle, and
+use mma.sync. There a thread loads the input too, and as a sum's terms may come in any order, it takes neighbours.
 """
 
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-import tvm
-import tvm_ffi
 from tvm import tirx
 
 from ...errors import ScheduleError
 from ...ir.arithmetic import ceil_div
-from ...ir.expressions import bytes_of, cast, dtype_of, substitute, with_loads
-from ...ir.loops import Buffer, Expr, find, uses
-from ...ir.operands import Matrix, Weights, first_rows
-from ..emit import all_of, u32
+from ...ir.loops import Expr
+from ...ir.operands import Weights, first_rows
+from ..cta import Cta
+from ..emit import all_of, equal, u32
 from ..host import Host
-from .decoders import decoder_of
-from .launch import batch_of
-from .mainloop import Accumulator, descriptor, one_group, pin, wgmma
+from .codes import CHUNK, CodeReader, Portion, prefetch_scales
+from .mainloop import HALVES_OF, PTX_TYPES, Accumulator, descriptor, one_group, pin, wgmma
 from .pipeline import Pipeline
 from .resources import MMA_ROWS, Needs
 from .roles import Consumers
-from .tile import Tile
 
-_CHUNK = 32  # terms, which are decoded while the products of the last ones run
-
-
-def code_tile(cols: int, depth: int, branches: int, bits: int, packed: tuple[int, int], along_terms: bool) -> Tile:
-    if along_terms:
-        return Tile(cols, depth * bits // 16, branches)
-    return Tile(depth // packed[1], cols * bits * packed[1] // 16, branches)
+FEW_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Up to 64 columns of one branch, which are the rows of a wgmma."""
+    """The sums of up to 64 columns of one branch, which are the tensor cores' rows."""
 
     sums: Accumulator
     branch: int
     first: int
 
 
+@dataclass(frozen=True)
+class Teams:
+    """How the warpgroups share a tile."""
+
+    rows: int
+    blocks: int
+    warpgroups: int
+
+    @staticmethod
+    def of(rows: int, cols: int, branches: int, warpgroups: int) -> "Teams":
+        return Teams(rows, branches * ceil_div(cols, MMA_ROWS), max(warpgroups, ceil_div(rows, MMA_ROWS)))
+
+    @property
+    def slices(self) -> int:
+        """Each takes an equal slice of a step's terms, unless this is 1 and each has blocks of its own."""
+        return self.warpgroups if self.rows <= FEW_ROWS or self.blocks % self.warpgroups else 1
+
+    def needs(self, depth: int, held: int) -> Needs:
+        """Beside the `held` registers of the tile's sums, which are not live at the same time."""
+        if self.warpgroups not in (1, 2, 4) or depth % (64 * self.slices):
+            raise ScheduleError(f"1, 2 or 4 warpgroups decode a tile, and {self.slices} need 64 terms each at a step.")
+        blocks = self.blocks * self.slices // self.warpgroups
+        own = 16 * blocks + 24 if self.rows <= FEW_ROWS else blocks * (self.rows // 2 + 32)
+        return Needs(registers=max(0, own - held))
+
+
 class DecodedProducts:
-    @staticmethod
-    def needs(rows: int, cols: int, branches: int) -> Needs:
-        """Beside the registers of the tile's sums."""
-        blocks, rest = divmod(branches * ceil_div(cols, MMA_ROWS), groups := ceil_div(rows, MMA_ROWS))
-        if rest:
-            raise ScheduleError(
-                f"{groups} warpgroups decode a tile of {rows} rows, and each needs as many blocks of 64 columns."
-            )
-        return Needs(registers=max(0, blocks * (rows // 2 + 28) - branches * cols // 2))
+    def __init__(self, host: Host, weights: Sequence[Weights], cols: int, teams: Teams) -> None:
+        self._host, self._weights, self.cols, self.teams = host, weights, cols, teams
+        self._depth, self._dtype = weights[0].parts[0].cols, weights[0].parts[0].dtype
 
-    def __init__(self, host: Host, weights: Sequence[Weights], cols: int, overhangs: bool) -> None:
-        """`overhangs` says that the CTAs' steps go beyond the last term."""
-        self.host, self._weights, self.cols, self.overhangs = host, weights, cols, overhangs
+    def prefetch(self, consumers: Consumers, col: Expr, first_term: Expr, terms: int) -> None:
+        for weights in self._weights:
+            for matrix, start in zip(weights.parts, first_rows(weights), strict=True):
+                origin, threads = (col - start, first_term), 32 * consumers.warps
+                prefetch_scales(self._host, consumers.cta, threads, matrix, origin, (self.cols, terms))
 
-    def accumulate(
-        self,
-        consumers: Consumers,
-        ring: Pipeline,
-        blocks: Sequence[Block],
-        col: Expr,
-        first_term: Expr,
-        steps: tuple[Expr, int],
-    ) -> None:
-        """For the tile from this column and term. `steps` has the first of the ring's, and their number."""
-        starts = first_rows(self._weights[0])
-        for i, (start, end) in enumerate(zip(starts, [*starts[1:], 0], strict=True)):
-            with consumers.cta.when(all_of(not start or col >= start, not end or col < end)):
-                readers = [
-                    _Reader(self, consumers, ring, self._weights[each.branch].parts[i], each, col - start)
-                    for each in blocks
-                ]
-                self._stream(consumers, ring, readers, first_term, *steps)
+    def place(self, index: Expr) -> Expr:
+        """Which of each 8 rows, of either operand, stands at this place in a fragment.
 
-    @staticmethod
-    def _stream(
-        consumers: Consumers, ring: Pipeline, readers: Sequence["_Reader"], first_term: Expr, first: Expr, steps: int
-    ) -> None:
-        cta, x = consumers.cta, ring.operands[0].tile
+        With the bits reversed, the rows that neighbouring threads load from are in other banks.
+        """
+        return index % 2 * 4 + index // 2 % 2 * 2 + index // 4 if self.teams.rows <= FEW_ROWS else index
+
+    def slice_of(self, cta: Cta) -> Expr:
+        return cta.warp >> 2 if self.teams.slices > 1 else 0
+
+    def accumulated(
+        self, consumers: Consumers, ring: Pipeline, origin: tuple[Expr, Expr], first: Expr, steps: int
+    ) -> Iterator[list[Block]]:
+        """For the tile from this column and term, and so many of the ring's steps from `first`.
+
+        Iterating over it emits a branch for each team of warpgroups, in which their blocks have their sums.
+        """
+        cta, teams, x = consumers.cta, self.teams.warpgroups // self.teams.slices, ring.operands[0].tile
+        places = list(itertools.product(range(len(self._weights)), range(0, self.cols, MMA_ROWS)))
+        starts, (col, term) = first_rows(self._weights[0]), origin
+        real = cta.let("real", tirx.max(0, tirx.min(steps, (self._depth + x.depth - 1 - term) // x.depth)))
+        for team in range(teams):
+            with cta.when(teams == 1 or equal(cta.warp >> 2, team)):
+                blocks = [Block(Accumulator.new(cta, "turned", x.rows // 8), *at) for at in places[team::teams]]
+                for block in blocks:
+                    block.sums.clear(cta)
+                for i, (start, end) in enumerate(zip(starts, [*starts[1:], 0], strict=True)):
+                    with cta.when(all_of(not start or col >= start, not end or col < end)):
+                        readers = {each: self._reader(cta, ring, each, i, col - start) for each in blocks}
+                        stream = self._by_warps if self.teams.rows <= FEW_ROWS else self._by_warpgroups
+                        stream(cta, ring, readers, term, first, real)
+                with cta.loop_of(tirx.ForKind.SERIAL, "k", steps - real, real) as k:  # beyond the last term
+                    ring.wait(first + k)
+                    ring.release(first + k)
+                yield blocks
+
+    def _reader(self, cta: Cta, ring: Pipeline, block: Block, part: int, col: Expr) -> CodeReader:
+        own = block.first + cta.thread // 32 % 4 * 16 + self.place(cta.lane // 4)
+        rows, step = [tirx.min(own + 8 * half, self.cols - 1) for half in range(2)], ring.operands[0].tile.depth
+        depth, in_runs = step // self.teams.slices, self.teams.rows <= FEW_ROWS
+        portion = Portion(ring.operands[1].tile, block.branch, rows, self.slice_of(cta) * depth, depth, in_runs)
+        matrix = self._weights[block.branch].parts[part]
+        return CodeReader(self._host, cta, matrix, portion, col, bool(self._depth % step))
+
+    @contextmanager
+    def _steps(
+        self, cta: Cta, ring: Pipeline, readers: Sequence[CodeReader], term: Expr, first: Expr, steps: Expr
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """A loop over the ring's steps, each with its first term, once it has arrived."""
+        depth = ring.operands[0].tile.depth
         for reader in readers:
-            reader.fetch_scales(first_term)
-            pin(cta, reader.block.sums)
-        with cta.loop("k", cast("int32", steps)) as k:
-            term, right = first_term + k * x.depth, descriptor(cta, x, ring.tile_address(0, first + k))
+            reader.fetch_scales(term)
+        with cta.loop_of(tirx.ForKind.SERIAL, "k", steps) as k:
             for reader in readers:
-                reader.advance(term + x.depth)
+                reader.advance(term + (k + 1) * depth)
             ring.wait(first + k)
-            for chunk in range(x.depth // _CHUNK):
-                lefts = [reader.decode(ring.tile_address(1, first + k), term, chunk) for reader in readers]
+            yield first + k, term + k * depth
+
+    def _by_warps(
+        self, cta: Cta, ring: Pipeline, readers: dict[Block, CodeReader], term: Expr, first: Expr, steps: Expr
+    ) -> None:
+        x, kind = ring.operands[0].tile, PTX_TYPES[self._dtype]
+        depth, instruction = x.depth // self.teams.slices, f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+        with self._steps(cta, ring, list(readers.values()), term, first, steps) as (step, at):
+            for chunk in range(depth // CHUNK):
+                own, rights = self.slice_of(cta) * depth + chunk * CHUNK + cta.lane % 4 * 8, []
+                for row in range(0, x.rows, 8):
+                    words = cta.registers("input", 4, "uint32")
+                    rights.append([words[i] for i in range(4)])
+                    address = ring.tile_address(0, step) + x.swizzled(row + self.place(cta.lane // 4), own)
+                    cta.ptx("ld.shared.v4.b32", *rights[-1], u32(address))
+                for block, reader in readers.items():
+                    lefts = reader.decode(reader.fetch(ring.tile_address(1, step), chunk), at, chunk)
+                    for (i, left), (n, right) in itertools.product(enumerate(lefts), enumerate(rights)):
+                        pairs = _interleaved(cta, right, i) if reader.is_interleaved else right[2 * i : 2 * i + 2]
+                        cta.ptx(instruction, *block.sums.quad(n), *left, *pairs, *block.sums.quad(n))
+            cta.sync_warp()
+            ring.release(step)
+
+    def _by_warpgroups(
+        self, cta: Cta, ring: Pipeline, readers: dict[Block, CodeReader], term: Expr, first: Expr, steps: Expr
+    ) -> None:
+        """A chunk is decoded while the products of the last one run, and the codes of the next are on their way."""
+        x = ring.operands[0].tile
+        depth = x.depth // self.teams.slices
+        for block in readers:
+            pin(cta, block.sums)
+        with self._steps(cta, ring, list(readers.values()), term, first, steps) as (step, at):
+            right = descriptor(cta, x, ring.tile_address(0, step) + self.slice_of(cta) * x.offset(depth))
+            ahead = [reader.fetch(ring.tile_address(1, step), 0) for reader in readers.values()]
+            for chunk in range(chunks := depth // CHUNK):
+                fetched = zip(readers.values(), ahead, strict=True)
+                if chunk + 1 < chunks:
+                    ahead = [reader.fetch(ring.tile_address(1, step), chunk + 1) for reader in readers.values()]
+                lefts = [reader.decode(codes, at, chunk) for reader, codes in fetched]
                 with one_group(cta):
-                    for half in range(_CHUNK // 16):
-                        for reader, words in zip(readers, lefts, strict=True):
-                            left = [words[4 * half + i] for i in range(4)]
-                            wgmma(cta, reader.block.sums, left, right(chunk * _CHUNK + 16 * half), False, reader.dtype)
+                    for half, (block, left) in itertools.product(range(2), zip(readers, lefts, strict=True)):
+                        wgmma(cta, block.sums, left[half], right(chunk * CHUNK + 16 * half), False, self._dtype)
                 cta.ptx("wgmma.wait_group.sync.aligned", 1)
                 if not chunk:
-                    ring.release_in_line(first + tirx.max(k - 1, 0), k > 0)
+                    ring.release_in_line(tirx.max(step - 1, 0), step > first)
         cta.ptx("wgmma.wait_group.sync.aligned", 0)
-        for reader in readers:
-            pin(cta, reader.block.sums)
-        ring.release(first + steps - 1)
+        for block in readers:
+            pin(cta, block.sums)
+        with cta.when(steps > 0):
+            ring.release(first + steps - 1)
 
 
-@dataclass(frozen=True, eq=False)
-class _Scale:
-    """A load that whole groups of terms share, as they do a scale. It is fetched a step ahead."""
-
-    load: Expr
-    group: int
-    now: Buffer
-    ahead: Buffer
-
-
-class _Reader:
-    """A thread's two rows of a block."""
-
-    def __init__(
-        self, whole: DecodedProducts, consumers: Consumers, ring: Pipeline, matrix: Matrix, block: Block, col: Expr
-    ) -> None:
-        assert matrix.decoding
-        self._host, self._overhangs, self._cta = whole.host, whole.overhangs, consumers.cta
-        self._matrix, self.block, self.dtype = matrix, block, matrix.dtype
-        self._decoding, self._decoder = matrix.decoding, decoder_of(matrix.decoding)
-        self._tile, self._depth, cta = ring.operands[1].tile, ring.operands[0].tile.depth, consumers.cta
-        self._zero, own = cta.zero_after_wait(), block.first + consumers.row % MMA_ROWS
-        self._in_tile = [tirx.min(own + 8 * half, whole.cols - 1) for half in range(2)]
-        self._rows = [cta.let("row", tirx.min(col + each, matrix.rows - 1)) for each in self._in_tile]
-        self._fragments = [cta.registers("fragments", _CHUNK // 4, "uint32") for _ in range(2)]
-        self._scales = list[_Scale]()
-        for load in find(self._decoder.value, tvm.ir.TensorLoad):
-            if (group := self._group_of(load)) and not self._scale_of(load):
-                count = 2 * ceil_div(self._depth, group)
-                self._scales.append(
-                    _Scale(load, group, *(cta.registers("scales", count, dtype_of(load)) for _ in range(2)))
-                )
-
-    def fetch_scales(self, term: Expr, varying: bool = False) -> None:
-        """Of the step from this term, or with `varying` only those that depend on it."""
-        for scale in (each for each in self._scales if not varying or uses(each.load, self._decoding.at[2])):
-            for i in range(int(scale.ahead.shape[0])):
-                there = tirx.min(term + i // 2 * scale.group, self._matrix.cols - 1)
-                self._cta.store(scale.ahead, i, self._host.element(self._at(scale.load, i % 2, there), self._zero))
-
-    def advance(self, next_term: Expr) -> None:
-        for scale in self._scales:
-            for i in range(int(scale.now.shape[0])):
-                self._cta.store(scale.now, i, scale.ahead[i])
-        self.fetch_scales(next_term, varying=True)
-
-    def decode(self, address: Expr, first_term: Expr, chunk: int) -> Buffer:
-        """Word 2 * i + half has row `half`, and terms 8 * i + 2 * (lane % 4) and the next."""
-        cta, words, depth = self._cta, self._fragments[chunk % 2], self._matrix.cols
-        for half in range(2):
-            whole = self._words(address, half, chunk * _CHUNK)
-            with cta.loop("eight", _CHUNK // 8, unroll=True) as i:
-                start = chunk * _CHUNK + 8 * i
-                term = start + cta.lane % 4 * 2
-
-                def place(expr: Expr, second: int, start: Expr = start, term: Expr = term, half: int = half) -> Expr:
-                    def load(node: Expr) -> Expr:
-                        if scale := self._scale_of(node):
-                            return scale.now[start // scale.group * 2 + half]
-                        clamped = tirx.min(first_term + term + second, depth - 1)
-                        return self._host.element(self._at(node, half, clamped), self._zero)
-
-                    return self._at(with_loads(expr, load), half, first_term + term + second)
-
-                codes = self._codes(address, half, term) if whole is None else [whole[i]] * 2
-                self._decoder.pair(cta, words[2 * i + half], codes, place)
-                if self._overhangs:  # the input is 0 there, and a weight might be infinite
-                    last = tirx.Select(first_term + term < depth, u32(0xFFFF), u32(0))
-                    inside = tirx.Select(first_term + term + 1 < depth, u32(0xFFFFFFFF), last)
-                    cta.store(words, 2 * i + half, words[2 * i + half] & inside)
-        return words
-
-    def _words(self, address: Expr, half: int, term: int) -> Buffer | None:
-        """A chunk's 16 bytes at once, where all four threads of a row need each of its words."""
-        if not (self._decoding.along_terms and self._decoding.packed == (1, 8)):
-            return None
-        words = self._cta.registers("codes", 4, "uint32")
-        self._cta.ptx("ld.shared.v4.b32", *(words[i] for i in range(4)), self._address(address, half, term))
-        return words
-
-    def _codes(self, address: Expr, half: int, term: Expr) -> list[Expr]:
-        size, shared = bytes_of(dtype_of(self._decoding.code)), self._decoding.packed[1] > 1
-        is_one_load = size == 1 and self._decoding.along_terms and not shared
-        codes = self._cta.registers("codes", count := 1 if shared or is_one_load else 2, "uint32")
-        for i in range(count):
-            self._cta.ptx(
-                f"ld.shared.u{16 if is_one_load else 8 * size}", codes[i], self._address(address, half, term + i)
-            )
-        return [codes[0]] if is_one_load else [codes[0], codes[count - 1]]
-
-    def _address(self, tile: Expr, half: int, term: Expr) -> Expr:
-        decoding = self._decoding
-        row, term = self._in_tile[half] // decoding.packed[0], term // decoding.packed[1]
-        line, along = (row, term) if decoding.along_terms else (term, row)
-        byte, line = along * bytes_of(dtype_of(decoding.code)), self.block.branch * self._tile.rows + line
-        return u32(tile + self._tile.swizzled(line, byte // 2) + byte % 2)
-
-    def _at(self, expr: Expr, half: int, term: Expr) -> Expr:
-        return substitute(
-            expr, list(zip(self._decoding.at, (batch_of(self._cta), self._rows[half], term), strict=True))
-        )
-
-    def _scale_of(self, load: Expr) -> _Scale | None:
-        return next((each for each in self._scales if tvm_ffi.structural_equal(each.load, load)), None)
-
-    def _group_of(self, load: Expr) -> int:
-        """How many terms of a step share the load, or 0 if that is fewer than 16."""
-        if find(list(load.indices), tvm.ir.TensorLoad) or uses(load, self._decoder.code):
-            return 0
-        sizes = dict.fromkeys([self._depth, *(math.gcd(self._depth, n) for n in (128, 64, 32, 16))])
-        return self._decoding.sharers(load, 2, self._matrix.cols, sizes)
+def _interleaved(cta: Cta, run: Sequence[Expr], half: int) -> list[Expr]:
+    """Of 8 terms in four words, the pairs (i, i + 4) for i = 2 * half and the next. Equal ones are worked out once."""
+    permuted = (tirx.call_pure_extern("uint32", "__byte_perm", run[half], run[half + 2], u32(n)) for n in HALVES_OF)
+    return [cta.let("pair", each) for each in permuted]

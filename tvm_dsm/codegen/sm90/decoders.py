@@ -1,4 +1,4 @@
-"""Turns the codes of two neighbouring weights into a word of wgmma's register operand, as the program says."""
+"""Turns the codes of two neighbouring weights into a word of the tensor cores' left operand, as the program says."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,6 +24,9 @@ Place = Callable[[Expr, int], Expr]
 # A number whose last bit is worth 1, and its bits. An integer of 7 bits can be OR-ed into it.
 _MAGIC = {"bfloat16": (128, 0x4300), "float16": (1024, 0x6400)}
 _MAGIC_FLOAT, _MAGIC_FLOAT_BITS = 1.5 * 2**23, 0x4B400000
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+# A product and a mask put its sign and its other three bits in place, and a power of two then mends the exponent.
+_FROM_E2M1 = {"bfloat16": (0x1040, 0x81C0, 0x7E80), "float16": (0x1200, 0x8E00, 0x7400)}
 _PAIR_TYPES = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 
 
@@ -37,6 +40,8 @@ class Scaled:
     scale: Expr
     is_nibble: bool
     """Whether the integers are the code's 4-bit fields in order, the lowest first."""
+    is_e2m1: bool = False
+    """Whether the nibble is a 4-bit float in place of an integer, as in MXFP4. It has no offset."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +52,11 @@ class Decoder:
     value: Expr
     scaled: Scaled | None
 
-    def pair(self, cta: Cta, word: Expr, codes: Sequence[Expr], place: Place) -> None:
-        """`codes` has the bits of each weight's element, or of both in one if they are two bytes."""
+    def pair(self, cta: Cta, word: Expr, codes: Sequence[Expr], place: Place, apart: bool = False) -> None:
+        """`codes` has the bits of each weight's element, or of both in one if they are two bytes.
+
+        With `apart` they are the lowest nibbles of a word's two halves.
+        """
         dtype, stored = dtype_of(self.value), dtype_of(self.decoding.code)
         if is_float(stored):
             elements = _floats(cta, codes[0] if len(codes) == 1 else codes[0] | codes[1] << u32(8), stored)
@@ -63,19 +71,27 @@ class Decoder:
             pack_pair(cta, word, *(cast("float32", of(value, i)) for i in range(2)), dtype)  # type: ignore[call-arg]
             return
         (magic, bits), kind, words = _MAGIC[dtype], f"{PTX_TYPES[dtype]}x2", cta.registers("words", 3, "uint32")
+        bits *= not scaled.is_e2m1
         if scaled.is_nibble:
             byte = codes[0]
-            if bytes_of(stored) == 4:
+            if bytes_of(stored) == 4 and not apart:
                 cta.ptx("prmt.b32", words[0], byte, u32(0), u32(0x4440 + cta.lane % 4))
                 byte = words[0]
             # The product, which has the high nibble again from bit 16, spares the integer pipe a shift.
-            cta.ptx("lop3.b32", words[0], byte * u32(0x1001), u32(0x000F000F), u32(bits * 0x10001), 0xEA)
+            cta.ptx(
+                "lop3.b32", words[0], byte if apart else byte * u32(0x1001), u32(0x000F000F), u32(bits * 0x10001), 0xEA
+            )
         else:
             low, high = (u32(of(scaled.integer, i)) for i in range(2))
             cta.store(words, 0, low | high << u32(16) | u32(bits * 0x10001))
-        for i, value in enumerate((magic - cast("float32", scaled.offset), cast("float32", scaled.scale)), 1):
+        scale = _with_quick_floats(scaled.scale) if scaled.is_e2m1 else scaled.scale
+        for i, value in enumerate((magic - cast("float32", scaled.offset), cast("float32", scale)), 1):
             _rounded_pair(cta, words, i, [place(value, n) for n in range(2)], dtype)
-        cta.ptx(f"sub.rn.{kind}", words[0], words[0], words[1])
+        if scaled.is_e2m1:
+            spread, mask, power = _FROM_E2M1[dtype]
+            cta.ptx(f"mul.rn.{kind}", words[0], words[0] * u32(spread) & u32(mask * 0x10001), u32(power * 0x10001))
+        else:
+            cta.ptx(f"sub.rn.{kind}", words[0], words[0], words[1])
         cta.ptx(f"mul.rn.{kind}", word, words[0], words[2])
 
 
@@ -95,7 +111,7 @@ def instructions_of(decoding: Decoding) -> int:
     """For a pair, with its loads."""
     decoder = decoder_of(decoding)
     if decoder.scaled:
-        return 6 if decoder.scaled.is_nibble else 11
+        return 6 + 2 * decoder.scaled.is_e2m1 if decoder.scaled.is_nibble else 11
     steps = [each for each in find(decoder.value, tvm.ir.Expr) if uses(each, decoder.code)]
     return 3 + 2 * sum(not isinstance(each, tirx.Cast) for each in steps)
 
@@ -105,8 +121,10 @@ def _scaled(decoding: Decoding, code: Expr, value: Expr) -> Scaled | None:
     if not isinstance(product, tirx.Mul):
         return None
     whole, scale = sorted((product.a, product.b), key=lambda each: not uses(each, code))
-    if uses(scale, code) or dtype_of(unwidened(scale)) != dtype or not isinstance(unwidened(scale), tvm.ir.TensorLoad):
+    if uses(scale, code) or not _is_exact(scale, dtype):
         return None
+    if nibble := _e2m1_field(decoding, code, whole):
+        return Scaled(nibble[0], cast("int32", 0), scale, True, True)
     terms = _integer_terms(whole, 1)
     own = [(sign, each) for sign, each in terms or () if uses(each, code)]
     if not terms or len(own) != 1 or own[0][0] < 0 or find(integer := own[0][1], tvm.ir.TensorLoad):
@@ -116,6 +134,30 @@ def _scaled(decoding: Decoding, code: Expr, value: Expr) -> Scaled | None:
         return None
     offset = sum((sign * cast("int32", each) for sign, each in terms if each is not integer), cast("int32", 0))
     return Scaled(integer, offset, scale, _is_nibble(decoding, code, integer))
+
+
+def _is_exact(scale: Expr, dtype: str) -> bool:
+    """Whether this type holds each value that it can have. One that comes from a byte is tried with every byte."""
+    if isinstance(unwidened(scale), tvm.ir.TensorLoad) and dtype_of(unwidened(scale)) == dtype:
+        return True
+    loads, byte = find(scale, tvm.ir.TensorLoad), tvm.ir.Var("byte", "uint8")
+    if len(loads) != 1 or dtype_of(loads[0]) != "uint8":
+        return False
+    if not all(map(byte.same_as, find(scale := replaced(scale, loads[0], byte), tvm.ir.Var))):
+        return False
+    own, rounded = (evaluate(each, {byte: np.arange(256)}) for each in (scale, cast(dtype, scale)))
+    return bool(((own == rounded) | (np.abs(own) > np.finfo(np.float32).max)).all())
+
+
+def _e2m1_field(decoding: Decoding, code: Expr, value: Expr) -> list[Expr]:
+    """The nibble, if there is one of which `value` is the 4-bit float, bit for bit."""
+    fields = [each for each in find(value, tirx.BitwiseAnd) if _is_nibble(decoding, code, each)][:1]
+    if not fields or find(value, tvm.ir.TensorLoad):
+        return []
+    value = replaced(value, fields[0], nibble := tvm.ir.Var("nibble", dtype_of(fields[0])))
+    if not all(map(nibble.same_as, find(value, tvm.ir.Var))):
+        return []
+    return fields * (evaluate(value, {nibble: np.arange(16)}).astype(float).tobytes() == _E2M1.tobytes())
 
 
 def _integer_terms(value: Expr, sign: int) -> list[tuple[int, Expr]] | None:

@@ -14,6 +14,8 @@ from .roles import Consumers
 from .tile import Tile
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+HALVES_OF = (0x5410, 0x7632)
+"""The selectors of `prmt` for the low halves of two words, and for the high ones."""
 _SHALLOW_RING = 4
 _MOST_UNROLLED_TERMS = 1536
 

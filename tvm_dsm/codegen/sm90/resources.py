@@ -36,6 +36,17 @@ class Needs(NamedTuple):
         return Needs(*map(sum, zip(*parts, strict=True)))
 
 
+class Lending(NamedTuple):
+    """The registers of a thread, once the other warps have given theirs to two warpgroups of consumers."""
+
+    consumers: int
+    others: int
+
+
+LENDINGS = {12: Lending(232, 40), 16: Lending(200, 56)}
+"""By the warps of a CTA, which has all of an SM's registers."""
+
+
 @dataclass(frozen=True)
 class PipelineSize:
     steps: int
@@ -59,6 +70,7 @@ class Footprint:
     shared_bytes: int
     registers: int
     needs: Needs
+    lending: Lending | None = None
 
     @functools.cached_property
     def per_sm(self) -> int:

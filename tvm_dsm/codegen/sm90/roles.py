@@ -7,7 +7,7 @@ from ...ir.arithmetic import ceil_div
 from ...ir.loops import Expr
 from ..cta import Cta
 from .pipeline import Pipeline
-from .resources import MMA_ROWS, Needs, Release
+from .resources import MMA_ROWS, Lending, Needs, Release
 
 _CONSUMER_BARRIER, _WARPGROUP_BARRIER = 1, 2
 _ADDRESS_REGISTERS = 30  # what a consumer needs beside its accumulators, read from ptxas
@@ -21,13 +21,14 @@ class Consumers:
     """
 
     @staticmethod
-    def needs(rows: int, held: int) -> Needs:
+    def needs(rows: int, held: int, warpgroups: int = 1) -> Needs:
         """With `held` registers of accumulators and fragments."""
-        return Needs(registers=held + _ADDRESS_REGISTERS, warps=4 * ceil_div(rows, MMA_ROWS))
+        return Needs(registers=held + _ADDRESS_REGISTERS, warps=4 * max(warpgroups, ceil_div(rows, MMA_ROWS)))
 
-    def __init__(self, cta: Cta, rows: int) -> None:
+    def __init__(self, cta: Cta, rows: int, warpgroups: int = 1) -> None:
+        """There are `warpgroups` at least, of which those beyond the rows hold none."""
         self.cta = cta
-        self.warps = 4 * ceil_div(rows, MMA_ROWS)
+        self.warps = self.needs(rows, 0, warpgroups).warps
         self.holders = 2 * rows
         """The threads that have real rows. In a short tile the other warps only keep wgmma company."""
         self.row = cta.thread // 32 * 16 + cta.lane // 4
@@ -51,7 +52,11 @@ class Consumers:
 
 @contextmanager
 def specialise(
-    consumers: Consumers, release: Release, others: Callable[[], None], common: Callable[[], None] = lambda: None
+    consumers: Consumers,
+    release: Release,
+    others: Callable[[], None],
+    common: Callable[[], None] = lambda: None,
+    lending: Lending | None = None,
 ) -> Iterator[None]:
     """Starts the CTA. After the `common` work, the body is the consumers', and `others` that of the remaining warps."""
     cta = consumers.cta
@@ -61,8 +66,12 @@ def specialise(
     cta.start()
     common()
     with cta.when(cta.warp >= consumers.warps):
+        if lending:
+            cta.ptx("setmaxnreg.dec.sync.aligned.u32", lending.others)
         others()
     with cta.otherwise():
+        if lending:
+            cta.ptx("setmaxnreg.inc.sync.aligned.u32", lending.consumers)
         cta.wait_for_previous_launch()
         yield
 

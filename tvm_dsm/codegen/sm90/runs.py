@@ -93,12 +93,16 @@ class Runs:
         transform, registers = self._transforms[var], self._registers[var]
         if transform.count == 1:
             return [registers[slot]]
-        dtype, words = dtype_of(transform.array), transform.bytes // 4
-        bits = tvm.DataType(dtype).bits
-        fields = (registers[slot * words + i] >> u32(shift) for i in range(words) for shift in range(0, 32, bits))
-        if dtype not in _FROM_BITS:
-            return [cast(dtype, field) for field in fields]
-        return [tirx.call_pure_extern(dtype, _FROM_BITS[dtype], cast(f"uint{bits}", field)) for field in fields]
+        words = transform.bytes // 4
+        return elements_of([registers[slot * words + i] for i in range(words)], dtype_of(transform.array))
+
+
+def elements_of(words: Sequence[Expr], dtype: str) -> list[Expr]:
+    bits = tvm.DataType(dtype).bits
+    fields = (word >> u32(shift) for word in words for shift in range(0, 32, bits))
+    if dtype not in _FROM_BITS:
+        return [cast(dtype, field) for field in fields]
+    return [tirx.call_pure_extern(dtype, _FROM_BITS[dtype], cast(f"uint{bits}", field)) for field in fields]
 
 
 def pack_pair(cta: Cta, word: Expr, low: Expr, high: Expr, dtype: str) -> None:

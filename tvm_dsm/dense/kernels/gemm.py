@@ -1,6 +1,5 @@
 """One product: each CTA streams its slice of the sum through a ring into a tile, or several."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -8,7 +7,8 @@ from typing import Protocol
 from ...codegen.cta import Cta
 from ...codegen.emit import equal
 from ...codegen.host import Host
-from ...codegen.sm90.decoded import DecodedProducts, code_tile
+from ...codegen.sm90.codes import code_tile
+from ...codegen.sm90.decoded import DecodedProducts, Teams
 from ...codegen.sm90.float8 import ScaledProducts
 from ...codegen.sm90.launch import Input, are_settled, batch_of, holding_row, launch, loader_of, sources
 from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared, overread_bytes
@@ -22,6 +22,7 @@ from ...ir.expressions import cast
 from ...ir.loops import Expr
 from ...ir.operands import Matrix, Weights, Window
 from ...ir.stages import Contraction
+from ..footprint import loaded_rows
 from ..plan import GemmPlan
 from ..sizes import is_transposed
 
@@ -48,8 +49,9 @@ def factors(
         scaled = ScaledProducts(host, x, [each.parts[0] for each in weights])
     elif codes := stage.decoding:
         right = code_tile(plan.cols, plan.depth, len(weights), codes.bits, codes.packed, codes.along_terms)
+        left = replace(left, rows=loaded_rows(stage.rows, plan))
         decoded = DecodedProducts(
-            host, weights, plan.cols, bool(stage.depth % (plan.depth * plan.reducers * plan.splits))
+            host, weights, plan.cols, Teams.of(plan.rows, plan.cols, len(weights), plan.warpgroups)
         )
     first = Factor(left, sources(host, (x,), left), loader=loader_of(x))
     return first, Factor(right, sources(host, weights, right), settled, decoded=decoded, scaled=scaled)
@@ -88,9 +90,12 @@ class Gemm:
         self.consumers, cta, plan = consumers, consumers.cta, self.plan
         self.first_term = (cta.in_grid["split"] * plan.reducers + cta.in_cluster["sum"]) * self.steps * plan.depth
         self.ring = Pipeline(cta, self._operands(), self.size.rings[0], consumers.warps, plan.pipeline.prefetch)
-        self._swapped = Swapped(consumers, self.ring, self._weights.decoded) if plan.swapped else None
+        self._swapped = (
+            Swapped(consumers, self.ring, self._weights.decoded, self.scheduler.turns) if plan.swapped else None
+        )
         self._output.attach(consumers, self.size, self.ring, self.scheduler.turns)
-        cta.allocate(overread_bytes(self._weights.tile.parts * plan.cols if plan.swapped else plan.rows), 16)
+        if not self._weights.decoded:
+            cta.allocate(overread_bytes(self._weights.tile.parts * plan.cols if plan.swapped else plan.rows), 16)
 
     def consume(self, after_sums: Callable[[Expr], None] = lambda turn: None) -> None:
         consumers, cta, scheduler = self.consumers, self.consumers.cta, self.scheduler
@@ -118,10 +123,18 @@ class Gemm:
     def run_alone(self, cta: Cta) -> None:
         """As all that the kernel does."""
         self.scheduler.start(cta)
-        self.attach(consumers := Consumers(cta, self.plan.rows))
-        release, locate = self.plan.pipeline.release, functools.partial(self.scheduler.locate, cta)
-        with specialise(consumers, release, lambda: feed(consumers, [self.ring], release), locate):
+        self.attach(consumers := Consumers(cta, self.plan.rows, self.plan.warpgroups))
+        release, lending = self.plan.pipeline.release, self.size.lending
+        with specialise(consumers, release, lambda: feed(consumers, [self.ring], release), self._locate, lending):
             self.consume()
+
+    def _locate(self) -> None:
+        cta = self.consumers.cta
+        self.scheduler.locate(cta)
+        if decoded := self._weights.decoded:
+            with cta.when(cta.warp < self.consumers.warps):
+                col = self.scheduler.work_tile(cta, 0).col
+                decoded.prefetch(self.consumers, col, self.first_term, self.steps * self.plan.depth)
 
     def _operands(self) -> list[Operand]:
         cta, plan, scheduler, steps = self.consumers.cta, self.plan, self.scheduler, self.steps

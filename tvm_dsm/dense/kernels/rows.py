@@ -24,7 +24,7 @@ def row_kernel(host: Host, stage: RowStage, plan: RowPlan) -> None:
     grid = {"row": tiles_of(stage.live_rows, plan.rows)}
     with host.launch(kernel_name([stage]), grid, {"part": plan.cluster}, plan.threads) as cta:
         teams = RowTeams(cta, stage, plan.threads, plan.lanes, cta.group("part"))
-        if plan.cluster > 1:
+        if plan.cluster > 1 and stage.reductions:
             cta.start()
         cta.wait_for_previous_launch()
         cta.release_next_launch()

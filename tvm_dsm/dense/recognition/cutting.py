@@ -8,6 +8,7 @@ import contextlib
 import functools
 import graphlib
 import heapq
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -17,18 +18,19 @@ from tvm import tirx
 
 from ...errors import PatternError
 from ...ir.definitions import Block, Definition, Opaque, Scatter
-from ...ir.expressions import dtype_of, with_loads
+from ...ir.expressions import cast, dtype_of, substitute, with_loads
 from ...ir.graph import Graph
 from ...ir.heads import WIDEST_HEAD
 from ...ir.layouts import count_of
 from ...ir.loops import Buffer, Expr, find
 from ...ir.reading import read_graph
-from ...ir.stages import Contraction, Coordinates, OtherStage, Stage, StageGraph
+from ...ir.stages import Contraction, Coordinates, OtherStage, RowStage, Stage, StageGraph
 from .contractions import have_one_input, read_contraction
 from .factors import Factored, Factoring
 from .rows import read_rows, rows_of
 
 _MOST_NODES = 4000  # of an expression, once every shared value is spelled out
+_MOST_CHOICES = 16  # of experts by one token
 
 
 def read_stages(func: tirx.PrimFunc) -> StageGraph:
@@ -154,11 +156,31 @@ class _Cutter:
                 self._store(self._largest_readable(result, blocks))
             elif reductions[1:]:
                 self._store_apart(reductions[:-1], blocks)
+            elif stage := self._sum_over_experts(blocks, reductions):
+                return stage
             else:
                 inside = {block.buffer for block in blocks}
                 reads = tuple(dict.fromkeys(each for block in blocks for each in block.reads if each not in inside))
                 return OtherStage(tuple(blocks), reads, result.writes, str(error))
             return None
+
+    def _sum_over_experts(self, blocks: list[Definition], reductions: list[Definition]) -> RowStage | None:
+        """A few rows for each token are added in their order, as elementwise work."""
+        if not (reductions and (unrolled := _unrolled(reductions[0]))):
+            return None
+        before = (
+            self._products.get(each.writes[0]) for each in self._graph.behind(unrolled.reads)[::-1] if each.writes
+        )
+        if not (last := next(filter(None, before), None)) or not last.weights.parts[0].routes:
+            return None
+        self._graph.replace(reductions[0], unrolled)
+        *_, own = plain = [unrolled if each is reductions[0] else each for each in blocks]
+        try:
+            return replace(read_rows(self._graph, [own], plain, self._stored.__contains__, self._at), blocks=(*blocks,))
+        except PatternError:
+            return None
+        finally:
+            self._graph.replace(unrolled, reductions[0])
 
     def _largest_readable(self, result: Definition, blocks: list[Definition]) -> list[Definition]:
         """The last blocks before this one that can each be a kernel's result."""
@@ -270,10 +292,25 @@ class _Cutter:
         return set(filter(self._is_reduction, self._needed([block]))) if isinstance(block, Definition) else set()
 
 
+def _unrolled(block: Definition) -> Definition | None:
+    if not (_is_plain_sum(block) and count_of(block.summed) <= _MOST_CHOICES):
+        return None
+    axes, points = [var for var, _ in block.summed], itertools.product(*(range(n) for _, n in block.summed))
+    terms = (
+        substitute(block.value.b, [(v, cast(dtype_of(v), n)) for v, n in zip(axes, at, strict=True)]) for at in points
+    )
+    return replace(block, value=functools.reduce(tirx.Add, terms), summed=(), init=None)
+
+
 def _may_be_of_a_head(block: Block) -> bool:
-    if not (isinstance(block, Definition) and isinstance(block.value, tirx.Add) and block.summed):
+    if not (isinstance(block, Definition) and _is_plain_sum(block)):
+        return False
+    return count_of(block.summed) % 8 == 0 and count_of(block.summed) <= WIDEST_HEAD
+
+
+def _is_plain_sum(block: Definition) -> bool:
+    if not (isinstance(block.value, tirx.Add) and block.summed):
         return False
     is_sum = isinstance(block.init, tirx.FloatImm) and block.init.value == 0 and dtype_of(block.buffer) == "float32"
-    is_short = count_of(block.summed) % 8 == 0 and count_of(block.summed) <= WIDEST_HEAD
     is_alone = sum(load.source.same_as(block.buffer) for load in find(block.value.b, tvm.ir.TensorLoad)) == 0
-    return is_sum and is_short and is_alone and tvm_ffi.structural_equal(block.value.a, block.element)
+    return is_sum and is_alone and tvm_ffi.structural_equal(block.value.a, block.element)
