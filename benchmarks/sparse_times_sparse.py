@@ -1,6 +1,6 @@
-"""Times the values of A x A and of a Galerkin product on a CPU, beside MKL's numeric phase. It needs `mkl` from pip.
+"""Times the values of A x A and of a Galerkin product beside the numeric phase of MKL (from pip) or cuSPARSE.
 
-    python benchmarks/sparse_times_sparse.py MATRIX... [--trials 16]
+    python benchmarks/sparse_times_sparse.py {llvm,cuda} MATRIX... [--trials 16]
 
 The matrices are square files for `sparse.load`. The prolongation joins each four neighbouring rows.
 """
@@ -9,21 +9,21 @@ import argparse
 import ctypes
 import pathlib
 import statistics
-import sys
 import tempfile
 import time
 
 import numpy as np
 import scipy.sparse
-from sparse_vendors import MKL_NOT_TRANSPOSED, General
+import torch
+from sparse_vendors import MKL_NOT_TRANSPOSED, CusparseProducts, General, load_mkl
 
 import tvm_dsm
+from tvm_dsm.runtime.timing import replayed_us
 
 MKL_PATTERN_ONLY, MKL_VALUES = 93, 92
-mkl = ctypes.CDLL(next(pathlib.Path(sys.prefix, "lib").glob("libmkl_rt.so*")))
 
 
-def handle_of(a):
+def handle_of(mkl, a):
     handle = ctypes.c_void_p()
     arrays = [each.ctypes for each in (a.indptr, a.indptr[1:], a.indices, a.data)]
     mkl.mkl_sparse_d_create_csr(ctypes.byref(handle), 0, *a.shape, *arrays)
@@ -32,8 +32,9 @@ def handle_of(a):
 
 def numeric_phase(*matrices):
     """From the right, with each product's pattern worked out beforehand."""
-    plain, right, steps = (MKL_NOT_TRANSPOSED, General(20, 0, 0)), handle_of(matrices[-1]), []
-    for left in map(handle_of, matrices[-2::-1]):
+    mkl = load_mkl()
+    plain, right, steps = (MKL_NOT_TRANSPOSED, General(20, 0, 0)), handle_of(mkl, matrices[-1]), []
+    for left in (handle_of(mkl, each) for each in matrices[-2::-1]):
         steps.append(((*plain, left, *plain, right), ctypes.byref(right := ctypes.c_void_p())))
         if any(mkl.mkl_sparse_sp2m(*steps[-1][0], stage, steps[-1][1]) for stage in (MKL_PATTERN_ONLY, MKL_VALUES)):
             raise SystemExit("MKL refused the matrices.")
@@ -50,22 +51,31 @@ def lower_quartile_us(call):
     return 1e6 * statistics.quantiles(times)[0]
 
 
-def ratio(name, text, operands, factors, trials):
+def ratio(name, text, operands, factors, options):
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         mod = tvm_dsm.sparse.compute(text, **operands)
-        kernel = tvm_dsm.tune(mod, "llvm", max_trials=trials, work_dir=folder).build()
+        kernel = tvm_dsm.tune(mod, options.target, max_trials=options.trials, work_dir=folder).build()
     seconds, got, want = time.perf_counter() - started, kernel.pattern, factors[-1]
     for each in factors[-2::-1]:
         want = each @ want
-    ours, theirs = lower_quartile_us(lambda: kernel(got.data)), lower_quartile_us(numeric_phase(*factors))
+    if options.target == "llvm":
+        ours, theirs = lower_quartile_us(lambda: kernel(got.data)), lower_quartile_us(numeric_phase(*factors))
+    else:
+        out, peer = torch.tensor(got.data).cuda(), CusparseProducts(*factors)
+        ours, theirs = replayed_us([lambda: kernel(out)] * 10), replayed_us([peer] * 10)
+        got.data[:] = out.cpu().numpy()
+        assert torch.isclose(peer.values.norm(), out.norm())
     assert abs(got - want).max() < 1e-12 * abs(want).max()
-    print(f"{name}: {ours:.0f} us, MKL {theirs:.0f} us, ratio {theirs / ours:.2f}, {seconds:.0f} s to tune", flush=True)
+    print(
+        f"{name}: {ours:.1f} us, peer {theirs:.1f} us, ratio {theirs / ours:.2f}, {seconds:.0f} s to tune", flush=True
+    )
     return theirs / ours
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("target", choices=("llvm", "cuda"))
     parser.add_argument("matrices", nargs="+", type=pathlib.Path)
     parser.add_argument("--trials", type=int, default=16)
     options, squares, coarse = parser.parse_args(), [], []
@@ -73,7 +83,7 @@ if __name__ == "__main__":
         a = scipy.sparse.csr_array(tvm_dsm.sparse.load(path), dtype=np.float64)
         a.data, rows = np.random.default_rng(0).standard_normal(a.nnz), np.arange(a.shape[0], dtype=np.int32)
         p = scipy.sparse.csr_array((np.cos(rows), (rows, rows // 4)))
-        squares.append(ratio(f"{path.stem}, A x A", "C[i,j] = A[i,k] * A[k,j]", {"A": a}, [a, a], options.trials))
+        squares.append(ratio(f"{path.stem}, A x A", "C[i,j] = A[i,k] * A[k,j]", {"A": a}, [a, a], options))
         text, factors = "C[i,j] = P[k,i] * A[k,l] * P[l,j]", [p.T.tocsr(), a, p]
-        coarse.append(ratio(f"{path.stem}, Galerkin", text, {"A": a, "P": p}, factors, options.trials))
+        coarse.append(ratio(f"{path.stem}, Galerkin", text, {"A": a, "P": p}, factors, options))
     print(f"Geometric means: {statistics.geometric_mean(squares):.2f} and {statistics.geometric_mean(coarse):.2f}")

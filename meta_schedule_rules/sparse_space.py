@@ -22,13 +22,14 @@ from tvm_dsm.space.pins import narrowed, upto
 from tvm_dsm.sparse.cpu.cost import cpu_estimate
 from tvm_dsm.sparse.formats.blocks import mma_vector
 from tvm_dsm.sparse.formats.loads import Loads
-from tvm_dsm.sparse.formats.ordering import BY_COLUMNS, BY_COMMUNITIES
+from tvm_dsm.sparse.formats.ordering import BY_COLUMNS, BY_COMMUNITIES, BY_LOCAL_LENGTH
 from tvm_dsm.sparse.formats.plan import (
     FORMATS,
     WARP,
     WARPGROUP,
     SparsePlan,
     can_be_dense,
+    can_be_staged,
     dot_operands,
     mma_operand,
     strip_team,
@@ -42,6 +43,7 @@ from tvm_dsm.sparse.schedule import state_plan
 _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30
 _LARGE_OPERAND = 1 << 21  # bytes; a smaller one stays in a cache in any order
+_LARGE_MATRIX = 1 << 24  # bytes, from which a GPU's time goes into reading it
 
 
 class SparseSpace:
@@ -71,10 +73,18 @@ class SparseSpace:
                 sketches["csr+prefetch"] = loops | {"rows": (256,), "unroll": (2, 4, 8), "prefetch": (4, 8)}
             for knobs in sketches.values():
                 if self.loads.cols == statistics.rows and BY_COLUMNS in knobs.get("sort", ()):
-                    knobs["sort"] += (BY_COMMUNITIES,)
+                    knobs["sort"] += (BY_COMMUNITIES, BY_LOCAL_LENGTH) if self._architecture else (BY_COMMUNITIES,)
+            if can_be_staged(product, self._architecture) and statistics.entries:
+                sketches["staged"] = _staged(product, loops, self.loads.cols == statistics.rows)
+        is_streamed = bool(self._architecture) and self.loads.least_bytes > _LARGE_MATRIX
+        if is_streamed and "sell" in sketches and product.col_indices and not product.lane_index:
+            sketches["sell+offsets"] = sketches["sell"] | {"offsets": (1,)}
+        for name in ("bcsr+tensor_cores", "bcsr+warpgroups"):
+            if name in sketches and product.itemsize == 2 and product.reduction:
+                sketches[f"{name}+bitmaps"] = sketches[name] | {"bitmaps": (1,)}
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
         # These have never won. They stay sketches so that their records count, and are searched only if asked for.
-        pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture else {})
+        pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture and not is_streamed else {})
         searched = [name for name in self.sketches if name not in pins or pins[name] in (options.pins or {})]
         self.searched: Mapping[str, Knobs] = {name: self.sketches[name] for name in searched or self.sketches}
 
@@ -97,7 +107,16 @@ class SparseSpace:
         counts = [p.rows, p.cols, p.vector, p.repeat, p.unroll, p.threads, p.lanes, p.sharers, p.cluster]
         counts += [p.multicast_matrix, p.multicast_operand, 1 + p.bucket]
         sizes = [*map(math.log2, (*counts, 1 + p.panel / 16)), p.fill / 25]
-        flags = [*(p.sort == n for n in (1, 2, 3)), p.stream, p.strips_outside > 0, p.tensor_cores, p.skew]
+        sizes += [math.log2(p.bands / 256), math.log2(p.held_kb / 110)] if p.is_staged else [0, 0]
+        flags = [
+            p.offsets,
+            p.bitmaps,
+            *(p.sort == n for n in (1, 2, 3, 4)),
+            p.stream,
+            p.strips_outside > 0,
+            p.tensor_cores,
+            p.skew,
+        ]
         amounts = [*flags, p.shares > 0, math.log2(1 + p.prefetch) / 8, math.log2(strip_team(self.product, p)) / 4]
         vector = np.array([*sizes, *amounts, *(p.format == name for name in FORMATS)], float)
         memory = np.array([*amounts, math.log2(p.threads) * (not self._architecture)], float)
@@ -179,6 +198,14 @@ def _dot_chunks(product: SparseProduct, csr: Knobs) -> dict[str, dict[str, tuple
     return {"csr+shares": {**csr, **shares}, "csr+tensor_cores": {**csr, **dots}}
 
 
+def _staged(product: SparseProduct, loops: Knobs, is_square: bool) -> dict[str, tuple[int, ...]]:
+    """Half of an SM's shared memory or all of it. A strip of 128 bytes or more meets no bank twice."""
+    lanes = tuple(n for n in loops["lanes"] if n >= min(8, loops["lanes"][-1]))[:2]
+    own = {"vector": loops["vector"][-1:], "lanes": lanes, "repeat": loops["repeat"][:2], "unroll": (1, 2, 4)}
+    own |= {"threads": (512, 1024), "sharers": upto(_POWERS[:6], WARP // lanes[0]), "bucket": (0, 32, 128, 512)}
+    return own | {"sort": (0, BY_COMMUNITIES)[: 1 + is_square], "bands": (64, 128, 256, 512), "held_kb": (110, 224)}
+
+
 def _dense(product: SparseProduct) -> dict[str, tuple[int, ...]]:
     strips = product.width / 32
     tiles = {"rows": (64, 128), "cols": (64, 128), "vector": (4,), "repeat": upto(_POWERS[:4], strips)}
@@ -198,7 +225,7 @@ def _formats(product: SparseProduct, loops: Knobs) -> dict[str, dict[str, tuple[
         ordered = ordered | {"bucket": (0, 8, 32, 128)}
     tiled = {"rows": (2, 4, 8, 16, 32), "unroll": (1,)}
     formats: dict[str, dict[str, tuple[int, ...]]] = {"csr": lists, "dcsr": lists, "coo": lists | {"rows": (2, 4, 8)}}
-    if product.score:
+    if product.score or product.projection:
         return {"csr": lists}
     formats |= {"ell": ordered | tiled, "sell": ordered | tiled}
     if not ("lanes" in loops or product.lane_index) and product.col_indices:
@@ -248,6 +275,8 @@ def _gpu_loops(product: SparseProduct, architecture: str) -> dict[str, tuple[int
         "threads": (64, 128, 256, 512),
         "sharers": _POWERS[:7],
     }
+    if product.projection:
+        return loops | {"vector": (widest,)}
     if product.reduction and vectors > 8 and not (product.score or product.lane_index in product.varying):
         loops["strips_outside"] = (0, 1)
     return loops | ({"cluster": (1, 2, 4, 8)} if product.reduction and architecture == HOPPER else {})

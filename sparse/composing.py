@@ -141,6 +141,8 @@ class _Composer:
         self._patterns |= {output.name: pattern} if output.name in program.entry_axes else {}
         if pattern is _ONE_ENTRY:
             self._add_part(program, pattern, {})
+        elif name in self._bound and self._dtype not in REAL_TYPES:
+            self._add_part(program, pattern, {}, name)
         else:
             self._add_with_values(program, pattern)
 
@@ -206,13 +208,13 @@ class _Composer:
         program.name_sparse_axes()
         self._add_part(program, pattern.canonical, {})
 
-    def _add_part(self, program: Program, pattern: Pattern, renamed: Mapping[str, str]) -> None:
+    def _add_part(self, program: Program, pattern: Pattern, renamed: Mapping[str, str], operand: str = "") -> None:
         numbers, names = numbers_of(pattern), [renamed.get(name, name) for name, _ in program.params]
         for name, (own, _) in zip(names, program.params, strict=True):
             self._shapes[name] = tuple(numbers.get(str(each), each) for each in program.array_shape(own))
         program = in_real_parts(program) if self._dtype in REAL_TYPES else program
         mod = module_of(Workload(program, pattern, np.ones(pattern.nnz, numpy_dtype(program.dtype))))
-        self._parts.append(Part(mod, [each for name in names for each in self._arrays(name)]))
+        self._parts.append(Part(mod, [each for name in names for each in self._arrays(name)], operand))
 
 
 def _module(func: tvm.tirx.PrimFunc) -> tvm.IRModule:

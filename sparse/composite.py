@@ -1,7 +1,7 @@
 """What one real program over one pattern cannot do: complex numbers, and several sparse operands.
 
-A composite is a sequence of parts, each such a program or a dense function. No part holds values of its own. Those of
-the sparse operands are dense arrays, which the kernel binds.
+A composite is a sequence of parts, each such a program or a dense function. The sparse operands' values are dense
+arrays, which the kernel binds. Only a part that has one real operand to itself holds that one's in its own format.
 """
 
 import json
@@ -18,7 +18,7 @@ from tvm_dsm.runtime.signature import Param
 from .formats.pattern import Pattern
 from .notation.complex_parts import PARTS, REAL_TYPES, planes
 from .notation.program import Program
-from .workload import Workload
+from .workload import Workload, converted
 
 _PARTS, _ABOUT, _ARRAYS = "sparse.parts", "sparse.about", "sparse.arrays"
 
@@ -27,6 +27,8 @@ class Part(NamedTuple):
     mod: tvm.IRModule
     arrays: Sequence[str]
     """The composite's array for each parameter."""
+    operand: str = ""
+    """The sparse operand whose values its matrix has, if any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +43,11 @@ class Operands:
         return next(iter(self.workloads.values())).product.dtype
 
     def bound(self) -> dict[str, np.ndarray]:
-        """The real arrays that the parts read them from."""
-        stored = {name: each.stored for name, each in self.workloads.items()}
+        """The real arrays that the parts read them from, in sorted order unless each repeat is an entry."""
+        stored = {
+            name: converted(x.pattern.summed(x.values), self.dtype) if x.product.sums_repeats else x.values
+            for name, x in self.workloads.items()
+        }
         if self.dtype not in REAL_TYPES:
             return stored
         pairs = (
@@ -85,16 +90,16 @@ class Composite:
             f"part{i}_{var.name_hint}": x for i, part in enumerate(self.parts) for var, x in part.mod.functions.items()
         }
         functions = {name: each.with_attr("global_symbol", name) for name, each in named.items()}
-        return tvm.IRModule(
-            functions, attrs=attrs | {_ABOUT: json.dumps([about, *lists, [x.arrays for x in self.parts]])}
-        )
+        return tvm.IRModule(functions, attrs=attrs | {_ABOUT: json.dumps([about, *lists, [x[1:] for x in self.parts]])})
 
     @staticmethod
     def of_module(mod: tvm.IRModule) -> "Composite":
         about, *lists, arrays = json.loads(str(mod.attrs[_ABOUT]))
         params, intermediates = ([replace(Param(**x), shape=tuple(x["shape"])) for x in own] for own in lists)
         operands = Operands.of_stored(about, [each.numpy() for each in mod.attrs[_ARRAYS]])
-        return Composite(operands, params, intermediates, list(map(Part, mod.attrs[_PARTS], arrays)))
+        return Composite(
+            operands, params, intermediates, [Part(x, *own) for x, own in zip(mod.attrs[_PARTS], arrays, strict=True)]
+        )
 
 
 def is_composite(mod: Any) -> bool:

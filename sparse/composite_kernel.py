@@ -1,7 +1,7 @@
 """The kernel of a composite, which holds its parts' packed patterns and the sparse operands' values."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Complex
 from pathlib import Path
@@ -19,6 +19,7 @@ from tvm_dsm.runtime.kernel import Kernel
 from tvm_dsm.runtime.signature import Param
 
 from .composite import Operands
+from .formats.arrays import values_at
 from .kernel import with_other_values
 from .notation.complex_parts import REAL_TYPES
 from .workload import as_scipy
@@ -27,10 +28,14 @@ RECIPE = "composite"
 
 
 class CompositeKernel(Kernel):
-    def __init__(self, built: Binary, operands: Operands, hidden: Sequence[Any]) -> None:
-        """The function takes `hidden`, then the operands' values, and then the signature's parameters."""
-        self._operands, self._hidden = operands, hidden
-        super().__init__(built, [*hidden, *operands.bound().values()])
+    def __init__(self, built: Binary, operands: Operands, hidden: Sequence[Any], slots: Mapping[int, str]) -> None:
+        """The function takes `hidden`, then the operands' values, and then the signature's parameters.
+
+        At the places in `slots`, `hidden` has the sources of a format's values, which are the named operand's.
+        """
+        self._operands, self._hidden, self._slots, bound = operands, hidden, slots, operands.bound()
+        filled = [values_at(x, bound[slots[i]]) if i in slots else x for i, x in enumerate(hidden)]
+        super().__init__(built, [*filled, *bound.values()])
 
     @property
     def params(self) -> tuple[Param, ...]:
@@ -52,7 +57,7 @@ class CompositeKernel(Kernel):
         if not given.keys() <= workloads.keys() or (values is not None and len(workloads) + len(named) > 1):
             raise ArgumentError(f"Give the values by the names of the sparse operands: {', '.join(workloads)}.")
         workloads |= {name: with_other_values(workloads[name], each) for name, each in given.items()}
-        return CompositeKernel(self._binary, replace(self._operands, workloads=workloads), self._hidden)
+        return CompositeKernel(self._binary, replace(self._operands, workloads=workloads), self._hidden, self._slots)
 
     def with_matrix(self, matrix: Any) -> None:
         raise ArgumentError(
@@ -76,23 +81,25 @@ class CompositeKernel(Kernel):
         return tuple(results) if given[1:] else results[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompositeKernel, (self._binary, self._operands, self._hidden)
+        return CompositeKernel, (self._binary, self._operands, self._hidden, self._slots)
 
     def _export(self, path: Path) -> None:
         about, arrays = self._operands.stored()
         numbers = [None if isinstance(each, np.ndarray) else int(each) for each in self._hidden]
-        text = np.frombuffer(json.dumps([about, len(arrays), numbers]).encode(), np.uint8)
+        text = np.frombuffer(json.dumps([about, len(arrays), numbers, [*self._slots.items()]]).encode(), np.uint8)
         arrays += [each.view(np.uint8) for each in self._hidden if isinstance(each, np.ndarray)]
         export(self._binary, path, {"about": text} | {f"array{i}": each for i, each in enumerate(arrays)})
 
     @staticmethod
     def of_export(built: Binary, path: Path) -> "CompositeKernel":
-        about, count, numbers = json.loads(exported_arrays(path, ["about"])[0].tobytes())
+        about, count, numbers, slots = json.loads(exported_arrays(path, ["about"])[0].tobytes())
         arrays = exported_arrays(path, [f"array{i}" for i in range(count + numbers.count(None))])
         operands = Operands.of_stored(about, arrays[:count])
-        dtypes = np.int32, numpy_dtype(REAL_TYPES.get(operands.dtype, operands.dtype))  # of each step's two
-        packed = (each.view(dtypes[i % 2]) for i, each in enumerate(arrays[count:]))
-        return CompositeKernel(built, operands, [next(packed) if each is None else each for each in numbers])
+        real = numpy_dtype(REAL_TYPES.get(operands.dtype, operands.dtype))
+        places = [i for i, each in enumerate(numbers) if each is None]  # each step has an index, and then its values
+        for n, (place, array) in enumerate(zip(places, arrays[count:], strict=True)):
+            numbers[place] = array.view(real if n % 2 and place not in dict(slots) else np.int32)
+        return CompositeKernel(built, operands, numbers, dict(slots))
 
 
 def _as_pairs(param: Param, value: Any, like: Any) -> Any:

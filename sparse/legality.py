@@ -11,16 +11,22 @@ from .formats.plan import (
     WARPGROUP,
     SparsePlan,
     can_be_dense,
+    can_be_staged,
+    can_project,
     dense_footprint,
     dot_operands,
+    held_rows,
     inbox_bytes,
     mma_operand,
     mma_strip,
+    projected_bytes,
     sampled_registers,
+    strip_bytes,
 )
 from .notation.product import SparseProduct
 
 _MAX_TILE_ROWS, _MAX_SHARES = 64, 4096
+_PROJECTED_BYTES = 40 << 10
 
 
 def check(product: SparseProduct, plan: SparsePlan, architecture: str | None) -> None:
@@ -52,7 +58,7 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
     counts = (plan.rows, plan.cols, plan.vector, plan.repeat, plan.unroll, plan.threads, plan.lanes, plan.sharers)
     rules: dict[str, object] = {
         "Counts start at 1": min(*counts, plan.cluster) < 1 or min(plan.fill, plan.bucket, plan.panel, plan.shares) < 0,
-        "There are four orders of the rows": plan.sort not in range(4),
+        "There are five orders of the rows": plan.sort not in range(5),
         "An output at each entry needs CSR, COO in the pattern's order, or BCSR on tensor cores": sampled
         and (
             plan.format not in (("bcsr", "csr") if plan.tensor_cores else ("csr", "coo"))
@@ -94,6 +100,22 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
         and (
             architecture or product.lane_index or plan.rows % 2 or not (level.interleaves_rows and product.col_indices)
         ),
+        "Offsets are for a GPU's slices, of an even number of rows": plan.offsets
+        and not (architecture and level.interleaves_rows and product.col_indices and plan.rows % 2 == 0),
+        "Bitmaps are for the blocks of a 16-bit SpMM on tensor cores": plan.bitmaps
+        and not (plan.tensor_cores and level.has_blocks and itemsize == 2 and not sampled),
+        "Only a staged plan has bands and holds rows": not plan.is_staged and (plan.bands or plan.held_kb),
+        "A staged plan needs sm_90a, and a plain SpMV or SpMM": plan.is_staged
+        and not can_be_staged(product, architecture),
+        "A layer on chip needs a GPU, and CSR with whole rows of 16-byte vectors in a CTA": product.projection
+        and not (
+            architecture
+            and can_project(product)
+            and plan.format in ("csr", "dcsr")
+            and (plan.cluster, plan.vector) == (1, mma_vector(product))
+            and product.width <= plan.lanes * plan.repeat * plan.vector
+            and plan.threads // plan.lanes * projected_bytes(product) <= _PROJECTED_BYTES
+        ),
         "A thread holds too many sums": held > (1024 if architecture is None else 128) and not plan.tensor_cores,
         "Only the dense format has multicast": (plan.multicast_matrix, plan.multicast_operand) != (1, 1),
         "Unrolling goes up to 16": plan.unroll > 16,
@@ -112,7 +134,9 @@ def _gpu_rules(product: SparseProduct, plan: SparsePlan, architecture: str) -> d
     version, group = int(architecture[3:].rstrip("af")), plan.lanes * plan.sharers
     rules: dict[str, object] = {
         "Threads, lanes, sharers, clusters and vectors are powers of two": any(n & (n - 1) for n in powers),
-        "A CTA has 32 to 512 threads, or 1,024 with shares": not WARP <= plan.threads <= (1024 if plan.shares else 512),
+        "A CTA has 32 to 512 threads, or 1,024 with shares or bands": not WARP
+        <= plan.threads
+        <= (1024 if plan.shares or plan.bands else 512),
         "A vector has at most 16 bytes, and divides the width": plan.vector * product.itemsize > 16
         or product.width % plan.vector,
         "A cluster needs sm_90a, and has at most 8 CTAs": plan.cluster > (8 if version == 90 else 1),
@@ -126,6 +150,21 @@ def _gpu_rules(product: SparseProduct, plan: SparsePlan, architecture: str) -> d
             or plan.tensor_cores > (2 if product.dtype == "float32" else 1)
         ),
     }
+    if plan.is_staged:
+        rules |= {
+            "A staged row has one warp at most, and no cluster": group > WARP or plan.cluster > 1,
+            "Held rows are copied in words, with a thread for each vector and each word of a row": (
+                plan.vector * product.itemsize < 4
+                or plan.repeat & (plan.repeat - 1)
+                or strip_bytes(product, plan) > 4 * plan.threads
+            ),
+            "A staged plan has bands, and holds rows in the shared memory that there is": plan.bands < 1
+            or held_rows(product, plan) < 1
+            or (plan.held_kb << 10) + 2 * BARRIER_BYTES > current_gpu().shared_per_cta,
+            "A staged plan's sums and quads fit in its registers": plan.threads
+            * (36 + (2 * plan.repeat * plan.vector + 3 * plan.unroll) * max(1, product.itemsize // 4))
+            > 65536 + 4 * plan.threads,
+        }
     if plan.tensor_cores and not plan.level.has_blocks:
         return rules | {
             "Without BCSR, tensor cores take a 16-bit dot product at each entry": product.reduction is not None

@@ -16,15 +16,19 @@ from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 from tvm_dsm.runtime.binary import STARTS_EARLY
 from tvm_dsm.runtime.signature import Param, Signature
-from tvm_dsm.runtime.target import gpu_architecture
+from tvm_dsm.runtime.target import HOPPER, gpu_architecture
 
 from .composite import Composite
 from .composite_kernel import RECIPE
+from .formats.plan import SparsePlan
 from .functions import EXTENT_PREFIX, is_fixed
+from .gpu.vector_runs import Dots, lower_vector_run
+from .lowering import lower_plan
 from .notation.complex_parts import REAL_TYPES
 from .notation.product import ENTRIES
-from .notation.program import Program
+from .notation.program import Program, Statement
 from .notation.steps import Step
+from .notation.vector_runs import VectorRun, is_on_vectors, with_vector_runs
 from .program_kernel import Steps
 
 # TVM tells LLVM that two steps' views of one array are two arrays.
@@ -36,14 +40,42 @@ define linkonce_odr void @between_steps() alwaysinline {
 """
 
 
-def link(program: Program, steps: Sequence[Step], lowered: Sequence[host.Program], target: Target) -> host.Program:
-    """The first hidden arguments are the sparse operand's extents and its number of entries."""
-    sparse = [(step.product, own.signature) for step, own in zip(steps, lowered, strict=True) if step.product]
+def link(
+    program: Program, steps: Sequence[Step], lowered: Mapping[Step, SparsePlan | host.Program], target: Target
+) -> host.Program:
+    """`lowered` has a plan for each sparse step, and a function for each dense one that `has_own_kernel`.
+
+    The first hidden arguments are the sparse operand's extents and its number of entries.
+    """
+    architecture, calls, sparse = gpu_architecture(target), [], []
+    waiting: list[Step | VectorRun] = with_vector_runs(program, steps) if architecture == HOPPER else [*steps]
+    while waiting:
+        if isinstance(step := waiting.pop(0), VectorRun):
+            calls.append((lower_vector_run(program, step), step.arrays))
+        elif isinstance(own := lowered[step], host.Program):
+            calls.append((own, step.arrays))
+        elif step.product:
+            dots = _dots_after(program, step, own, waiting)
+            function = lower_plan(step.product, own, architecture, is_step=True, dots=dots)
+            calls.append((function, step.arrays + (dots.arrays if dots else ())))
+            sparse.append((step.product, function.signature))
     recipe = Steps(sparse, len(sparse) < len(steps), any(is_fixed(program, step) for step in steps)).to_recipe()
-    arrays = {name: program.param(name) for step in steps for name in step.arrays}
-    calls = [(own, step.arrays) for step, own in zip(steps, lowered, strict=True)]
+    arrays = {name: program.param(name) for _, names in calls for name in names}
     params = [program.param(name) for name, _ in program.params]
     return _in_turn(calls, [*program.sizes, ENTRIES], params, arrays, target, recipe)
+
+
+def has_own_kernel(program: Program, statement: Statement, architecture: str | None) -> bool:
+    return architecture != HOPPER or not is_on_vectors(program, statement)
+
+
+def _dots_after(program: Program, step: Step, plan: SparsePlan, waiting: list[Step | VectorRun]) -> Dots | None:
+    """It takes the next run from those that wait, if the product's own kernel can do it."""
+    run, output = waiting[0] if waiting else None, step.arrays[-1]
+    if not (isinstance(run, VectorRun) and step.product and step.product.reduction and step.product.row_indices):
+        return None
+    is_only_sums = run.statements == run.sums and not run.totals and program.shapes[output] == (run.extent,)
+    return Dots(program, waiting.pop(0), output) if is_only_sums and plan.cluster == 1 else None  # type: ignore[arg-type]
 
 
 def link_parts(composite: Composite, lowered: Sequence[host.Program], target: Target) -> host.Program:

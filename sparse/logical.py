@@ -1,5 +1,6 @@
 """A workload as a module: its dense-indexed functions, with the sparse operand's arrays as attributes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,14 +24,14 @@ _COORDS, _VALUES, _ORDER = "sparse.coords", "sparse.values", "sparse.entry_order
 _PROGRAM = "sparse.program"
 
 
-def module_of(workload: Workload) -> tvm.IRModule:
-    """That of a program has a function for each step."""
+def module_of(workload: Workload, on_chip: Callable[[SparseProduct], bool] | None = None) -> tvm.IRModule:
+    """That of a program has a function for each step, as `cut` gives them."""
     product, pattern = workload.product, workload.pattern
     arrays = {_COORDS: np.array(pattern.coords), _VALUES: workload.values.view(np.uint8)}
     attrs = {name: tvm.runtime.tensor(array) for name, array in arrays.items()} | {_ORDER: product.entry_order}
     if isinstance(product, SparseProduct):
         return tvm.IRModule({"main": _identified(product, pattern)}, attrs=attrs)
-    whole, steps = cut(product)
+    whole, steps = cut(product, on_chip)
     functions = [_identified(x.product, pattern) if x.product else dense_function(whole, x) for x in steps]
     named = {f"step{i}": each.with_attr("global_symbol", f"step{i}") for i, each in enumerate(functions)}
     return tvm.IRModule(named, attrs=attrs | {_PROGRAM: product.to_json()})

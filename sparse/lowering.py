@@ -11,6 +11,7 @@ from .cpu.lowering import lower_for_cpu
 from .formats.plan import SparsePlan
 from .gpu.dense_format import lower_dense_format
 from .gpu.lowering import lower_for_gpu
+from .gpu.vector_runs import Dots
 from .legality import check
 from .logical import product_of
 from .notation.product import SparseProduct
@@ -21,13 +22,20 @@ def lower_sparse(func: tirx.PrimFunc, target: Target) -> Program:
     return lower_plan(product_of(func), read_plan(func), gpu_architecture(target))
 
 
-def lower_plan(product: SparseProduct, plan: SparsePlan, architecture: str | None, *, is_step: bool = False) -> Program:
+def lower_plan(
+    product: SparseProduct,
+    plan: SparsePlan,
+    architecture: str | None,
+    *,
+    is_step: bool = False,
+    dots: Dots | None = None,
+) -> Program:
     """A step of a program may write what it reads."""
     check(product, plan, architecture)
     function = Function(product, plan, architecture)
     if plan.is_dense:
         return lower_dense_format(function)
-    return lower_for_gpu(function) if architecture else lower_for_cpu(function, not is_step)
+    return lower_for_gpu(function, dots) if architecture else lower_for_cpu(function, not is_step)
 
 
 def plan_identity(product: SparseProduct, plan: SparsePlan) -> str:

@@ -1,5 +1,6 @@
 """The kernel of a program, which holds the matrix as each of its sparse steps packs it."""
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from tvm_dsm.runtime.signature import Signature
 
 from .formats.arrays import Packed
 from .formats.pattern import Pattern
-from .kernel import MatrixKernel, constants, numbers_of, packed_for
+from .kernel import MatrixKernel
 from .notation.product import ENTRIES, SparseProduct
 from .notation.program import Program
 from .workload import Workload
@@ -44,36 +45,35 @@ class Steps:
 
 
 class ProgramKernel(MatrixKernel):
-    def __init__(self, built: Binary, workload: Workload, packed: Sequence[Packed] = ()) -> None:
-        pattern, numbers, steps = workload.pattern, numbers_of(workload.pattern), Steps.of(built.signature)
-        if steps.has_dense and 0 in pattern.shape:
-            raise ArgumentError(
-                f"A program with dense steps needs rows and columns, and the matrix is {pattern.shape}."
-            )
-        order = workload.product.entry_order
-        products = [replace(each.with_sparse_shape(pattern.shape), entry_order=order) for each, _ in steps.sparse]
-        pairs = list(zip(products, (signature for _, signature in steps.sparse), strict=True))
-        self._steps, self._packed = steps, packed or [packed_for(own, product, pattern) for product, own in pairs]
-        hidden: list[Any] = [*pattern.shape, numbers[ENTRIES]]
-        for (product, signature), each in zip(pairs, self._packed, strict=True):
-            hidden += constants(signature, pattern, each, each.values(replace(workload, product=product).stored))
-        super().__init__(built, workload, hidden)
+    @functools.cached_property
+    def _steps(self) -> Steps:
+        return Steps.of(self._generic.signature)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProgramKernel, (self._generic, self.workload, self._packed)
+    def _products(self, whole: Any) -> list[tuple[SparseProduct, Signature]]:
+        shape, steps = whole.sparse_shape, self._steps
+        if steps.has_dense and 0 in shape:
+            raise ArgumentError(f"A program with dense steps needs rows and columns, and the matrix is {shape}.")
+        return [(replace(x.with_sparse_shape(shape), entry_order=whole.entry_order), own) for x, own in steps.sparse]
+
+    def _leading(self, numbers: dict[str, int]) -> list[Any]:
+        self._check(shape := tuple(numbers[name] for name in self._product.sizes))
+        return [*shape, numbers[ENTRIES]]
 
     def _with(self, workload: Workload) -> Self:
-        if self._steps.is_fixed and workload.pattern.shape != self._pattern.shape:
+        self._check(workload.pattern.shape)
+        return super()._with(workload)
+
+    def _check(self, shape: tuple[int, ...]) -> None:
+        if self._steps.is_fixed and shape != self._pattern.shape:
             raise ArgumentError(
                 f"The program has a product along a whole axis, and needs the shape {self._pattern.shape}."
             )
-        return type(self)(self._generic, workload, self._packed if workload.pattern is self._pattern else ())
 
     def _export(self, path: Path) -> None:
-        about = [self._product.to_json(), [each.numbers for each in self._packed]]
+        about = [self._product.to_json(), [each.numbers for each in self._all_packed]]
         arrays = {"about": np.frombuffer(json.dumps(about, default=int).encode(), np.uint8)}
         arrays |= {"coords": np.array(self._pattern.coords), "values": self.workload.values.view(np.uint8)}
-        for i, each in enumerate(self._packed):
+        for i, each in enumerate(self._all_packed):
             arrays |= {f"index{i}": each.index, f"sources{i}": each.sources}
         export(self._generic, path, arrays)
 

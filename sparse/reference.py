@@ -1,7 +1,8 @@
 """A sparse product in float64 with NumPy, straight from its expression."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import scipy.sparse
 
 from .formats.pattern import Rows
 from .notation.operations import IDENTITIES, IN_NUMPY
-from .notation.parser import Access, Apply, Node, Number, children
+from .notation.parser import Access, Apply, Node, Number, children, free_indices, walk
 from .workload import Workload
 
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -19,10 +20,16 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     """Each value is an array whose first axis runs over entries or rows, with one more for each dense index."""
     product, rows = workload.product, Rows.of(workload.product, workload.pattern)
     extents, values = product.extents, workload.stored
-    axes = [*product.dense_indices, *(i for i in extents if i not in (*product.sparse.indices, *product.dense_indices))]
+    shown = [index for index in product.output.indices if index not in product.sparse.indices]
+    taken = (*product.sparse.indices, *shown, *product.dense_indices)
+    axes, last = (
+        [*shown, *(i for i in extents if i not in taken)],
+        product.projection.sum if product.projection else None,
+    )
     grids = dict(zip(axes, np.ix_([0], *(range(extents[index]) for index in axes))[1:], strict=True))
-    outer = tuple(extents[index] for index in product.dense_indices)
-    step = max(1, _ELEMENTS_AT_ONCE // math.prod(extents[index] for index in axes))
+    outer = tuple(extents[index] for index in shown)
+    sizes = (math.prod(extents[i] for i in free_indices(each) if i in axes) for each in walk(product.value))
+    step = max(1, _ELEMENTS_AT_ONCE // max(math.prod(outer), *sizes))
 
     def column(array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, *[1] * len(axes))
@@ -30,7 +37,7 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     def value(node: Node, at: Mapping[Any, np.ndarray], known: Any) -> Any:
         if isinstance(node, Number):
             return np.float64(node.value)
-        if node in (product.sparse, product.reduction):
+        if node in (product.sparse, product.reduction, last):
             return known
         if isinstance(node, Apply) and node.op == "on":  # a sum over an index that only the first has counts its values
             return np.broadcast_arrays(*(value(arg, at, known) for arg in node.args))[1]
@@ -60,8 +67,8 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
             stored = column(values[rows.positions[piece]].astype(np.float64))
             yield piece, evaluated(node, owner[piece], {index: each[piece] for index, each in cols.items()}, stored)
 
-    def reduced(op: str, pieces: Iterator[tuple[slice, np.ndarray]]) -> np.ndarray:
-        found = np.full((rows.count, *outer), IDENTITIES[op])
+    def reduced(op: str, pieces: Iterable[tuple[slice, np.ndarray]], width: int = 0) -> np.ndarray:
+        found = np.full((rows.count, *outer[:-1], width) if width else (rows.count, *outer), IDENTITIES[op])
         for piece, terms in pieces:
             mine, firsts = np.unique(owner[piece], return_index=True)
             found[mine] = IN_NUMPY[op](found[mine], _by_row(op, terms, firsts))
@@ -71,7 +78,12 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     if plain and (len(outer) > 1 or plain.indices != product.col_indices + product.dense_indices):
         plain = None
     with np.errstate(all="ignore"):
-        if plain:  # many times faster
+        if own := product.projection:
+            left = replace(product, output=Access("", (*product.row_indices, *own.sum.indices)), value=own.left)
+            weights = dense[own.weights.name].astype(np.float64)
+            totals = reference(replace(workload, product=left), dense)
+            totals = totals @ (weights if own.weights.indices[-1] == own.index else weights.T)
+        elif plain:  # many times faster
             parts = values[rows.positions].astype(np.float64), rows.cols[0], rows.starts
             matrix = scipy.sparse.csr_array(parts, shape=(rows.count, extents[plain.indices[0]]))
             totals = matrix @ dense[plain.name].astype(np.float64)
@@ -80,23 +92,21 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
                 totals[rows.positions[piece]] = terms
         elif product.score:
             score, factor = children(reduction.body)
-            peaks = reduced("max", at_entries(score))
-
-            def powers() -> Iterator[tuple[slice, np.ndarray]]:
-                return ((piece, np.exp(x - peaks[owner[piece]])) for piece, x in at_entries(score))
-
-            pairs = zip(powers(), at_entries(factor), strict=True)
-            totals = reduced("sum", ((piece, a * b) for (piece, a), (_, b) in pairs)) / reduced("sum", powers())
+            scores = [(piece, x[..., :1].copy()) for piece, x in at_entries(score)]  # one serves a row's columns
+            peaks = reduced("max", scores, 1)
+            powers = [(piece, np.exp(x - peaks[owner[piece]])) for piece, x in scores]
+            pairs = zip(powers, at_entries(factor), strict=True)
+            totals = reduced("sum", ((piece, a * b) for (piece, a), (_, b) in pairs)) / reduced("sum", powers, 1)
         else:
             totals = reduced(reduction.op, at_entries(reduction.body))
         if reduction:
-            totals[rows.lengths == 0] = reduction.empty
+            totals[(rows.lengths == 0) & (not last)] = reduction.empty
             for piece in (slice(i, i + step) for i in range(0, rows.count * (reduction is not product.value), step)):
                 known = totals[piece].reshape(*totals[piece].shape, *[1] * (len(axes) - len(outer)))
                 totals[piece] = evaluated(product.value, np.arange(rows.count)[piece], {}, known)
     leading = list(product.row_indices) if reduction else [None]
     totals = totals.reshape([*(len(owner) if index is None else extents[index] for index in leading), *outer])
-    order = [*leading, *product.dense_indices]
+    order = [*leading, *shown]
     return totals.transpose([order.index(index) for index in product.output_axes()])
 
 

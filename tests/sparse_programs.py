@@ -1,6 +1,7 @@
 """Seeded programs of several statements, each with its meaning on a list of edges in PyTorch."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import scipy.sparse
@@ -137,9 +138,9 @@ class Program:
         return tvm_dsm.sparse.compute(self.text, A=a, dtype=self.dtype, entry_order="given", **shapes)
 
 
-def with_random_plans(mod, target, seed):
+def with_random_plans(mod, target, seed, placement="global"):
     settings = Settings.of({"max_trials": 0})
-    unit = ProgramUnit.of(mod, parse_target(target), settings)
+    unit = ProgramUnit.of(mod, parse_target(target), replace(settings, space={"placement": placement}))
     results = [
         result
         for own in unit.units

@@ -24,7 +24,8 @@ for make in makers:
     print("ran")
 """
 SPARSE = """
-from test_sparse_plans import GPU_PARTS, SAMPLED_PARTS, sddmm, spmm
+from test_sparse_plans import GPU_PARTS, SAMPLED_PARTS, sddmm, sparse_space, spmm
+sparse_space._LARGE_OPERAND = 0
 cases = [spmm(programs.HOPPER, dtype).with_random_plan(0, **pins) for dtype, pins, _ in GPU_PARTS.values()]
 for case in [*cases, *(sddmm(part, 0) for part in SAMPLED_PARTS)]:
     case.check(tvm_dsm.build(case.sch, programs.HOPPER))

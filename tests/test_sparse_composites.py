@@ -99,6 +99,28 @@ def test_a_galerkin_product_is_tuned_exported_and_given_values_by_name(tmp_path)
         kernel.with_values(A=1j * a)
 
 
+@pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
+def test_a_block_with_pruned_weights_takes_values_in_the_given_order(target, tmp_path):
+    up, down = (scipy.sparse.random_array(s, density=0.3, rng=0, format="csc") for s in ((256, 64), (64, 256)))
+    text, x = (
+        "let H[n,j] = relu(U[n,k] * X[k,j] - 5); Y[o,j] = D[o,n] * H[n,j]",
+        np.random.default_rng(0).random((64, 32)),
+    )
+    mod = compute(text, U=up, D=down, X=x.shape, dtype="float16", entry_order="given")
+    assert "wgmma" in tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"format": "dense"}).build().source
+    tvm_dsm.tune(mod, target, max_trials=0).build().export(tmp_path / "k.so")
+    kernel = tvm_dsm.load(tmp_path / "k.so").with_values(U=2 * up.data)
+    got = kernel(tvm.runtime.tensor(x.astype("float16"), tvm.cpu() if target == "llvm" else tvm.cuda())).numpy()
+    np.testing.assert_allclose(got, down @ np.maximum(2 * up @ x - 5, 0), rtol=5e-3)
+
+
+@pytest.mark.parametrize("text", ["y[i] = A[i,k] * x[k]", "y[i] = A[i,k] * A[k,l] * x[l]"])
+def test_complex_values_may_be_in_the_given_order(text):
+    a, x = 1j * scipy.sparse.random_array((9, 9), density=0.3, rng=0, format="csc"), np.arange(9) + 0j
+    kernel = tvm_dsm.tune(compute(text, A=a, x=x.shape, entry_order="given"), "llvm", max_trials=0).build()
+    np.testing.assert_allclose(kernel(x), a @ (a @ x if "l" in text else x))
+
+
 def test_a_product_may_have_no_entries_but_not_too_many():
     a = scipy.sparse.coo_array(([1.0], ([0], [1])), (3, 3))
     assert tvm_dsm.tune(compute("C[i,j] = A[i,k] * A[k,j]", A=a), "llvm", max_trials=0).build()().shape == (0,)

@@ -16,7 +16,7 @@ from tvm_dsm.meta_schedule_rules import SparseFormats
 from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
 from tvm_dsm.sparse import compute
-from tvm_dsm.sparse.formats.ordering import BY_COMMUNITIES, row_order
+from tvm_dsm.sparse.formats.ordering import BY_COMMUNITIES
 from tvm_dsm.sparse.formats.packing import pack
 from tvm_dsm.sparse.formats.pattern import Rows
 from tvm_dsm.sparse.formats.plan import SparsePlan
@@ -102,7 +102,7 @@ def test_communities_are_found_and_their_order_is_never_seen(target):
     a = scipy.sparse.csr_array(
         (rng.random(len(rows)), (ids[rows], ids[cols + rng.integers(250, size=len(rows))])), (4096, 4096)
     )
-    planted = np.argsort(ids)[row_order(a.indptr, a.indices, BY_COMMUNITIES)[:4000]] // 250
+    planted = np.argsort(ids)[Rows(a.indptr, (a.indices,), a.indices).order(BY_COMMUNITIES)[:4000]] // 250
     assert np.mean(planted[1:] == planted[:-1]) > 0.9
     b, other = rng.random((4096, 128)), random_matrix(5, 300)
     kernel = picked(SPMM, target, {"sort": BY_COMMUNITIES}, A=a, B=b.shape)

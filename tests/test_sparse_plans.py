@@ -11,11 +11,18 @@ from tvm.s_tir import Schedule, Trace
 
 import tvm_dsm
 from tvm_dsm.ir.loops import private_copy
+from tvm_dsm.meta_schedule_rules import sparse_space
 from tvm_dsm.sparse.logical import workload_of
 from tvm_dsm.sparse.reference import reference
 from tvm_dsm.sparse.schedule import read_plan
 
 each_device = pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(sparse_space, "_LARGE_OPERAND", 0)
+    monkeypatch.setattr(sparse_space, "_LARGE_MATRIX", 0)
 
 
 @pytest.mark.parametrize("seed", range(4 * len(EXPRESSIONS)))
@@ -74,8 +81,7 @@ def test_padding_never_meets_an_infinity(target, name):
 
 
 @pytest.mark.parametrize("seed", [n for n, (text, *_) in enumerate(2 * EXPRESSIONS) if text[0] == "D" and "j" in text])
-def test_a_cpu_takes_several_entries_at_once(seed, monkeypatch):
-    monkeypatch.setattr("tvm_dsm.meta_schedule_rules.sparse_space._LARGE_OPERAND", 0)
+def test_a_cpu_takes_several_entries_at_once(seed, as_if_large):
     pins = {"prefetch": 8} if seed >= len(EXPRESSIONS) else {}
     case = sample(seed, "llvm").with_random_plan(seed, unroll=[4, 8], **pins)
     case.check(tvm_dsm.build(case.sch, "llvm"))
@@ -90,8 +96,7 @@ CPU_PARTS = {
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 @pytest.mark.parametrize("part", CPU_PARTS)
-def test_a_cpu_part_is_right(part, dtype, monkeypatch):
-    monkeypatch.setattr("tvm_dsm.meta_schedule_rules.sparse_space._LARGE_OPERAND", 0)
+def test_a_cpu_part_is_right(part, dtype, as_if_large):
     case = spmm("llvm -num-cores=6", numpy_dtype(dtype), spoil=True).with_random_plan(len(dtype), **CPU_PARTS[part])
     replace(case, target="llvm").check(tvm_dsm.build(case.sch, case.target))
 
@@ -102,11 +107,14 @@ GPU_PARTS = {
     "warpgroups in a cluster": ("float16", {"lanes": 128, "cluster": [2, 4, 8]}, "st.async"),
     "tensor cores, float32": ("float32", {"tensor_cores": 1}, "mma.sync.aligned.m16n8k8"),
     "long rows through DSM": ("float32", {"format": "csr", "cluster": 4, "bucket": 2}, "ld.shared::cluster"),
+    "bitmaps": ("float16", {"bitmaps": 1}, "__popc"),
+    "staged, float16": ("float16", {"format": "staged"}, "atom.shared"),
+    "staged, float32": ("float32", {"format": "staged"}, "atom.shared"),
 }
 
 
 @pytest.mark.parametrize("part", GPU_PARTS)
-def test_a_gpu_part_lowers_to_its_instruction(part):
+def test_a_gpu_part_lowers_to_its_instruction(part, as_if_large):
     dtype, pins, instruction = GPU_PARTS[part]
     case = spmm(HOPPER, dtype).with_random_plan(0, **pins)
     source = tvm_dsm.build(case.sch, HOPPER).source
@@ -118,11 +126,47 @@ def test_a_gpu_part_lowers_to_its_instruction(part):
 @pytest.mark.digest(seed=[0])
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("part", GPU_PARTS)
-def test_a_gpu_part_is_right(part, seed):
+def test_a_gpu_part_is_right(part, seed, as_if_large):
     dtype, pins, _ = GPU_PARTS[part]
     case = spmm(HOPPER, dtype, spoil=seed % 2).with_random_plan(seed, **pins)
     print(case.plan)
     case.check(tvm_dsm.build(case.sch, HOPPER))
+
+
+def graph(seed, width, **pins):
+    """Communities of 500 nodes, with rows from empty to very long, and an infinity that few of them meet."""
+    rng, dtype = np.random.default_rng(seed), ["float32", "float16", "float64", "bfloat16"][seed % 4]
+    dtype = "float32" if width % 2 and "16" in dtype else dtype
+    ids, (rows, cols) = rng.permutation(4001), (500 * rng.random((2, 60_000)) ** 3).astype(int)
+    groups = rng.integers(8, size=len(rows))
+    others = np.where(rng.random(len(rows)) < 0.8, groups, rng.integers(8, size=len(rows)))
+    a = scipy.sparse.csr_array((np.ones(len(rows)), (ids[500 * groups + rows], ids[500 * others + cols])), (4001, 4001))
+    a.data[:] = rng.standard_normal(a.nnz).astype(numpy_dtype(dtype))
+    x = rng.standard_normal((4001, width)[: 1 + (width > 1)]).astype(numpy_dtype(dtype))
+    x[[0, ids[300]]] = np.inf
+    text = "Y[i,j] = 2 * A[i,k] * X[k,j]" if width > 1 else "Y[i] = 2 * A[i,k] * X[k]"
+    mod = tvm_dsm.sparse.compute(text, A=a, X=x.shape, dtype=dtype)
+    return Sample(mod, HOPPER, [x], 2 * (a @ x.astype(float))).with_random_plan(seed, **pins)
+
+
+@pytest.mark.gpu
+@pytest.mark.digest(seed=range(3))
+@pytest.mark.parametrize("seed", range(28))
+def test_the_plans_for_large_matrices_are_right(seed, as_if_large):
+    width, pins = [(1, {"offsets": 1}), *((n, {"format": "staged"}) for n in (1, 128, 1, 7, 40, 256))][seed % 7]
+    case = graph(seed, width, **pins)
+    print(case.plan)
+    case.check(kernel := tvm_dsm.build(case.sch, HOPPER))
+    wide = scipy.sparse.csr_array(([1.0, 2.0, 4.0], [0, 70_000, 5], [0, 2, 2, 3]))
+    x = np.ones((70_001, *case.dense[0].shape[1:]), case.dense[0].dtype)
+    replace(case, dense=[x], expected=2 * wide @ x.astype(float)).check(kernel.with_matrix(wide))
+
+
+def test_a_band_holds_the_columns_of_its_community(as_if_large):
+    case = graph(0, 128, format="staged", sort=3, bands=64, held_kb=110, lanes=8, repeat=1, bucket=0)
+    numbers = tvm_dsm.build(case.sch, HOPPER)._packed.numbers
+    far, near = numbers["0.values"], numbers["0.near_values"]
+    assert numbers["bands"] >= 64 and far - near > 0.3 * workload_of(case.mod).pattern.nnz
 
 
 SAMPLED_PARTS = {

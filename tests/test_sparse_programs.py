@@ -1,6 +1,7 @@
 """Programs of several statements, and their gradients."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ import scipy.sparse
 import scipy.special
 import tvm
 from programs import HOPPER
+from sparse_sampling import Sample
 
 import tvm_dsm
 from tvm_dsm.errors import ArgumentError, ExpressionError
 from tvm_dsm.sparse import compute
 from tvm_dsm.sparse.logical import module_of, workload_of
 from tvm_dsm.sparse.notation.gradients import gradient_program, with_values_as_operand
+from tvm_dsm.sparse.reference import reference
 from tvm_dsm.sparse.workload import Workload
 
 torch = pytest.importorskip("torch")
@@ -90,8 +93,84 @@ def test_attention_is_one_kernel_whose_softmax_is_numpys(target, seed):
 @pytest.mark.parametrize(("widths", "first"), [((16, 64), "sum(A[i,k] * X[k,f]; k)"), ((64, 16), "X[k,f] * W[f,o]")])
 def test_a_gcn_layer_gathers_the_narrower_rows_and_gets_the_tensor_cores(widths, first):
     mod = compute(GCN, A=A, X=(30, widths[0]), W=widths, b=widths[1:], dtype="float16")
-    result = tvm_dsm.tune(mod, HOPPER, max_trials=0)
+    result = tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"placement": "global"})
     assert first in str(result).splitlines()[0] and "wgmma" in result.build().source
+
+
+LAYERS = [
+    (GCN, lambda a, x, w, b: np.maximum(a @ x @ w + b, 0)),
+    ("let H[i,f] = A[k,i] * X[k,f] / 2; Y[i,o] = H[i,f] * W[o,f] + b[o]", lambda a, x, w, b: a.T @ x / 2 @ w + b),
+    (
+        "let M[i,f] = A[i,k] * X[k,f] / max(1, sum(abs(A[i,k]))); Y[i,o] = M[i,f] * W[f,o] - X[i,g] * W[g,o] + b[o]",
+        lambda a, x, w, b: (a @ x / np.maximum(1, abs(a).sum(1))[:, None] - x) @ w + b,
+    ),
+]
+
+
+def layer(seed):
+    rng, (text, meaning) = np.random.default_rng(seed), LAYERS[seed % 3]
+    dtype, (terms, cols) = ["float16", "float32"][seed % 2], [(16, 8), (128, 128), (48, 200), (256, 72)][seed // 2 % 4]
+    a = scipy.sparse.csr_array(
+        (rng.random((301, 301)) < rng.random((301, 1)) ** 9) * rng.integers(-2, 3, (301, 301)) / 4
+    )
+    x, w, b = (rng.standard_normal(shape).astype(dtype) for shape in ((301, terms), (terms, cols), cols))
+    x[7, 3] = np.inf if seed % 3 < 2 else 1
+    with np.errstate(invalid="ignore"):
+        expected = meaning(a, x.astype(float), w.astype(float), b)
+    w = w.T.copy() if "W[o,f]" in text else w
+    return Sample(compute(text, A=a, X=x, W=w, b=b, dtype=dtype), HOPPER, [x, w, b], expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_layer_may_keep_its_rows_on_chip_and_has_a_true_reference(seed):
+    case = layer(seed)
+    result = tvm_dsm.tune(case.mod, HOPPER, max_trials=0, space={"placement": "shared"})
+    assert "dsm_spmm_gemm" in result.build().source and len(result.tasks) == [1, 1, 3][seed]
+    own = workload_of(result.tasks[-1].schedule.mod)
+    if seed < 2:
+        np.testing.assert_allclose(reference(own, dict(zip("XWb", case.dense, strict=True))), case.expected, atol=1e-9)
+    with pytest.raises(tvm_dsm.errors.OptionError, match="on a GPU"):
+        tvm_dsm.tune(case.mod, "llvm", space={"placement": "shared"})
+
+
+@pytest.mark.gpu
+@pytest.mark.digest(seed=range(2))
+@pytest.mark.parametrize("seed", range(24))
+def test_a_layer_on_chip_is_right(seed):
+    case = layer(seed)
+    case.check(with_random_plans(case.mod, HOPPER, seed, "shared"))
+
+
+STEP = """let q[i] = A[i,k] * p[k]; let alpha = rho / (p[i] * q[i]); x[i] = x[i] + alpha * p[i]
+          r[i] = r[i] - alpha * q[i]; let fresh = r[i] * r[i]; p[i] = r[i] + fresh / rho * p[i]; rho = fresh"""
+
+
+def test_a_step_of_conjugate_gradients_is_four_launches():
+    source = built(STEP, target=HOPPER, p=(30,), x=(30,), r=(30,), rho=()).source
+    assert sorted(set(re.findall(r"dsm_(spmv|vectors_2|vectors|scalars|stock)", source))) == [
+        "scalars",
+        "spmv",
+        "vectors",
+        "vectors_2",
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.digest(seed=range(2))
+@pytest.mark.parametrize("seed", range(12))
+def test_work_on_vectors_sees_the_values_that_the_program_says(seed):
+    rng, dtype, n = np.random.default_rng(seed), ["float64", "float32"][seed % 2], [1, 700, 300_000][seed % 3]
+    a = scipy.sparse.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(n + 1, n + 1)).tocsr()[:n, :n]
+    state = {"rho": np.array(2.0), "w": rng.random(77)} | {name: rng.standard_normal(n) for name in "pxr"}
+    text = STEP + "; w[m] = w[m] / (w[j] * w[j]) + rho; s = x[i] * r[i] + w[m] * w[m]"
+    kernel = with_random_plans(compute(text, A=a, dtype=dtype, **state), HOPPER, seed)
+    arrays = {name: tvm.runtime.tensor(each.astype(dtype), tvm.cuda()) for name, each in state.items()}
+    kernel(**arrays, s=(s := tvm.runtime.empty((), dtype, tvm.cuda())))
+    rho, w, p, x, r = state.values()
+    x, r = x + (alpha := rho / (p @ a @ p)) * p, r - alpha * a @ p
+    w = w / (w @ w) + r @ r
+    for got, want in zip([*arrays.values(), s], (r @ r, w, r + r @ r / rho * p, x, r, x @ r + w @ w), strict=True):
+        assert np.linalg.norm(got.numpy() - want) <= TOLERANCES[dtype] * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])

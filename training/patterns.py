@@ -83,15 +83,21 @@ def power_law(rng, rows=None, entries=None):
     return of_entries(*rng.choice(rows, (2, entries), p=weights / weights.sum()), (rows, rows))
 
 
-def social(rng):
+def social(rng, nodes=None, edges=None):
     """A large graph with communities of uneven sizes, whose nodes are numbered at random."""
-    nodes, edges = int(2 ** rng.uniform(15.5, 18)), int(2 ** rng.uniform(20.5, 22.5))
+    nodes, edges = nodes or int(2 ** rng.uniform(15.5, 18)), edges or int(2 ** rng.uniform(20.5, 22.5))
     bounds = np.unique([0, nodes, *rng.integers(nodes, size=nodes >> rng.integers(8, 12))])
     sources = rng.integers(nodes, size=edges)
     anchors = np.where(rng.random(edges) < rng.uniform(0.5, 0.95), sources, rng.integers(nodes, size=edges))
     own, ids = np.searchsorted(bounds, anchors, "right") - 1, rng.permutation(nodes)
     targets = bounds[own] + (np.diff(bounds)[own] * rng.random(edges) ** rng.uniform(1, 3)).astype(int)
     return of_entries(ids[sources], ids[targets], (nodes, nodes))
+
+
+def crowd(rng):
+    """Likewise, with more edges for each node, in both directions."""
+    a = social(rng, int(2 ** rng.uniform(15, 18.5)), int(2 ** rng.uniform(21, 22.7)))
+    return a + a.T
 
 
 def pruned(rng):
@@ -102,15 +108,20 @@ def pruned(rng):
     return scipy.sparse.kron(scipy.sparse.csr_array(kept), np.ones((size, size), np.float32), "csr")
 
 
-def mesh(rng):
+def mesh(rng, entries=None, rows=80_000):
     """A stencil on a grid of two or three axes, with one or more unknowns at each point."""
     axes, unknowns, is_box = rng.integers(2, 4), rng.choice([1, 1, 2, 3, 6]), rng.random() < 0.5
     per_point = (3**axes if is_box else 2 * axes + 1) * unknowns**2
-    side = max(4, int(min(80_000 / unknowns, 2 ** rng.uniform(15, 20) / per_point) ** (1 / axes)))
+    side = max(4, int(min(rows / unknowns, (entries or 2 ** rng.uniform(15, 20)) / per_point) ** (1 / axes)))
     grid = line = scipy.sparse.diags_array([1.0, 1.0, 1.0], offsets=(-1, 0, 1), shape=(side, side))
     for _ in range(axes - 1):
         grid = scipy.sparse.kron(grid, line, "csr") if is_box else scipy.sparse.kronsum(grid, line, "csr")
     return scipy.sparse.kron(grid, np.ones((unknowns, unknowns), np.float32), "csr")
+
+
+def volume(rng):
+    """A mesh that does not fit in a GPU's L2."""
+    return mesh(rng, 2 ** rng.uniform(22, 24), 1_500_000)
 
 
 def band(rng):
@@ -124,6 +135,7 @@ def band(rng):
 
 AUGMENTATIONS = {"resize": resize, "block": block, "crop": crop, "permute": permute}
 GENERATORS = {"graph": power_law, "pruned": pruned, "mesh": mesh, "band": band, "social": social}
+GENERATORS |= {"crowd": crowd, "volume": volume}
 
 
 def copies(seed):

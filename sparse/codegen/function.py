@@ -60,6 +60,8 @@ class Function:
         """A zero in every dense offset, which keeps a GPU's loads behind its wait for the launch ahead."""
         self.copies: dict[Node, Callable[[At], Expr]] = {}
         """Operands that are being read from a copy."""
+        self.after_store: Callable[[At], None] = lambda at: None
+        """More work on an element of the output, by the thread that has stored it."""
         self._vector_loop: tuple[Expr, int, Code] | None = None
         """While one is open on a CPU: its variable, its width, and the code before it."""
         self._numbers: dict[str, Expr] = {}
@@ -74,6 +76,12 @@ class Function:
             new_buffer(name, [tvm.ir.Var(f"{name}_size", "int32")], dtype)
             for name, dtype in (("index", "int32"), ("values", product.dtype))
         )
+
+    def declare_more(self, param: Param) -> Buffer:
+        """A further parameter, after the output. It is a scalar, or its first axis is the output's."""
+        shape = [self.extent(self.product.output.indices[0]), *param.shape[1:]] if param.shape else []
+        self._params.append(param)
+        return self._flat(shape, param.dtype)
 
     def number(self, name: str) -> Expr:
         if name not in self._numbers:
@@ -205,14 +213,17 @@ class Function:
         return register[lane]
 
     def _declare(self, name: str, indices: tuple[str | None, ...], is_output: bool) -> None:
-        label, dtype = f"array{len(self.buffers)}", self.product.dtype_of(name)
-        shape = [self.extent(index) for index in indices]
-        size = math.prod((cast("int64", extent) for extent in shape), start=cast("int64", 1))
-        self.buffers.append(new_buffer(label, shape, dtype, data_alignment=self._alignment))
-        self.arrays[name] = new_buffer(f"{label}_flat", [size], dtype, data_alignment=self._alignment)
-        self.host.add(tirx.DeclBuffer(self.arrays[name], data=self.buffers[-1].data))
+        self.arrays[name] = self._flat([self.extent(index) for index in indices], dtype := self.product.dtype_of(name))
         extents = tuple(extent_name(self.product, index) for index in indices)
         self._params.append(Param(name, extents, dtype, "output" if is_output else "input"))
+
+    def _flat(self, shape: list[Expr], dtype: str) -> Buffer:
+        label = f"array{len(self.buffers)}"
+        size = math.prod((cast("int64", extent) for extent in shape), start=cast("int64", 1))
+        self.buffers.append(new_buffer(label, shape, dtype, data_alignment=self._alignment))
+        flat = new_buffer(f"{label}_flat", [size], dtype, data_alignment=self._alignment)
+        self.host.add(tirx.DeclBuffer(flat, data=self.buffers[-1].data))
+        return flat
 
 
 def _accesses_outside(node: Node, skip: Node | None) -> list[Access]:

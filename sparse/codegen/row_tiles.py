@@ -174,8 +174,6 @@ class RowTile:
         with code.loop("r", self.held_rows, unroll=True) as r, code.loop("u", strip.repeat, unroll=True) as u:
             inside = all_of(self.plan.rows == 1 or self.rows[r] >= 0, strip.first + u * strip.step < function.width)
             with code.when(inside):
-                at = self._place(r, u)
-                staged = function.load_vectors(code, product.value, at, strip.vector, skip=self.reduction)
                 whole = (
                     store_vector
                     and strip.vector > 1
@@ -183,20 +181,26 @@ class RowTile:
                     and product.output.name not in product.wide
                 )
                 result = code.registers("result", strip.vector, product.dtype) if whole else None
-                with function.each_lane(code, strip.vector) as v:
-                    total = self.accumulator[(r * strip.repeat + u) * strip.vector + v]
-                    if self.reduction.op != "sum":
-                        entries = function.index[function.number("entries") + self.rows[r]]
-                        total = tirx.Select(entries > 0, total, self._empty())
-                    known: dict[Node, Expr] = {self.reduction: total}
-                    known |= {access: vector[v] for access, vector in staged.items()}
-                    value = function.output(code, function.shifted(at, v), known)
+                for v, at, known in self.results(r, u, product.value):
+                    value = function.output(code, at, known)
                     if result is None:
-                        code.store(out, function.offset(axes, function.shifted(at, v)), value)
+                        code.store(out, function.offset(axes, at), value)
                     else:
                         code.store(result, v, value)
                 if store_vector and result is not None:
-                    store_vector(result, function.offset(axes, at))
+                    store_vector(result, function.offset(axes, self._place(r, u)))
+                function.after_store(self._place(r, u))
+
+    def results(self, r: Expr, u: Expr, value: Node) -> Iterator[tuple[Expr, At, dict[Node, Expr]]]:
+        """Iterating over it emits a loop over a vector's lanes, each with its place and what is known of `value`."""
+        function, code, strip, at = self.function, self.code, self.strip, self._place(r, u)
+        staged = function.load_vectors(code, value, at, strip.vector, skip=self.reduction)
+        with function.each_lane(code, strip.vector) as v:
+            total = self.accumulator[(r * strip.repeat + u) * strip.vector + v]
+            if self.reduction.op != "sum":
+                entries = function.index[function.number("entries") + self.rows[r]]
+                total = tirx.Select(entries > 0, total, self._empty())
+            yield v, function.shifted(at, v), {self.reduction: total} | {x: each[v] for x, each in staged.items()}
 
     def merge(self, other: Buffer) -> None:
         raise NotImplementedError

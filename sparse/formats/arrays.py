@@ -46,7 +46,7 @@ class Packed:
     """Where each array starts, and the counts."""
 
     def values(self, values: np.ndarray) -> np.ndarray:
-        return np.concatenate((values, np.zeros(1, values.dtype)))[self.sources]
+        return values_at(self.sources, values)
 
 
 class Packer:
@@ -73,11 +73,14 @@ class Packer:
             self.add(f"{prefix}col{axis}", coords)
         self.add(f"{prefix}values", positions, is_values=True)
 
-    def scattered(self, size: int, slots: np.ndarray, entries: np.ndarray, padding: int) -> np.ndarray:
+    def check(self, size: int) -> None:
         if size > self._slots:
             raise ResourceError(
                 f"The format would pad to {size} slots, and the limit for this pattern is {self._slots}."
             )
+
+    def scattered(self, size: int, slots: np.ndarray, entries: np.ndarray, padding: int) -> np.ndarray:
+        self.check(size)
         array = np.full(size, padding, np.int32)
         array[slots] = entries
         return array
@@ -86,6 +89,10 @@ class Packer:
         # A kernel may load one element past an empty array, and then ignores it.
         index, sources = (np.concatenate([*self._lists[v], np.full(_ALIGNMENT, -v, np.int32)]) for v in (False, True))
         return Packed(index, sources, self._numbers)
+
+
+def values_at(sources: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.concatenate((values, np.zeros(1, values.dtype)))[sources]
 
 
 def pointers(counts: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from tvm_dsm.errors import ResourceError
 from tvm_dsm.ir.arithmetic import ceil_div, round_up
+from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Expr
 
 from ..notation.product import SparseProduct
@@ -49,7 +50,10 @@ class Blocks(Level):
         column = place[(np.cumsum(kept_blocks) - 1)[block[kept]]] * plan.cols + col[kept] % plan.cols
         columns, row = int(starts[-1]) * plan.cols, row[kept]
         slots = fragment_slot(column, row, height, group) if group > 1 else column * height + row
-        out.add("values", out.scattered(columns * height, slots, entries.positions[kept], -1), is_values=True)
+        if plan.bitmaps:
+            _pack_bitmaps(out, columns * height, slots, entries.positions[kept])
+        else:
+            out.add("values", out.scattered(columns * height, slots, entries.positions[kept], -1), is_values=True)
         out.add("starts", starts)
         out.add("col0", out.scattered(int(starts[-1]), place, blocks & _NO_COLUMN, 0))
         words = ceil_div(height, 32)
@@ -117,7 +121,29 @@ def add_block_column(tile: RowTile, column: Expr, col: Expr, exact: bool) -> Non
         row, words = tile.row_in_tile(r), ceil_div(plan.rows, 32)
         valid = not exact or ((tile.at("valid", column * words + row // 32) >> row % 32) & 1) > 0
         slot = fragment_slot(column, row, plan.rows, 2 * plan.vector) if plan.tensor_cores else column * plan.rows + row
+        slot = in_bitmap(*bitmap_of(tile, slot // 8), slot % 8) if plan.bitmaps else slot
         tile.add(r, [col + r if plan.skew else col], tile.stored("values", slot), valid)
+
+
+def bitmap_of(tile: RowTile, lane: Expr) -> tuple[Expr, Expr]:
+    """For a lane's 8 places in a fragment, counted through all fragments: its first value, and which have one."""
+    half = tile.code.let("bitmap", tile.at("bitmaps", lane // 2) >> lane % 2 * 16)
+    return tile.code.let("first", tile.at("fragments", lane // 32) + (half >> 8 & 0xFF)), half & 0xFF
+
+
+def in_bitmap(first: Expr, bits: Expr, place: Expr) -> Expr:
+    """The index of the value at this place, or of the next if there is none."""
+    return first + cast("int32", tirx.popcount(cast("uint32", bits & (cast("int32", 1) << place) - 1)))
+
+
+def _pack_bitmaps(out: Packer, size: int, slots: np.ndarray, positions: np.ndarray) -> None:
+    """A lane has a byte with its bits, and one that counts the fragment's values before its own."""
+    out.check(size)
+    bits = np.bincount(slots // 8, 1 << slots % 8, size // 8).astype(np.uint8)
+    before = pointers(np.bincount(slots // 8, minlength=size // 8))[:-1].reshape(-1, 32)
+    out.add("values", positions[np.argsort(slots)], is_values=True)
+    out.add("fragments", before[:, 0])
+    out.add("bitmaps", np.c_[bits, (before - before[:, :1]).astype(np.uint8).ravel()].ravel().view("<i4"))
 
 
 def add_remainder(tile: RowTile, share: Share) -> None:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ..codegen.row_tiles import RowTile, Share
     from .plan import Part, SparsePlan
 
+QUAD = 4
+"""Entries whose places in shared memory are one load."""
 _SHORT_BITS, _MOST_OFFSET = 16, 0xFFFF
 
 
@@ -90,6 +92,26 @@ class Entries(Level):
         tile.add(row, [*outer, *tile.cols_at(p, len(outer))], tile.stored("values", p), valid)
 
 
+class Staged(Entries):
+    """A row's entries whose columns its band holds come first, in quads. An entry's second column is its place."""
+
+    def __init__(self) -> None:
+        super().__init__(("col", "staged"))
+
+    def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
+        (cols, places), positions = entries.cols, entries.positions
+        near, far = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
+        before = np.searchsorted(near, entries.starts)
+        starts = 1 + pointers(-(-np.diff(before) // QUAD))  # the first quad is all padding
+        slots = np.repeat(QUAD * starts[:-1] - before[:-1], np.diff(before)) + np.arange(len(near))
+        size = QUAD * int(starts[-1])
+        out.add("near_starts", starts)
+        out.add("near", out.scattered(size, slots, places[near] + 1, 0).astype("<u2").view("<i4"))
+        out.add("near_values", out.scattered(size, slots, positions[near], -1), is_values=True)
+        super().pack(out, product, plan, Listing(1, np.diff(entries.starts - before), (cols[far],), positions[far]))
+        return entries.lengths
+
+
 class Fibers(Level):
     """A tile's entries, grouped by their first column index."""
 
@@ -133,7 +155,7 @@ class Slices(Level):
         starts, rank = pointers(widths), np.arange(len(row)) - entries.starts[entries.owners]
         size, slots = int(starts[-1]) * plan.rows, (starts[tile] + rank) * plan.rows + row
         cols = tuple(out.scattered(size, slots, axis, 0) for axis in entries.cols)
-        if plan.scalar_loads:
+        if plan.has_offsets:
             cols = (_shortened(out, cols[0], entries, slots), *cols[1:])
         out.add_entries(cols, out.scattered(size, slots, entries.positions, -1))
         if not self._is_fixed:
@@ -145,7 +167,7 @@ class Slices(Level):
         return [tile.noted("width") * (tile.number + i) for i in (0, 1)] if self._is_fixed else super().bounds(tile)
 
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
-        if not tile.plan.scalar_loads:
+        if not tile.plan.has_offsets:
             return self._iterate(tile, share, exact, lambda first, r: tile.cols_at(first + r))
 
         def from_offsets(first: Expr, r: Expr) -> list[Expr]:

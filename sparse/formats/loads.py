@@ -6,7 +6,7 @@ from tvm_dsm.errors import ResourceError
 
 from ..notation.product import SparseProduct
 from .packing import slot_limit
-from .plan import SparsePlan, parts
+from .plan import SparsePlan, held_rows, parts
 from .statistics import BAND_ROWS, Load, Statistics
 
 _HEIGHTS = (1, 4, 16, 64, BAND_ROWS)
@@ -48,6 +48,16 @@ class Loads:
         own = self.statistics.blocks(plan.rows, sort=plan.sort)[0] if plan.level.shares_columns else 1
         height = next((each for each in _HEIGHTS if 2 * each > rows), BAND_ROWS)
         return min(1.0, self.statistics.blocks(height, sort=plan.sort)[0] / max(own, 1e-9))
+
+    def bands(self, plan: SparsePlan) -> list[float]:
+        return self.statistics.bands(plan.sort, plan.bands, held_rows(self.product, plan))
+
+    def matrix_bytes(self, plan: SparsePlan, load: Load) -> float:
+        """Of one part."""
+        values = (
+            load.slots / 4 + self.statistics.entries * self.itemsize if plan.bitmaps else load.slots * self.itemsize
+        )
+        return values + load.gathers * (2 if plan.offsets else 4)
 
     def left_over(self, plan: SparsePlan) -> float:
         """The share of the entries that BCSR keeps as CSR."""

@@ -1,6 +1,7 @@
 """Converts a pattern to a plan's format, with whole-array operations."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -8,9 +9,10 @@ from tvm_dsm.ir.arithmetic import ceil_div
 
 from ..notation.product import SparseProduct
 from .arrays import SMALL, Listing, Packed, Packer, pointers, run_starts
-from .ordering import BY_LENGTH, entries_of
+from .bands import band_starts, bands_of
+from .ordering import BY_LENGTH, by_local_length, entries_of
 from .pattern import MAX_ENTRIES, Rows
-from .plan import WARP, Part, SparsePlan, parts
+from .plan import WARP, Part, SparsePlan, held_rows, parts
 
 MAX_PADDING = 16
 """A format may store this many slots for each entry, or `SMALL` slots if that is more."""
@@ -30,6 +32,8 @@ def format_of(plan: SparsePlan, on_gpu: bool) -> SparsePlan:
     """The plan without the decisions that packing ignores, so that candidates can share one conversion."""
     if plan.is_dense:
         return SparsePlan("dense")
+    if plan.is_staged:
+        return replace(plan, unroll=1)
     plan = replace(
         plan,
         repeat=plan.repeat if plan.tensor_cores and plan.lanes == WARP else 1,
@@ -57,17 +61,38 @@ def pack(product: SparseProduct, plan: SparsePlan, rows: Rows, on_gpu: bool, pad
     if product.reduction.op != "sum":
         out.add("entries", rows.lengths)
     shortest, order = 0, rows.order(plan.sort)
+    if plan.is_staged:
+        order, band_of, with_places = _pack_bands(out, product, plan, rows)
     for number, part in enumerate(parts(plan, on_gpu)):
         out.prefix = f"{number}."
         fits = (rows.lengths >= shortest) & (part.longest is None or rows.lengths <= part.longest)
         members = order[fits[order]]
         if not on_gpu and plan.sort == BY_LENGTH and not product.lane_index:
             members = _by_threads(members, rows.lengths, part.plan)
-        work = _pack_part(out, product, part, rows, members)
+        work = _pack_part(out, product, part, with_places if part.plan.is_staged else rows, members)
+        if part.plan.is_staged:
+            out.add("bands", pointers(np.bincount(band_of[members], minlength=band_of.max(initial=0) + 1)))
         if not on_gpu:
             out.add("bounds", _balanced(work + ROW_COST * part.plan.rows, plan.threads))
         shortest = (part.longest or 0) + 1
     return out.finish()
+
+
+def _pack_bands(out: Packer, product: SparseProduct, plan: SparsePlan, rows: Rows) -> tuple[Any, ...]:
+    """Gives the order of the rows, each row's band, and the rows with each entry's place as a further column."""
+    order, room = rows.order(plan.sort), held_rows(product, plan)
+    starts, places = band_starts(rows, plan.sort, plan.bands, room), np.empty(len(rows.positions), np.int32)
+    held = [np.zeros(0, np.int32)]
+    for band in bands_of(rows, plan.sort, np.c_[starts[:-1], starts[1:]], room):
+        places[band.entries] = band.slots
+        held.append(band.held)
+    out.note("bands", len(starts) - 1)
+    out.add("held_starts", np.cumsum(list(map(len, held))))
+    out.add("held", np.concatenate(held))
+    band_of = np.empty_like(order)
+    band_of[order] = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    with_places = Rows(rows.starts, (*rows.cols, places), rows.positions)
+    return by_local_length(order, rows.lengths, band_of[order]), band_of, with_places
 
 
 def _by_threads(members: np.ndarray, lengths: np.ndarray, plan: SparsePlan) -> np.ndarray:

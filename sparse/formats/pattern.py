@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from ..notation.product import SparseProduct
-from .ordering import row_order
+from .communities import communities
+from .ordering import BY_COMMUNITIES, BY_LOCAL_LENGTH, by_local_length, row_order
 
 MAX_ENTRIES = 2**31 - 1
 
@@ -95,9 +96,17 @@ class Rows:
     def owners(self) -> np.ndarray:
         return np.repeat(np.arange(self.count, dtype=np.int32), self.lengths)
 
+    @cached_property
+    def communities(self) -> list[np.ndarray]:
+        """Of the graph whose nodes are both the rows and the columns. `with_matrix` may bring an oblong one."""
+        return communities(self.starts, self.cols[0] % self.count) if self.cols and len(self.positions) else []
+
     def order(self, sort: int) -> np.ndarray:
-        if sort not in self._orders:
-            self._orders[sort] = row_order(self.starts, self.cols[0] if self.cols else self.positions[:0], sort)
+        if sort not in self._orders and sort == BY_LOCAL_LENGTH:
+            self._orders[sort] = by_local_length(self.order(BY_COMMUNITIES), self.lengths)
+        elif sort not in self._orders:
+            cols, groups = self.cols[0] if self.cols else self.positions[:0], sort == BY_COMMUNITIES
+            self._orders[sort] = row_order(self.starts, cols, sort, self.communities if groups else ())
         return self._orders[sort]
 
     @staticmethod

@@ -7,14 +7,14 @@ from tvm_dsm.codegen.sm90.resources import Footprint
 from tvm_dsm.dense.footprint import gemm_footprint
 from tvm_dsm.dense.plan import GemmPlan, Pipelining
 from tvm_dsm.dense.sizes import GemmSize
-from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.ir.arithmetic import ceil_div, round_up
 from tvm_dsm.runtime.target import HOPPER
 
 from ..notation.parser import Access, Apply
 from ..notation.product import SparseProduct
 from .blocks import Blocks, DenseBlocks, mma_vector
 from .jammed import Jammed
-from .levels import Entries, Fibers, Level, Slices, Tiles
+from .levels import Entries, Fibers, Level, Slices, Staged, Tiles
 
 _COLUMNS = Entries(("col", "compressed"))
 FORMATS = {
@@ -28,8 +28,13 @@ FORMATS = {
     "bcsr": Tiles(Blocks()),
     "dense": Tiles(DenseBlocks()),
     "jammed": Tiles(Jammed()),
+    "staged": Tiles(Staged()),
 }
 _EMPTY = "empty"  # the format of the rows that a compressed level leaves out
+
+_ORDERS = ("length", "their columns", "communities", "communities and length")
+_WIDEST_LAYER = 512  # every CTA reads all the weights
+_MOST_HELD = 0xFFFF  # rows, whose places have 16 bits
 
 WARP, WARPGROUP = 32, 128
 
@@ -46,7 +51,8 @@ class SparsePlan:
     skew: int = 0
     """Whether a BCSR block is a piece of a diagonal: each of its rows is one column further right."""
     sort: int = 0
-    """1 orders the rows by length, 2 by the columns that they share, and 3 by a graph's communities."""
+    """1 orders the rows by length, 2 by the columns that they share, 3 by a graph's communities, and 4 by those
+    and then by length."""
     panel: int = 0
     """Where each entry has an output: the columns that a band of rows finishes before it takes the next."""
     bucket: int = 0
@@ -80,6 +86,22 @@ class SparsePlan:
     """CPU, for slices: a vector is filled by a load for each row, from 16-bit offsets where a pattern allows them."""
     prefetch: int = 0
     """CPU, for CSR with a width: how many entries ahead the dense operand's row is asked for."""
+    offsets: int = 0
+    """GPU, for slices: columns are 16-bit offsets where a pattern allows them."""
+    bitmaps: int = 0
+    """GPU, for 16-bit blocks on tensor cores: only the entries are stored, with a bit for each place."""
+    bands: int = 0
+    """Staged: about how many bands the rows are cut into, at the least."""
+    held_kb: int = 0
+    """Staged: the shared memory for rows of the dense operand."""
+
+    @property
+    def has_offsets(self) -> bool:
+        return bool(self.offsets or self.scalar_loads)
+
+    @property
+    def is_staged(self) -> bool:
+        return isinstance(self.level, Staged)
 
     @property
     def level(self) -> Level:
@@ -99,7 +121,10 @@ class SparsePlan:
             f"{self.format.upper()}{tile}": True,
             f"blocks under {self.fill}% full as CSR": self.fill,
             "blocks along diagonals": self.skew,
-            f"rows sorted by {('length', 'their columns', 'communities')[min(self.sort, 3) - 1]}": self.sort,
+            f"rows sorted by {_ORDERS[min(self.sort, len(_ORDERS)) - 1]}": self.sort,
+            f"{self.bands} bands or more, each with {self.held_kb} KB of the operand in shared memory": self.bands,
+            "16-bit offsets": self.offsets,
+            "bitmaps": self.bitmaps,
             f"panels of {self.panel} columns": self.panel,
             f"length buckets from {self.bucket * self.sharers}": self.bucket,
             "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
@@ -131,15 +156,17 @@ class Part:
 def parts(plan: SparsePlan, on_gpu: bool) -> list[Part]:
     """The length buckets. Each has four times the sharers of the one before; the last has a whole cluster."""
     ladder = [plan]
-    rest = replace(plan, format="csr", rows=1, cols=1, fill=0, skew=0, tensor_cores=0)
+    rest = replace(plan, format="csr", rows=1, cols=1, fill=0, skew=0, tensor_cores=0, offsets=0, bitmaps=0)
     if plan.bucket and not on_gpu:
         ladder.append(rest)
     elif plan.bucket:
         most = plan.threads // plan.lanes
         sharers = [s for s in (4 * plan.sharers, 16 * plan.sharers, 64 * plan.sharers) if s < most] + [most]
         ladder += [replace(rest, sharers=s) for s in sharers + [most * plan.cluster] * (plan.cluster > 1)]
+    if plan.is_staged:  # a band's warps never meet, so a row that needs more than one is left to CSR
+        ladder = [replace(each, format="staged") if each.lanes * each.sharers <= WARP else each for each in ladder]
     is_compressed = FORMATS[plan.format].is_compressed
-    listed = len(ladder) > 1 or bool(plan.sort) or is_compressed
+    listed = len(ladder) > 1 or bool(plan.sort) or is_compressed or plan.is_staged
     found = [Part(each, None if each is ladder[-1] else plan.bucket * each.sharers, listed) for each in ladder]
     if is_compressed:  # empty rows have no pointers, but their outputs must still be written
         found.insert(0, Part(replace(rest, format=_EMPTY, sharers=1), 0, True))
@@ -150,6 +177,50 @@ def strip_team(product: SparseProduct, plan: SparsePlan) -> int:
     """The CPU threads that take the same rows, each for strips of its own."""
     strips = ceil_div(product.width, plan.repeat * plan.vector)
     return math.gcd(plan.threads, strips) if plan.strips_outside == 2 else 1
+
+
+def strip_bytes(product: SparseProduct, plan: SparsePlan) -> int:
+    return plan.lanes * plan.repeat * plan.vector * product.itemsize
+
+
+def held_rows(product: SparseProduct, plan: SparsePlan) -> int:
+    """Of the dense operand, in a staged plan's shared memory. One more has zeros."""
+    return min(_MOST_HELD, (plan.held_kb << 10) // strip_bytes(product, plan) - 1)
+
+
+def can_be_staged(product: SparseProduct, architecture: str | None) -> bool:
+    factor, lanes = product.factor, [product.lane_index] * bool(product.lane_index)
+    is_plain = factor and factor.indices == (*product.col_indices, *lanes) and not product.batch_indices
+    is_whole = not (product.projection or product.varying or product.reads_entries or product.has_inner_loops)
+    return bool(architecture == HOPPER and is_plain and is_whole and factor and factor.name not in product.wide)
+
+
+def can_project(product: SparseProduct) -> bool:
+    """Whether a GPU's kernel can multiply its rows by the weights, with whole vectors and steps of an mma."""
+    if (
+        not product.projection
+        or product.score
+        or product.has_inner_loops
+        or product.varying
+        or product.dtype == "float64"
+    ):
+        return False
+    vector, cols = mma_vector(product), product.extents[product.projection.index]
+    is_rounded = {product.output.name, product.projection.weights.name}.isdisjoint(product.wide)
+    return (
+        is_rounded and not (product.width % (2 * vector) or cols % vector) and max(product.width, cols) <= _WIDEST_LAYER
+    )
+
+
+def projected_bytes(product: SparseProduct) -> int:
+    """Of a reduced row in shared memory. The four rows of half a warp then start in different banks."""
+    return round_up(product.width * product.itemsize, 128) + 32
+
+
+def has_heads_inside(product: SparseProduct) -> bool:
+    """Whether a gathered row has every head of the batch side by side, so that neighbouring lanes should take them."""
+    last = (*product.col_indices, *product.dense_indices)
+    return bool(product.batch_indices) and any(each.indices == last for each in product.dense_operands)
 
 
 def mma_operand(product: SparseProduct) -> Access | None:

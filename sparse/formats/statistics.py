@@ -9,11 +9,13 @@ import numpy as np
 
 from tvm_dsm.errors import ScheduleError
 
+from .bands import band_starts, bands_of
 from .ordering import entries_of
 from .pattern import Rows
 
 BAND_ROWS = 192  # a multiple of every tile's height
 _SAMPLE = 40_000  # entries
+_BANDS = 8  # of a staged plan, in a sample
 _PIXELS = 8
 _PIXEL_SIZES = (1, 16)
 
@@ -53,6 +55,10 @@ class Statistics:
     def blocks(self, height: int, width: int = 1, fill: int = 0, skew: int = 0, sort: int = 0) -> list[float]:
         """Block columns for each entry, and the share of the entries that are left over."""
         return self._ask("blocks", height, width, fill, skew, sort)
+
+    def bands(self, sort: int, count: int, room: int) -> list[float]:
+        """How many there are, the share of the entries whose columns are held, and the columns held for each entry."""
+        return self._ask("bands", sort, count, room)
 
     def heaviest(self, height: int, sort: int) -> float:
         """The most entries in a tile."""
@@ -109,6 +115,13 @@ class _Survey:
         lengths = self._rows.lengths[self._rows.order(sort)]
         widths = _per_tile(np.maximum, lengths[lengths <= longest], height)
         return len(widths), height * widths.sum(), widths.max(initial=0)
+
+    def bands(self, sort: int, count: int, room: int) -> tuple[float, ...]:
+        starts = band_starts(self._rows, sort, count, room)
+        ranges = np.c_[starts[:-1], starts[1:]][(len(starts) - 1) * np.arange(1, 2 * _BANDS, 2) // (2 * _BANDS)]
+        counts = [(len(x.entries), (x.slots >= 0).sum(), len(x.held)) for x in bands_of(self._rows, sort, ranges, room)]
+        entries, near, held = np.sum(counts, 0)
+        return len(starts) - 1, near / max(1, entries), held / max(1, entries)
 
     def heaviest(self, height: int, sort: int) -> tuple[int]:
         return (_per_tile(np.add, self._rows.lengths[self._rows.order(sort)], height).max(initial=0),)

@@ -10,8 +10,18 @@ from tvm_dsm.dense.sizes import GemmSize
 from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.runtime.device import current_gpu
 
+from ..formats.levels import QUAD
 from ..formats.loads import Loads
-from ..formats.plan import WARP, WARPGROUP, SparsePlan, dense_footprint, gemm_plan, mma_strip, sampled_registers
+from ..formats.plan import (
+    WARP,
+    WARPGROUP,
+    SparsePlan,
+    dense_footprint,
+    gemm_plan,
+    mma_strip,
+    sampled_registers,
+    strip_bytes,
+)
 from ..formats.statistics import Load
 
 _L2_BYTES_PER_US, _L1_BYTES_PER_US, _WARP_INSTRUCTIONS_PER_US, _CTAS_PER_US = 5e6, 2e7, 6e5, 1500
@@ -39,17 +49,24 @@ def gpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float
         total, terms = _dense_estimate(loads, plan)
         return total, loads.counts(found) | terms
     work = _block_work if plan.level.has_blocks and loads.product.reduction is None else _work
-    works = [work(loads, *each) for each in found]
+    works = [(_staged_work if own.is_staged else work)(loads, own, load) for own, load in found]
     l1, l2, instructions, waits, warps, *_ = map(sum, zip(*works, strict=True))
     main, registers = max(works, key=lambda work: work.waits), max(work.registers for work in works)
     resident, ctas = min(64, 2048 / registers), warps * WARP / plan.threads
     if plan.shares:
         ctas = plan.shares * loads.product.batches
         resident = min(resident, ctas * plan.threads / WARP / current_gpu().sms)
+    if plan.is_staged:
+        ctas, per_sm = loads.bands(plan)[0] * main.strips, min(1024 // plan.threads, 228 // (plan.held_kb + 2))
+        waves = ctas / (current_gpu().sms * per_sm)
+        resident = per_sm * plan.threads / WARP * waves / (waves + 0.5)  # the last CTAs leave SMs idle
+    least: float = loads.least_bytes
+    if plan.offsets or plan.skew:
+        least += sum(loads.matrix_bytes(*each) for each in found) - loads.statistics.entries * (4 + loads.itemsize)
     limits = {
         "l1": l1 / _L1_BYTES_PER_US,
         "l2": (l2 + loads.output_bytes) / _L2_BYTES_PER_US,
-        "dram": _dram_bytes(loads, plan, main.strips) / current_gpu().dram_bytes_per_us,
+        "dram": _dram_bytes(loads, plan, main.strips, least) / current_gpu().dram_bytes_per_us,
         "waiting": waits * _LOAD_US / (current_gpu().sms * resident),
         "path": max(work.path_us for work in works),
         "instructions": instructions / _WARP_INSTRUCTIONS_PER_US,
@@ -69,12 +86,13 @@ def _dense_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, fl
     return estimate((size,), GlobalPlan((replace(gemm_plan(plan), pipeline=pipeline),)))
 
 
-def _dram_bytes(loads: Loads, plan: SparsePlan, strips: int) -> float:
-    """Data that every SM reads has a copy in each half of L2."""
+def _dram_bytes(loads: Loads, plan: SparsePlan, strips: int, least: float) -> float:
+    """Beside the `least` that it reads. Data that every SM reads has a copy in each half of L2."""
     room, gathered = current_gpu().l2_bytes / 2, loads.statistics.used_cols * loads.row_bytes
     reused = gathered / (strips if plan.strips_outside else 1)
     again = loads.statistics.entries * loads.row_bytes * loads.misses(plan, 192) * max(0, 1 - room / max(1, reused))
-    return loads.least_bytes * min(1, max(0, loads.least_bytes / room - 1)) + again / 2
+    again *= 1 - loads.bands(plan)[1] if plan.is_staged else 1
+    return least * min(1, max(0, least / room - 1)) + again / 2
 
 
 def _block_work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
@@ -89,6 +107,20 @@ def _block_work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
     return _PartWork(
         l1, l2, warps * instructions, warps * (3 + rounds), warps, path, sampled_registers(plan), rounds, 1
     )
+
+
+def _staged_work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
+    _, near, held = loads.bands(plan)
+    strips, sums = ceil_div(loads.row_bytes, strip_bytes(loads.product, plan)), plan.vector * plan.repeat
+    warps, length = load.tiles * strips * plan.lanes * plan.sharers / WARP, load.gathers / max(1, load.tiles)
+    quads, others = length * near / (QUAD * plan.sharers) + 0.5, length * (1 - near) / plan.sharers + 1
+    rounds = quads / plan.unroll + 2 * others / max(2, QUAD // plan.repeat)
+    each = sums * (1 + (loads.itemsize == 2)) + plan.repeat
+    instructions = 60 + quads * QUAD * (each + 4) + others * (each + 10) + 2 * sums * math.log2(plan.sharers)
+    row_bytes, matrix = max(32, loads.row_bytes), strips * load.slots * (loads.itemsize + 4 - 2 * near)
+    l1, l2 = load.gathers * max(16, loads.row_bytes), load.gathers * row_bytes * (1 - near + held) + matrix
+    path = 3 + load.longest / max(1, length) * (rounds * _LOAD_US + instructions / 2000)
+    return _PartWork(l1, l2, warps * instructions, warps * (2 + rounds), warps, path, 64, rounds, strips)
 
 
 def _work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
@@ -121,9 +153,17 @@ def _work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
     misses = 1.0 if plan.lanes == WARPGROUP else loads.misses(plan, rows_in_cta)
     l1 = load.gathers * row_bytes * (2 if sampled and (plan.level.lists_rows or held > 32) else 1)
     l1 += sampled * load.tiles * row_bytes
-    l2 = load.gathers * row_bytes * (0.15 + 0.85 * misses) + strips * (load.slots * loads.itemsize + load.gathers * 4)
+    l2 = load.gathers * row_bytes * (0.15 + 0.85 * misses) + strips * loads.matrix_bytes(plan, load)
     l2 += sampled * (load.tiles if plan.panel else loads.statistics.rows) * row_bytes
     path = load.longest / (plan.sharers * ahead) * (_LOAD_US + per_step / 2000) + 0.15 * (group > WARP) * (warps > 0)
+    if product.projection:  # each 16 rows of a CTA read all the weights
+        cols = product.extents[product.projection.index]
+        weights = warps * WARP / plan.threads * ceil_div(plan.threads // group, 16) * row_bytes * cols
+        l1, joins = l1 + weights, joins + weights / max(1, warps) / (40 if loads.itemsize == 2 else 10)
+        path, registers = (
+            path + _LOAD_US * row_bytes / 64 / min(plan.unroll, 4) * (warps > 0),
+            max(registers, 56 + 18 * min(plan.unroll, 4)),
+        )
     return _PartWork(
         l1, l2, warps * (40 + steps * per_step + joins), warps * (2 + steps), warps, path, registers, steps, strips
     )

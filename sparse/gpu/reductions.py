@@ -10,6 +10,7 @@ from tvm.script import tirx as T
 from tvm_dsm.codegen.cta import Cta
 from tvm_dsm.codegen.emit import all_of, equal, u32
 from tvm_dsm.codegen.sm90.exchanges import SEND
+from tvm_dsm.ir.arithmetic import round_up
 from tvm_dsm.ir.expressions import dtype_of
 from tvm_dsm.ir.loops import Buffer, Expr
 
@@ -50,9 +51,10 @@ def scattered_across(cta: Cta, parts: list[Expr], lanes: int) -> Buffer:
 
 
 class SharerReduction:
-    def __init__(self, cta: Cta, plan: SparsePlan, product: SparseProduct) -> None:
-        """Make it before the tile takes shared memory, and before the wait for the launch ahead."""
-        self._cta, self._size, self._base = cta, 8 if product.sum_dtype == "float64" else 4, 0
+    def __init__(self, cta: Cta, plan: SparsePlan, product: SparseProduct, reserved: int = 0) -> None:
+        """Make it before the tile takes shared memory, and before the wait. The first bytes may be `reserved`."""
+        self._cta, self._size = cta, 8 if product.sum_dtype == "float64" else 4
+        self._base = round_up(reserved, 16)
         if inbox_bytes(plan):
             self._arrived, self._inbox = cta.barriers(1), cta.allocate(inbox_bytes(plan))
             self._base = cta.shared_bytes

@@ -7,17 +7,16 @@ from tvm.script import tirx as T
 
 from tvm_dsm.codegen.cta import Cta
 from tvm_dsm.codegen.emit import u32
-from tvm_dsm.codegen.sm90.mainloop import PTX_TYPES
+from tvm_dsm.codegen.sm90.mainloop import HALVES_OF, PTX_TYPES
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..codegen.function import Function
 from ..codegen.row_tiles import RowTile, Share, Strip
-from ..formats.blocks import add_block_column
+from ..formats.blocks import add_block_column, bitmap_of, in_bitmap
 from ..formats.plan import Part, mma_operand
 from ..notation.operations import literal
 
-_LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
 _TF32_BITS = 0xFFFFE000
 
 
@@ -39,6 +38,20 @@ class FragmentTile(RowTile):
     def groups(self, share: Share) -> Iterator[Expr]:
         for group, _ in self.steps(self.start // self.group, self.end // self.group, share):
             yield group * self.group
+
+    def load_blocks(self, words: Buffer, quad: int, lane: Expr) -> None:
+        """A lane's four words of a fragment. The lanes are counted through all fragments."""
+        if not self.plan.bitmaps:
+            return load_words(self.cta, words, quad, self.stored("values", lane * self.plan.vector))
+        (first, bits), halves = bitmap_of(self, lane), self.cta.registers("halves", 8, "uint32")
+        for i in range(8):
+            self.cta.store(halves, i, 0)
+            with self.cta.when((bits & 1 << i) > 0):
+                self.cta.ptx(
+                    "ld.global.nc.u16", halves[i], T.address_of(self.stored("values", in_bitmap(first, bits, i)))
+                )
+        for i in range(4):
+            self.cta.store(words, 4 * quad + i, halves[2 * i] | halves[2 * i + 1] << u32(16))
 
     def dense_vector(self, row: Expr, col: Expr) -> Expr:
         """The first of 16 bytes of the dense operand. Beyond the width, it is the last such vector."""
@@ -77,19 +90,22 @@ class WarpTile(FragmentTile):
                 row = self.at("col0", first + cta.lane % 4 * per_lane + i)
                 load_words(cta, dense, i, self.dense_vector(row, self.first + cta.lane // 4 * vector))
             for f in range(fragments):
-                load_words(cta, left, f, self.stored("values", first * self.plan.rows + (f * 32 + cta.lane) * vector))
+                self.load_blocks(left, f, first * (self.plan.rows // vector) + f * 32 + cta.lane)
             for q in range(vector):
                 for f in range(fragments):
                     sums = [((2 * f + half) * 2 + u) * vector + q for half in (0, 1) for u in (0, 1)]
-                    b = self._halves(dense, q) if vector == 8 else [dense[q], dense[4 + q]]
+                    b = right_operand(cta, dense, q, vector)
                     multiply(cta, self.function, self.accumulator, sums, [left[4 * f + i] for i in range(4)], b)
 
-    def _halves(self, dense: Buffer, q: int) -> list[Expr]:
-        b = self.cta.registers("right", 2, "uint32")
-        for i in range(2):
-            pair = dense[8 * i + q // 2], dense[8 * i + 4 + q // 2]
-            self.cta.ptx("prmt.b32", b[i], *pair, u32(_HIGH_HALVES if q % 2 else _LOW_HALVES))
-        return [b[0], b[1]]
+
+def right_operand(cta: Cta, dense: Buffer, q: int, vector: int) -> list[Expr]:
+    """Of the mma that takes element q of a lane's vectors, one from each of its terms."""
+    if vector == 4:
+        return [dense[q], dense[4 + q]]
+    b = cta.registers("right", 2, "uint32")
+    for i in range(2):
+        cta.ptx("prmt.b32", b[i], dense[8 * i + q // 2], dense[8 * i + 4 + q // 2], u32(HALVES_OF[q % 2]))
+    return [b[0], b[1]]
 
 
 def load_words(cta: Cta, words: Buffer, quad: int, element: Expr) -> None:

@@ -12,7 +12,7 @@ from tvm_dsm.ir.loops import Buffer, Expr
 from ..codegen.function import Function
 from ..codegen.row_tiles import Share, Strip
 from ..formats.plan import WARP, WARPGROUP, Part, mma_strip
-from .tensor_cores import FragmentTile, load_words
+from .tensor_cores import FragmentTile
 
 _PANEL = 64  # elements in a swizzled line
 _GROUP = 16  # columns that one wgmma sums
@@ -89,7 +89,7 @@ class WarpgroupTile(FragmentTile):
             for i in range(4):
                 self.cta.store(self._left, 4 * u + i, 0)
             with self.cta.when((column := self._column(share, turn, u)) < self.end):
-                load_words(self.cta, self._left, u, self.stored("values", column * self.plan.rows + self._thread * 8))
+                self.load_blocks(self._left, u, column * (self.plan.rows // 8) + self._thread)
 
     def _gather_rows(self, share: Share, turn: Expr) -> None:
         """Eight threads copy one line. A group beyond the tile's end is filled with zeros, and reads nothing."""

@@ -20,6 +20,7 @@ from .parser import (
     accesses,
     children,
     free_accesses,
+    free_indices,
     mapped,
     mistake,
     parse,
@@ -43,6 +44,17 @@ EntryOrder = Literal["given", "csr", "obvious", "ambiguous", "apart"]
 
 The last is the given order, where a repeat always counts as an entry of its own.
 """
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A product of the reduced rows with dense weights, as in a graph network's layer."""
+
+    sum: IndexReduction
+    left: Node
+    weights: Access
+    index: str
+    """Of the result's columns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +123,7 @@ class SparseProduct:
     @property
     def is_plain(self) -> bool:
         """Whether its arrays are as the tensor cores' kernels take them."""
-        return not (self.wide or self.varying or self.reads_entries)
+        return not (self.wide or self.varying or self.reads_entries or self.projection)
 
     @cached_property
     def row_indices(self) -> tuple[str, ...]:
@@ -124,7 +136,27 @@ class SparseProduct:
         return tuple(index for index in self.sparse.indices if index not in self.row_indices)
 
     @cached_property
+    def projection(self) -> Projection | None:
+        sums = (each for each in walk(self.value) if isinstance(each, IndexReduction) and each is not self.reduction)
+        outer = next((each for each in sums if self.reduction and self.reduction in walk(each.body)), None)
+        if not (outer and outer.op == "sum" and isinstance(outer.body, Apply) and outer.body.op == "*"):
+            return None
+        *stored, index = self.output.indices or ("",)
+        weights = [each for each in outer.body.args if index in free_indices(each)]
+        left = [each for each in outer.body.args if each not in weights]
+        is_plain = len(weights) == 1 and sorted(getattr(weights[0], "indices", ())) == sorted((*outer.indices, index))
+        if not (is_plain and isinstance(weights[0], Access) and len(stored) == len(outer.indices) == 1):
+            return None
+        is_by_rows = set(self.sparse.indices) & {*stored, index, *outer.indices} == {*stored}
+        is_by_rows &= bool(self.reduction) and set(free_indices(self.reduction or outer)) == {*stored, *outer.indices}
+        own = Apply("*", tuple(left)) if left[1:] else left[0]
+        return Projection(outer, own, weights[0], index) if is_by_rows else None
+
+    @cached_property
     def dense_indices(self) -> tuple[str, ...]:
+        """Of what a row's entries are reduced to."""
+        if self.projection:
+            return self.projection.sum.indices
         return tuple(index for index in self.output.indices if index not in self.sparse.indices)
 
     @cached_property
@@ -164,6 +196,8 @@ class SparseProduct:
         """Its usual name, for a profiler."""
         if self.reduction is None:
             return "sddmm" if self.inner_sum else "entrywise"
+        if self.projection:
+            return "spmm gemm"
         if self.score:
             return "edge softmax spmm"
         return ("spmm" if self.lane_index else "spmv") + f" {self.reduction.op}" * (self.reduction.op != "sum")
@@ -188,7 +222,7 @@ class SparseProduct:
     def has_inner_loops(self) -> bool:
         """Whether an element needs a dense reduction of its own, which rules out vectors."""
         counts = [sum(isinstance(node, IndexReduction) for node in walk(x)) for x in (self.value, self.score) if x]
-        return counts[0] - sum(counts[1:]) > 1
+        return counts[0] - sum(counts[1:]) > 1 + bool(self.projection)
 
     @cached_property
     def ignores_zeros(self) -> bool:

@@ -6,7 +6,7 @@ do, or would do again and again, becomes an intermediate.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from .parser import (
@@ -35,10 +35,13 @@ class Step:
     product: SparseProduct | None
 
 
-def cut(program: Program) -> tuple[Program, list[Step]]:
-    """The program that it gives has the steps' intermediates too."""
-    whole = _inlined(_without_softmax(program.only_needed()))
-    cutter = _Cutter(whole.copy())
+def cut(program: Program, on_chip: Callable[[SparseProduct], bool] | None = None) -> tuple[Program, list[Step]]:
+    """The program that it gives has the steps' intermediates too.
+
+    With `on_chip`, a sparse product and the matrix product of its rows are one step wherever that accepts it.
+    """
+    whole = _inlined(_without_softmax(program.only_needed()), bool(on_chip))
+    cutter = _Cutter(whole.copy(), on_chip)
     for statement in whole.statements:
         cutter.add(statement)
     return cutter.program, [_step(cutter.program, each) for each in cutter.program.statements]
@@ -124,7 +127,8 @@ def _uses(node: Node, name: str, space: frozenset[str]) -> Iterator[tuple[Access
         yield from _uses(child, name, frozenset(free_indices(child)) if is_score else inner)
 
 
-def _inlined(program: Program) -> Program:
+def _inlined(program: Program, on_chip: bool) -> Program:
+    """With `on_chip`, aggregated rows go into a matrix product too. Unless that is one step, they are cut out again."""
     statements, kept = list(program.statements), program.copy()
     while statements:
         first = statements.pop(0)
@@ -134,6 +138,7 @@ def _inlined(program: Program) -> Program:
         ]
         is_number = not any(isinstance(x, IndexReduction) or getattr(x, "indices", ()) for x in walk(first.value))
         is_once = len(uses) == 1 and Counter(uses[0][1].indices) == Counter(uses[0][2])
+        is_once |= on_chip and len(uses) == 1 and _is_aggregation(program, first, statements[uses[0][0]])
         is_whole = set(free_indices(first.value)) == set(first.output.indices)
         is_stale = not reads.isdisjoint(each.output.name for each in statements[: uses[-1][0] if uses else 0])
         if (
@@ -148,6 +153,12 @@ def _inlined(program: Program) -> Program:
     return kept
 
 
+def _is_aggregation(program: Program, statement: Statement, user: Statement) -> bool:
+    """Whether it reduces entries and nothing else, for a dense statement."""
+    sums, name = [each for each in walk(statement.value) if _is_reduction(each)], program.sparse_name
+    return bool(sums) and all(is_over_entries(each, name) for each in sums) and name not in _names(user.value)
+
+
 def _with_value(user: Statement, use: Access, definition: Statement) -> Statement:
     taken = {index for each in (user.output, *accesses(user.value)) for index in each.indices}
     names = dict(zip(definition.output.indices, use.indices, strict=True))
@@ -159,11 +170,13 @@ def _with_value(user: Statement, use: Access, definition: Statement) -> Statemen
 
 
 class _Cutter:
-    def __init__(self, program: Program) -> None:
-        self.program, self._name = program, program.sparse_name
+    def __init__(self, program: Program, on_chip: Callable[[SparseProduct], bool] | None) -> None:
+        self.program, self._name, self._on_chip = program, program.sparse_name, on_chip
 
     def add(self, statement: Statement) -> None:
         output, program = statement.output, self.program
+        if self._on_chip and self._added_whole(statement):
+            return
         value = mapped(statement.value, self._in_best_order)
         over_entries = [each for each in outermost(value) if is_over_entries(each, self._name)]
         fitting = [each for each in over_entries if set(free_indices(each)) == set(output.indices)]
@@ -181,6 +194,33 @@ class _Cutter:
             program.statements.append(Statement(new := replace(output, name=program.like("new", output.name)), value))
             value = program.read(new)
         program.statements.append(Statement(output, value))
+
+    def _added_whole(self, statement: Statement) -> bool:
+        """Whether it is a layer that `on_chip` takes. Its other reductions are then steps before it."""
+        value, trial = mapped(statement.value, self._gathering_first), _Cutter(self.program.copy(), None)
+        layers = [each for each in outermost(value) if not is_over_entries(each, self._name)]
+        layer = next((each for each in layers if self._name in _names(each)), None)
+        sums = (each for each in outermost(layer.body) if is_over_entries(each, self._name)) if layer else ()
+        inner = [each for each in sums if len(free_indices(each)) == 2]
+        if not (layer and inner) or statement.output.name in _names(layer) or trial.program.pattern_of(value):
+            return False
+        own = replace(layer, body=trial._epilogue(layer.body, inner[0]))
+        whole = Statement(statement.output, trial._around(value, layer, own))
+        is_read_elsewhere = any(x.name == whole.output.name and x != whole.output for x in accesses(whole.value))
+        product = _step(trial.program, whole).product
+        if is_read_elsewhere or not (product and self._on_chip and self._on_chip(product)):
+            return False
+        statements = [*self.program.statements, *trial.program.statements, whole]
+        vars(self.program).update(vars(trial.program), statements=statements)
+        return True
+
+    def _around(self, node: Node, old: Node, new: Node) -> Node:
+        if _is_reduction(node):
+            return new if node == old else self._apart(node)
+        return rebuilt(node, [self._around(child, old, new) for child in children(node)])
+
+    def _gathering_first(self, node: Node) -> Node:
+        return self._in_best_order(node, always=True)
 
     def _apart(self, node: Node) -> Node:
         use = self.program.let("part", node)
@@ -218,7 +258,7 @@ class _Cutter:
             return node
         return IndexReduction("sum", replace(node, indices=pattern.indices[1:]), pattern.indices[:1])
 
-    def _in_best_order(self, node: Node) -> Node:
+    def _in_best_order(self, node: Node, always: bool = False) -> Node:
         """(A X) W, and not A (X W), if it gathers narrower rows."""
         if not (isinstance(node, IndexReduction) and node.op == "sum" and is_over_entries(node, self._name)):
             return node
@@ -234,7 +274,7 @@ class _Cutter:
             before, after = (
                 math.prod(extents[i] for i in free_indices(x) if i not in stored) for x in (node, gathered)
             )
-            if after < before:
+            if always or after < before:
                 return replace(inner, body=product_of([gathered, *weights]))
         return node
 

@@ -12,6 +12,7 @@ from ..runtime.kernel import Kernel
 from ..runtime.signature import Param
 from ..sparse.kernel import MatrixKernel, SparseKernel
 from ..sparse.notation.derivatives import is_multilinear
+from ..sparse.resident import ResidentKernel
 from ..tuner.settings import Settings
 from .no_gradient import NoGradient
 from .program_gradients import Programs
@@ -68,6 +69,7 @@ def custom_op(kernel: Kernel, name: str | None = None, **options: Any) -> Any:
     if name is not None and not (isinstance(name, str) and name.isascii() and name.isidentifier()):
         raise OptionError(f"name must be an identifier, not {name!r}.")
     Settings.of(options)
+    kernel = kernel.on_host if isinstance(kernel, ResidentKernel) else kernel
     digest = _digest(kernel)
     name = name or f"kernel_{digest[:16]}"
     with _defining:

@@ -1,24 +1,30 @@
 """A sparse program as the jobs that tune its steps, each as a function of its own."""
 
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.target import Target
 
 from ..codegen.compiler import generate
 from ..codegen.host import Program
+from ..errors import OptionError
+from ..ir.loops import entry
 from ..runtime.binary import Binary
 from ..runtime.device import planning_for
 from ..runtime.kernel import Kernel
 from ..runtime.target import gpu_architecture, gpu_of
+from ..space.pins import as_options
 from ..sparse.composite import Composite
 from ..sparse.composite_kernel import CompositeKernel
-from ..sparse.linking import link, link_parts
-from ..sparse.logical import is_program, step_modules, workload_of
-from ..sparse.lowering import lower_plan
+from ..sparse.formats.plan import can_project
+from ..sparse.kernel import places_of_values
+from ..sparse.linking import has_own_kernel, link, link_parts
+from ..sparse.logical import is_program, is_sparse_function, module_of, step_modules, workload_of
 from ..sparse.notation import program as notation
 from ..sparse.notation.steps import Step, cut
 from ..sparse.program_kernel import ProgramKernel
@@ -26,6 +32,11 @@ from .jobs import Job
 from .result import Combined, Partition, Result
 from .settings import Settings
 from .units import Unit, tune_all
+
+_PLACEMENTS = {"global": None, "shared": can_project}  # of a layer's aggregated rows
+_NO_LAYER = 'space: a program\'s placement is "global", or on a GPU "shared" if it has a layer that fits there.'
+_IN_A_RUN = "work on vectors, in one launch with its neighbours as far as its sums allow"
+_DENSE_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +63,18 @@ class Linked:
 
     def tune(self, settings: Settings) -> Result:
         results, target = tune_all(self.jobs, self.weights(), settings), self.jobs[0].target
-        tasks = dict(zip(self.names(), results, strict=True))
+        tasks = self.shown(results)
         whole = Combined.of(tasks, target, lambda: self.kernel(results), [1] * len(tasks))
         return replace(
-            whole, plan=Partition(tasks), _time_conversion=lambda: sum(x.conversion_us or 0 for x in results)
+            whole,
+            plan=Partition(tasks),
+            trials=sum(each.trials for each in results),
+            _time_conversion=lambda: sum(x.conversion_us or 0 for x in tasks.values()),
         )
+
+    def shown(self, results: Sequence[Result]) -> dict[str, Result]:
+        """Those that the kernel is made from, by their descriptions."""
+        return dict(zip(self.names(), results, strict=True))
 
     def program(self, results: Sequence[Result]) -> Program:
         raise NotImplementedError
@@ -69,34 +87,90 @@ class Linked:
         return [[next(waiting) for _ in unit.jobs] for unit in self.units]
 
 
+@dataclass(frozen=True, eq=False)
+class _Cut:
+    """One way to cut a program."""
+
+    program: notation.Program
+    steps: Sequence[Step]
+    units: Sequence[int]
+    """The number of each step's."""
+
+
+@dataclass(frozen=True, eq=False)
 class ProgramUnit(Linked):
+    """Where a graph layer can keep its aggregated rows on chip, that is tuned too, and the faster way is taken."""
+
+    cuts: Sequence[_Cut]
+
     @staticmethod
     def of(
         mod: tvm.IRModule, target: Target, settings: Settings, space_of: Callable[[Any], Any] | None = None
     ) -> "ProgramUnit":
         """`space` and `rules` are for the sparse steps. `space_of` gives each product its own."""
-        program, steps = cut(workload_of(mod).product)
+        workload, architecture, pins = workload_of(mod), gpu_architecture(target), dict(settings.space or {})
+        places = as_options(pins.pop("placement", tuple(_PLACEMENTS)))
+        units, titles, cuts = list[Unit](), list[str](), list[_Cut]()
 
-        def settings_of(step: Step) -> Settings:
-            if not step.product:
-                return replace(settings, space=None, rules=None)
-            return replace(settings, space=space_of(step.product)) if space_of else settings
+        def unit_of(program: notation.Program, step: Step, own: tvm.IRModule) -> Unit:
+            space = (space_of(step.product) if space_of else pins or None) if step.product else None
+            rules = settings.rules if step.product else None
+            return Unit.of(own, target, replace(settings, space=space, rules=rules), _rows_of(program, step))
 
-        pairs = zip(steps, step_modules(mod), strict=True)
-        units = [Unit.of(own, target, settings_of(step), _rows_of(program, step)) for step, own in pairs]
-        texts = (textwrap.shorten(str(step.statement), 150, placeholder=" ...") for step in steps)
-        return ProgramUnit(mod, units, [f"Step {i}. {text}" for i, text in enumerate(texts, 1)])
+        for on_chip in (each for name, each in _PLACEMENTS.items() if name in places):
+            program, steps = cut(workload.product, on_chip)
+            if on_chip and (
+                architecture in (None, "sm_75") or not any(x.product and x.product.projection for x in steps)
+            ):
+                continue
+            modules, others = step_modules(module_of(workload, on_chip) if on_chip else mod), list(units)
+            try:
+                own = [_taken(others, x) or unit_of(program, step, x) for step, x in zip(steps, modules, strict=True)]
+            except OptionError:
+                if cuts:  # the decisions in `space` suit only the other way
+                    continue
+                raise
+            titles += [_title(step) for step, unit in zip(steps, own, strict=True) if unit not in units]
+            units += [unit for unit in own if unit not in units]
+            cuts.append(_Cut(program, steps, list(map(units.index, own))))
+        if not cuts:
+            raise OptionError(_NO_LAYER)
+        return ProgramUnit(mod, units, titles, cuts)
+
+    def weights(self) -> list[float]:
+        """The cost model knows a matrix product's plans better than those of a new pattern."""
+        shares = (1 if is_sparse_function(entry(unit.mod)) else _DENSE_SHARE for unit in self.units)
+        return [share * weight for share, unit in zip(shares, self.units, strict=True) for weight in unit.weights()]
+
+    def shown(self, results: Sequence[Result]) -> dict[str, Result]:
+        way, by_unit, tasks = self._best(results), self._by_unit(results), {}
+        for i, (step, statement, n) in enumerate(zip(way.steps, way.program.statements, way.units, strict=True), 1):
+            for name, each in zip(self.units[n].names(), by_unit[n], strict=True):
+                is_own = has_own_kernel(way.program, statement, gpu_architecture(each.target))
+                shown = each if is_own else replace(each, plan=_IN_A_RUN, fallback_reason=None)
+                tasks[f"Step {i}. {_title(step)}" + f". {name}" * bool(by_unit[n][1:])] = shown
+        return tasks
 
     def program(self, results: Sequence[Result]) -> Program:
-        (program, steps), target = cut(workload_of(self.mod).product), self.jobs[0].target
+        way, by_unit, target = self._best(results), self._by_unit(results), self.jobs[0].target
         with planning_for(gpu_of(target)):
-            lowered = [
-                lower_plan(x.product, own[0].plan, gpu_architecture(target), is_step=True)
-                if x.product
-                else unit.program(own)
-                for x, unit, own in zip(steps, self.units, self._by_unit(results), strict=True)
-            ]
-            return link(program, steps, lowered, target)
+            lowered = {
+                step: by_unit[n][0].plan if step.product else self.units[n].program(by_unit[n])
+                for step, statement, n in zip(way.steps, way.program.statements, way.units, strict=True)
+                if has_own_kernel(way.program, statement, gpu_architecture(target))
+            }
+            whole = way.program.copy()  # to which linking adds arrays
+            whole.statements = way.program.statements
+            return link(whole, way.steps, lowered, target)
+
+    def _best(self, results: Sequence[Result]) -> _Cut:
+        """A stock kernel has no time, and counts as slow."""
+        by_unit, common = self._by_unit(results), set.intersection(*(set(way.units) for way in self.cuts))
+
+        def time_us(way: _Cut) -> float:
+            return sum(each.time_us or math.inf for n in way.units if n not in common for each in by_unit[n])
+
+        return min(self.cuts[::-1], key=time_us)
 
     def kernel(self, results: Sequence[Result]) -> ProgramKernel:
         return ProgramKernel(generate(self.program(results), self.jobs[0].target), workload_of(self.mod))
@@ -114,17 +188,29 @@ class CompositeUnit(Linked):
         return CompositeUnit(mod, units, [f"Part {i}" for i in range(1, len(units) + 1)])
 
     def kernel(self, results: Sequence[Result]) -> CompositeKernel:
-        target, lowered, hidden = self.jobs[0].target, [], list[Any]()
-        for unit, own in zip(self.units, self._by_unit(results), strict=True):
+        target, composite, lowered = self.jobs[0].target, Composite.of_module(self.mod), []
+        hidden, slots = list[Any](), dict[int, str]()
+        for part, unit, own in zip(composite.parts, self.units, self._by_unit(results), strict=True):
             lowered.append(program := unit.program(own))
             if is_program(unit.mod):
                 packed = ProgramKernel(Binary(None, program.signature, ""), workload_of(unit.mod))
-                lowered[-1], hidden = (
-                    replace(program, signature=packed._binary.signature),
-                    [*hidden, *packed._constants],
-                )
-        composite = Composite.of_module(self.mod)
-        return CompositeKernel(generate(link_parts(composite, lowered, target), target), composite.operands, hidden)
+                lowered[-1], first = replace(program, signature=packed._binary.signature), len(hidden)
+                hidden += packed._constants
+                for place, each in zip(places_of_values(packed._constants), packed._all_packed, strict=True):
+                    if part.operand:
+                        hidden[first + place], slots[first + place] = each.sources, part.operand
+        built = generate(link_parts(composite, lowered, target), target)
+        return CompositeKernel(built, composite.operands, hidden, slots)
+
+
+def _title(step: Step) -> str:
+    return textwrap.shorten(str(step.statement), 150, placeholder=" ...")
+
+
+def _taken(units: list[Unit], mod: tvm.IRModule) -> Unit | None:
+    """Removes the one that has this function, if any."""
+    same = (i for i, unit in enumerate(units) if tvm_ffi.structural_equal(entry(unit.mod), entry(mod)))
+    return next((units.pop(i) for i in same), None)
 
 
 def _rows_of(program: notation.Program, step: Step) -> tuple[int, ...]:

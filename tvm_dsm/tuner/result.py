@@ -130,7 +130,7 @@ class Combined(Result):
         results = list(tasks.values())
         times = total([each.time_us for each in results]), total([each.floor_us for each in results])
         reasons = [each.fallback_reason for each in results] or ["it has no linear layer or sparse product"]
-        measured = any(each.measured for each in results) and all(r.measured or r.fallback_reason for r in results)
+        measured = any(each.measured for each in results) and all(r.measured or r.time_us is None for r in results)
         trials, reason = sum(each.trials for each in results), reasons[0] if all(reasons) else None
         facts = (*times, trials, measured, reason)
         return Combined(None, None, target, database, *facts, _tasks=tasks, _build=build, _calls=calls)
