@@ -136,7 +136,7 @@ class ReduceScatter:
         self._inbox = Inbox(consumers.cta, group, consumers.holders, branches * self.share, ring)
         self._uses, self._handovers = uses, int(ring is not None)
 
-    def __call__(self, sums: Accumulator, use: Expr, weigh: Weigh = tuple) -> Accumulator:
+    def __call__(self, sums: Accumulator, use: Expr, weigh: Weigh | None = None) -> Accumulator:
         inbox, share = self._inbox, self.share
         cta, group, mailbox = inbox.cta, inbox.group, inbox.mailbox
         with cta.when(all_of(bool(self._handovers), equal(use, 0))):
@@ -151,7 +151,7 @@ class ReduceScatter:
                 quads = [(b * share + g, sums.quad(member * share + g, b)) for b in range(sums.branches) for g in owned]
                 with cta.when(is_due(member)):
                     inbox.send(member, quads)
-        factors, mine = weigh(), tirx.max(0, tirx.min(share, sums.groups - self.first_group))
+        factors, mine = weigh() if weigh else (), tirx.max(0, tirx.min(share, sums.groups - self.first_group))
         mailbox.receive(use, (group.size - 1) * sums.branches * inbox.slot_bytes * mine)
         totals = Accumulator.new(cta, "totals", share, sums.branches)
         with cta.loop("slot", share * sums.branches, unroll=True) as slot:

@@ -102,7 +102,7 @@ def fused_kernel(
             sums = Accumulator.new(cta, "sums", plan.cols // 8)
 
             def write(step: Expr) -> None:
-                weigh = softmax.finish(sums) if softmax else tuple
+                weigh = softmax.finish(sums) if softmax else None
                 output.write(sums, walk.row, walk.first_col + step * plan.cols, step, weigh=weigh)
 
             hidden.start()

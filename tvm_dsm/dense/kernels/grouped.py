@@ -85,7 +85,13 @@ class GroupedOutput(Output):
         super().warm(sums, row, col)
 
     def write(
-        self, sums: Accumulator, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None, weigh: Weigh = tuple
+        self,
+        sums: Accumulator,
+        row: Expr,
+        col: Expr,
+        use: Expr = 0,
+        window: Window | None = None,
+        weigh: Weigh | None = None,
     ) -> None:
         with self._consumers.cta.when(equal(self._blocks.group, self._blocks.routing.routes.count)):
             sums.clear(self._consumers.cta)

@@ -54,7 +54,13 @@ class Output:
                     self._epilogue(store).warm(sums, row, col)
 
     def write(
-        self, sums: Accumulator, row: Expr, col: Expr, use: Expr = 0, window: Window | None = None, weigh: Weigh = tuple
+        self,
+        sums: Accumulator,
+        row: Expr,
+        col: Expr,
+        use: Expr = 0,
+        window: Window | None = None,
+        weigh: Weigh | None = None,
     ) -> None:
         groups: Expr = sums.groups
         with self._consumers.holding():
