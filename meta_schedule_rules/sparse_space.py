@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import random
+import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ from tvm_dsm.search.family import Options
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.space.pins import narrowed, upto
 from tvm_dsm.sparse.cpu.cost import cpu_estimate
-from tvm_dsm.sparse.formats.blocks import mma_vector
+from tvm_dsm.sparse.formats.blocks import AMX_ROWS, mma_vector
 from tvm_dsm.sparse.formats.loads import Loads
 from tvm_dsm.sparse.formats.ordering import BY_COLUMNS, BY_COMMUNITIES, BY_LOCAL_LENGTH
 from tvm_dsm.sparse.formats.plan import (
@@ -61,6 +62,19 @@ class SparseSpace:
         if self._architecture and self._architecture != "sm_75":
             sketches |= _tensor_cores(product, sketches.get("bcsr", loops), self._architecture, options.allow_tf32)
             sketches |= _dot_chunks(product, sketches["csr"])
+        elif product.dtype == "bfloat16" and mma_operand(product) and _has_amx(target) and not product.keeps_repeats:
+            tiles = {
+                "rows": (16, 32),
+                "cols": (1,),
+                "vector": (AMX_ROWS,),
+                "repeat": upto((1, 2), product.width / AMX_ROWS),
+            }
+            sketches["bcsr+amx"] = tiles | {
+                "threads": loops["threads"],
+                "fill": (0, 10),
+                "sort": (0, 2),
+                "tensor_cores": (1,),
+            }
         if can_be_dense(product, self._architecture) and statistics.entries:
             sketches["dense"] = _dense(product)
         if product.inner_sum and not (self._architecture or product.reduction):
@@ -160,6 +174,10 @@ def _hardware(target: Target) -> dict[str, float]:
     sizes = {"avx512f": 64, "avx": 32}
     nbytes = next((size for name, size in sizes.items() if codegen.target_has_features(name, target)), 16)
     return {"gpu": 0, "cores": int(target.attrs.get("num-cores", usable_cores())), "vector_bytes": nbytes}
+
+
+def _has_amx(target: Target) -> bool:
+    return target.kind.name == "llvm" and sys.platform == "linux" and codegen.target_has_features("amx-bf16", target)
 
 
 def _tensor_cores(

@@ -4,7 +4,7 @@ from tvm_dsm.codegen.cta import BARRIER_BYTES
 from tvm_dsm.errors import ResourceError, ScheduleError
 from tvm_dsm.runtime.device import current_gpu
 
-from .formats.blocks import mma_vector
+from .formats.blocks import AMX_ROWS, mma_vector
 from .formats.jammed import MOST_JAMMED
 from .formats.plan import (
     WARP,
@@ -121,8 +121,15 @@ def _rules(product: SparseProduct, plan: SparsePlan, architecture: str | None) -
         "Unrolling goes up to 16": plan.unroll > 16,
     }
     if architecture is None:
-        rules["A CPU has no lanes, sharers, clusters or tensor cores"] = (
-            plan.lanes * plan.sharers * plan.cluster > 1 or plan.tensor_cores > 0
+        rules["A CPU has no lanes, sharers or clusters"] = plan.lanes * plan.sharers * plan.cluster > 1
+        rules[
+            "AMX takes a plain SpMM in bfloat16, in place, as blocks of 16 or 32 x 1 and one or two vectors of 16"
+        ] = plan.tensor_cores and not (
+            mma_operand(product)
+            and (product.dtype, plan.format, plan.cols, plan.vector) == ("bfloat16", "bcsr", 1, AMX_ROWS)
+            and (plan.tensor_cores, plan.strips_outside, plan.bitmaps) == (1, 0, 0)
+            and plan.rows in (AMX_ROWS, 2 * AMX_ROWS)
+            and plan.repeat <= 2
         )
     else:
         rules |= _gpu_rules(product, plan, architecture)

@@ -1,5 +1,6 @@
 """Random expressions, patterns and plans against NumPy."""
 
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -99,6 +100,15 @@ CPU_PARTS = {
 def test_a_cpu_part_is_right(part, dtype, as_if_large):
     case = spmm("llvm -num-cores=6", numpy_dtype(dtype), spoil=True).with_random_plan(len(dtype), **CPU_PARTS[part])
     replace(case, target="llvm").check(tvm_dsm.build(case.sch, case.target))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is Intel's")
+@pytest.mark.parametrize("seed", range(4))
+def test_amx_is_right_and_so_are_the_vectors_that_stand_in_where_it_is_missing(seed):
+    target = "llvm -mattr=+amx-tile,+amx-bf16"
+    case = spmm(target, numpy_dtype("bfloat16"), spoil=seed % 2).with_random_plan(seed, tensor_cores=1)
+    replace(case, target="llvm").check(kernel := tvm_dsm.build(case.sch, target))
+    assert "tdpbf16ps" in kernel.source
 
 
 GPU_PARTS = {

@@ -67,6 +67,8 @@ def _wide_cycles(loads: Loads, plan: SparsePlan, load: Load) -> tuple[float, ...
     in_memory = product.reduction and (plan.level.lists_rows or plan.rows * held > 24)
     arithmetic = load.slots * vectors * (2.5 if in_memory else 0.8)
     chain = load.gathers * strips * (max(2.0, 4 / plan.rows) if plan.level.interleaves_rows else 4)
+    if plan.uses_amx:  # an instruction takes 16 cycles, after the gathered rows have been paired
+        arithmetic, chain = load.gathers * vectors * (1.5 + plan.rows / 32), load.slots * strips / 16
     if plan.format == "jammed":  # each loop that runs ends in a branch that is hard to predict
         chain += strips * min(load.gathers * 8, load.tiles * 2**plan.rows * 10)
     near, far = loads.misses(plan, 16), loads.misses(plan, 192)

@@ -21,6 +21,7 @@ from ..codegen.row_tiles import ALONE, RowTile, Strip
 from ..codegen.softmax_tiles import SoftmaxTile
 from ..formats.plan import Part, parts, strip_team
 from ..notation.parser import accesses
+from . import amx
 
 _SERIAL = tirx.ForKind.SERIAL
 _MASK_WORDS = 32  # of a cpu_set_t
@@ -67,12 +68,13 @@ def lower_for_cpu(function: Function, checks_overlap: bool) -> Program:
     with code.scope() as body:
         if checks_overlap:
             _refuse_overlap(function)
-        with _on_each_thread(code, plan.threads) as thread:
+        has_amx = amx.permission(code) if plan.uses_amx else False
+        with _on_each_thread(code, plan.threads) as thread, amx.configured(code, has_amx):
             if function.product.reduction is None:
                 _run_chunks(function, thread)
             else:
                 for number, part in enumerate(parts(plan, on_gpu=False)):
-                    _run_part(function, part, number, thread)
+                    _run_part(function, part, number, thread, has_amx)
             if plan.stream:
                 code.do(tirx.call_extern("void", "stream_fence"))
     size = plan.vector * function.product.itemsize if plan.stream else 16
@@ -84,7 +86,9 @@ def lower_for_cpu(function: Function, checks_overlap: bool) -> Program:
         "kind": kind,
         "all": ", ".join(["i1 true"] * plan.rows),
     }
-    source = tvm.ir.StringImm(_INSTRUCTIONS.format(words=size // 4, size=size, **gather))
+    source = tvm.ir.StringImm(
+        _INSTRUCTIONS.format(words=size // 4, size=size, **gather) + amx.INTERLEAVE * plan.uses_amx
+    )
     code.add(tirx.AttrStmt(0, "pragma_import_llvm", source, sequence(body)))
     return function.program({})
 
@@ -148,12 +152,15 @@ def _run_chunks(function: Function, thread: Expr) -> None:
             first = code.let("first", first + groups * size)
 
 
-def _run_part(function: Function, part: Part, number: int, thread: Expr) -> None:
+def _run_part(function: Function, part: Part, number: int, thread: Expr, has_amx: Expr) -> None:
     code, team = function.host, strip_team(function.product, function.plan)
     mine = _my_tiles(function, f"{number}.", thread, team)
 
     def run(tile: Expr, strip: Strip) -> None:
-        work = (SoftmaxTile if function.product.score else RowTile)(function, code, part, number, tile, strip)
+        if part.plan.uses_amx and strip.vector == part.plan.vector:
+            work: RowTile = amx.AmxTile(function, part, number, tile, strip, has_amx)
+        else:
+            work = (SoftmaxTile if function.product.score else RowTile)(function, code, part, number, tile, strip)
         work.reduce(ALONE)
         streams = part.plan.stream and strip.vector == part.plan.vector
         work.finish((lambda vector, offset: _stream(function, vector, offset)) if streams else None)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .plan import Part, SparsePlan
 
 _LINE = 64  # 16-bit elements in a cache line
+AMX_ROWS, AMX_TERMS = 16, 32
 _NO_COLUMN = 2**31 - 1
 
 
@@ -37,7 +38,8 @@ class Blocks(Level):
     def pack(self, out: Packer, product: SparseProduct, plan: SparsePlan, entries: Listing) -> np.ndarray:
         """Tensor cores take a group of blocks at once, in the order of their fragments."""
         height, (col,), (tile, row) = plan.rows, entries.cols, np.divmod(entries.owners, plan.rows)
-        group, extent = 2 * mma_vector(product) if plan.tensor_cores else 1, product.extents[product.col_indices[0]]
+        group = AMX_TERMS if plan.uses_amx else 2 * mma_vector(product) if plan.tensor_cores else 1
+        extent = product.extents[product.col_indices[0]]
         first = col - row if plan.skew else col // plan.cols
         if plan.skew:  # a diagonal that would cross an edge gets the one key that no column has
             first = np.where((first < 0) | (first + height > extent), _NO_COLUMN, first)
@@ -49,7 +51,7 @@ class Blocks(Level):
         place = np.arange(len(blocks)) + (starts - tight)[blocks >> 31]
         column = place[(np.cumsum(kept_blocks) - 1)[block[kept]]] * plan.cols + col[kept] % plan.cols
         columns, row = int(starts[-1]) * plan.cols, row[kept]
-        slots = fragment_slot(column, row, height, group) if group > 1 else column * height + row
+        slots = _slot(plan, column, row, group)
         if plan.bitmaps:
             _pack_bitmaps(out, columns * height, slots, entries.positions[kept])
         else:
@@ -120,7 +122,7 @@ def add_block_column(tile: RowTile, column: Expr, col: Expr, exact: bool) -> Non
     with tile.each_row(exact) as r:
         row, words = tile.row_in_tile(r), ceil_div(plan.rows, 32)
         valid = not exact or ((tile.at("valid", column * words + row // 32) >> row % 32) & 1) > 0
-        slot = fragment_slot(column, row, plan.rows, 2 * plan.vector) if plan.tensor_cores else column * plan.rows + row
+        slot = _slot(plan, column, row, 2 * plan.vector)
         slot = in_bitmap(*bitmap_of(tile, slot // 8), slot % 8) if plan.bitmaps else slot
         tile.add(r, [col + r if plan.skew else col], tile.stored("values", slot), valid)
 
@@ -159,13 +161,18 @@ def mma_vector(product: SparseProduct) -> int:
     return 4 if product.dtype == "float32" else 8
 
 
-def fragment_slot(column: Any, row: Any, height: int, group: int) -> Any:
-    """Where a value is, such that each lane's 16 bytes are its registers of an mma's left operand.
+def _slot(plan: SparsePlan, column: Any, row: Any, group: int) -> Any:
+    """Where a value is. It takes NumPy arrays or TensorIR expressions.
 
-    It takes NumPy arrays or TensorIR expressions. A lane has `group / 4` neighbouring columns.
+    AMX has a group of columns row by row. For a GPU's tensor cores, each lane's 16 bytes are its registers of an mma's
+    left operand, with `group / 4` neighbouring columns.
     """
+    if not plan.tensor_cores:
+        return column * plan.rows + row
+    if plan.uses_amx:
+        return (column // group * plan.rows + row) * group + column % group
     per_lane, per_register = group // 4, group // 8
     lane, mine = row % 8 * 4 + column % group // per_lane, column % per_lane
     register = mine // per_register * 2 + row % 16 // 8
-    fragment = column // group * (height // 16) + row // 16
+    fragment = column // group * (plan.rows // 16) + row // 16
     return ((fragment * 32 + lane) * 4 + register) * per_register + mine % per_register

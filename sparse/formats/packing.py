@@ -44,7 +44,11 @@ def format_of(plan: SparsePlan, on_gpu: bool) -> SparsePlan:
         strips_outside=0,
         vector=1,
     )
-    return replace(plan, threads=1, lanes=1, sharers=1, cluster=1) if on_gpu and not plan.bucket else plan
+    return (
+        replace(plan, threads=1, lanes=WARP if plan.tensor_cores else 1, sharers=1, cluster=1)
+        if on_gpu and not plan.bucket
+        else plan
+    )
 
 
 def pack(product: SparseProduct, plan: SparsePlan, rows: Rows, on_gpu: bool, padding: int = MAX_PADDING) -> Packed:

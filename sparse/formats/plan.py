@@ -76,7 +76,7 @@ class SparsePlan:
     multicast_operand: int = 1
     """Dense: the CTAs, each with its own rows, that one load of the dense operand serves."""
     tensor_cores: int = 0
-    """GPU: 1 at full accuracy, and 2 for float32 rounded to TF32."""
+    """1 at full accuracy, and 2 for float32 rounded to TF32. A CPU's are AMX."""
     strips_outside: int = 0
     """Whether all rows are done for one strip of the width before the next. A CPU works from a copy of it,
     and with 2 its threads take different strips."""
@@ -98,6 +98,11 @@ class SparsePlan:
     @property
     def has_offsets(self) -> bool:
         return bool(self.offsets or self.scalar_loads)
+
+    @property
+    def uses_amx(self) -> bool:
+        """A GPU's tensor cores have lanes, but for the dense format."""
+        return bool(self.tensor_cores) and self.lanes == 1 and not self.is_dense
 
     @property
     def is_staged(self) -> bool:
@@ -127,7 +132,7 @@ class SparsePlan:
             "bitmaps": self.bitmaps,
             f"panels of {self.panel} columns": self.panel,
             f"length buckets from {self.bucket * self.sharers}": self.bucket,
-            "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
+            "AMX" if self.uses_amx else "tensor cores" + " in TF32" * (self.tensor_cores == 2): self.tensor_cores,
             f"{self.lanes} lanes a row": self.lanes > 1 and not (self.tensor_cores and self.level.has_blocks),
             f"{self.repeat} x {self.vector} wide": self.repeat * self.vector > 1,
             f"{self.sharers} sharers": self.sharers > 1,
