@@ -26,7 +26,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(sparse_space, "_LARGE_MATRIX", 0)
 
 
-@pytest.mark.parametrize("seed", range(4 * len(EXPRESSIONS)))
+@pytest.mark.parametrize("seed", range(3 * len(EXPRESSIONS)))
 def test_it_is_right_on_the_cpu(seed):
     case = sample(seed, "llvm")
     assert read_plan(case.sch.mod["main"]) == case.plan

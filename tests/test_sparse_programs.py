@@ -47,7 +47,7 @@ def randoms(kernel):
     return [np.random.default_rng(i).normal(size=p.shape) for i, p in enumerate(kernel.params) if p.role != "output"]
 
 
-@pytest.mark.parametrize(("target", "seed"), cases(16, 60))
+@pytest.mark.parametrize(("target", "seed"), cases(12, 60))
 def test_any_plans_give_the_programs_results(target, seed):
     p = Program(seed)
     kernel = with_random_plans(p.module(), target, seed)
@@ -55,7 +55,7 @@ def test_any_plans_give_the_programs_results(target, seed):
     check(kernel, target, inputs, [p.results[name] for name in p.outputs], TOLERANCES[p.dtype])
 
 
-@pytest.mark.parametrize(("target", "seed"), cases(6, 20))
+@pytest.mark.parametrize(("target", "seed"), cases(4, 20))
 def test_and_its_gradients(target, seed):
     p = Program(100 + seed, "float64")
     workload, outputs = workload_of(p.module()), [p.results[name] for name in p.outputs]

@@ -3,6 +3,7 @@
 With one CSR part in the rows' own order, or COO chunks, it needs no count from the device, and so never waits for it.
 """
 
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from .packing import ROW_COST
 from .plan import SparsePlan, parts
 
 _SPARE = 8  # a kernel may load one element past an empty array
+_parts_of = functools.cache(parts)
 
 
 class DeviceRows(NamedTuple):
@@ -59,24 +61,23 @@ def pack_on_device(product: SparseProduct, plan: SparsePlan, rows: DeviceRows) -
     start = 0
     for name, each in arrays.items():
         numbers[name], start = start, start + len(each)
-    return DevicePacked(
-        torch.cat([*(each.int() for each in arrays.values()), rows.own.new_zeros(_SPARE)]), numbers, sources
-    )
+    return DevicePacked(torch.cat([*(each.int() for each in arrays.values()), rows.starts[:_SPARE]]), numbers, sources)
 
 
 def _parts(plan: SparsePlan, rows: DeviceRows, shares: Any) -> tuple[dict[str, Any], dict[str, int], Any]:
     torch, lengths, shortest = sys.modules["torch"], rows.starts.diff(), 0
     arrays, numbers, sources = {"entries": lengths}, dict[str, int](), list[Any]()
-    order = (
-        lengths.argsort(descending=True, stable=True) if plan.sort == BY_LENGTH else _counting(lengths, len(lengths))
-    )
-    for number, part in enumerate(parts(plan, on_gpu=not rows.own.is_cpu)):
-        starts, entries, own = rows.starts, slice(None), dict[str, Any]()
+    for number, part in enumerate(_parts_of(plan, not rows.own.is_cpu)):
+        own = {"starts": rows.starts, "col0": rows.other, "col1": rows.positions}
         if part.listed:
             fits = (lengths >= shortest) & (part.longest is None or lengths <= part.longest)
-            own["rows"] = members = order[fits[order]]
+            members = fits.nonzero()[:, 0]
+            members = (
+                members[lengths[members].argsort(descending=True, stable=True)] if plan.sort == BY_LENGTH else members
+            )
             starts, entries = _ranges(rows.starts[members], lengths[members])
-        own |= {"starts": starts, "col0": rows.other[entries], "col1": rows.positions[entries]}
+            own = {"starts": starts, "col0": rows.other[entries], "col1": rows.positions[entries], "rows": members}
+        starts = own["starts"]
         if shares is not None:
             work = starts + ROW_COST * _counting(starts, len(starts))
             own["bounds"] = torch.searchsorted(work, shares * work[-1] // (len(shares) - 1))

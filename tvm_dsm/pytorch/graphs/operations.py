@@ -6,8 +6,8 @@ import torch
 
 from ...errors import ArgumentError, OptionError
 from ...sparse.notation.product import ENTRIES
-from .edges import Edges
-from .running import COLS, ROWS, run_on
+from .edges import COLS, ROWS, Edges
+from .running import run_on
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 

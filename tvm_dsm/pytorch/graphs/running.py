@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from ...errors import ArgumentError, DeviceError
 from ...ir.expressions import numpy_dtype
 from ...runtime import driver
 from ...runtime.arguments import sized
-from ...runtime.signature import Shape
+from ...runtime.signature import Param, Shape
 from ...runtime.target import HOPPER, parse_target
+from ...sparse.codegen.function import Recipe
 from ...sparse.formats.pattern import Pattern
 from ...sparse.logical import module_of
 from ...sparse.notation.gradients import Path, derived
@@ -24,9 +26,8 @@ from ...sparse.notation.program import Program, Statement
 from ...sparse.workload import Workload
 from ...tuner.programs import ProgramUnit
 from ...tuner.settings import Settings
-from .edges import Edges, space_of
+from .edges import AXES, Edges, space_of
 
-ROWS, COLS = AXES = "axis0", "axis1"
 _compiled: dict[Any, "_Compiled"] = {}
 _compiling = threading.Lock()
 
@@ -39,13 +40,15 @@ def run_on(edges: Edges, text: str, inputs: dict[str, tuple[str, torch.Tensor]],
     dtype = functools.reduce(torch.promote_types, (each.dtype for _, each in inputs.values()))
     if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
         raise ArgumentError(f"The features must be one of {', '.join(DTYPES)}, not {name}.")
-    sizes = dict(zip((*AXES, ENTRIES), (*edges.shape, edges.count), strict=True))
+    sizes = edges.sizes
     for axis, each in inputs.values():
         if len(each) != sizes[axis] or each.device != edges.device:
             raise ArgumentError(f"Expected {sizes[axis]} rows on {edges.device}, not {len(each)} on {each.device}.")
     given = tuple((own, (axis, *each.shape[1:])) for own, (axis, each) in inputs.items())
     source = text, name, given, tuple(shapes.items())
-    return _Differentiated.apply(edges, source, (), *(each.to(dtype) for _, each in inputs.values()))[0]
+    return _Differentiated.apply(
+        edges, source, (), *(each if each.dtype == dtype else each.to(dtype) for _, each in inputs.values())
+    )[0]
 
 
 class _Differentiated(torch.autograd.Function):
@@ -65,6 +68,10 @@ class _Differentiated(torch.autograd.Function):
         return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
 
 
+# PyTorch would work this out at every call, which takes longer than a minibatch's kernels.
+_Differentiated.forward.__signature__ = inspect.signature(_Differentiated.forward)  # type: ignore[attr-defined]
+
+
 @functools.cache
 def _program(text: str, dtype: str, inputs: Any, others: Any, path: Path) -> Program:
     program = Program("A", dtype, "apart", (1, 1), {"A": AXES})
@@ -76,18 +83,22 @@ def _program(text: str, dtype: str, inputs: Any, others: Any, path: Path) -> Pro
     return derived(program, path)
 
 
-def _run(edges: Edges, source: tuple[Any, ...], path: Path, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+@functools.cache
+def _outputs(source: tuple[Any, ...], path: Path) -> list[Param]:
     program = _program(*source, path)
-    sizes = {ROWS: edges.shape[0], COLS: edges.shape[1], ENTRIES: edges.count}
-    shapes = [sized(program.param(name), sizes) for name in program.named("output")]
+    return list(map(program.param, program.named("output")))
+
+
+def _run(edges: Edges, source: tuple[Any, ...], path: Path, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    shapes = [sized(each, edges.sizes) for each in _outputs(source, path)]
     if not edges.count or any(not each.numel() for each in inputs):
         return [inputs[0].new_zeros(shape) for shape in shapes]
     key = source, path, edges.device, (edges.count // edges.shape[0]).bit_length() // 3
     with torch.cuda.device_of(inputs[0]):
         with _compiling:
-            compiled = _compiled[key] = _compiled.get(key) or _Compiled(program, edges)
+            compiled = _compiled[key] = _compiled.get(key) or _Compiled(_program(*source, path), edges)
         outputs = [inputs[0].new_empty(shape) for shape in shapes]
-        compiled(edges, sizes, inputs, outputs)
+        compiled(edges, inputs, outputs)
     return outputs
 
 
@@ -101,15 +112,17 @@ class _Compiled:
         settings = Settings.of({"max_trials": 0})
         unit = ProgramUnit.of(module_of(workload), target, settings, lambda product: space_of(product, on_gpu))
         kernel = unit.tune(settings).build()
-        self._binary, self._steps, self._is_first = kernel._generic, kernel._steps.sparse, on_gpu
+        self._binary, self._main, self._is_first = kernel._generic, kernel._generic.module["main"], on_gpu
+        self._steps = [(product, Recipe.from_json(own.recipe)) for product, own in kernel._steps.sparse]
 
-    def __call__(self, edges: Edges, sizes: dict[str, int], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        signature, hidden = self._binary.signature, [x for step in self._steps for x in edges.hidden(*step)]
+    def __call__(self, edges: Edges, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        signature, sizes, values = self._binary.signature, edges.sizes, outputs[0].new_empty(edges.count + 1)
+        hidden = [x for step in self._steps for x in (*edges.hidden(*step), values)]  # no step reads its values
         dense = (each.detach().resolve_neg().contiguous() for each in inputs)
         aligned = [each.clone() if each.data_ptr() % signature.alignment else each for each in dense]
         scratch = [outputs[0].new_empty(sized(x, sizes), dtype=getattr(torch, x.dtype)) for x in signature.scratch]
         with driver.first_launch if self._is_first else contextlib.nullcontext():
-            self._binary.module["main"](*sizes.values(), *hidden, *aligned, *outputs, *scratch)
+            self._main(*sizes.values(), *hidden, *aligned, *outputs, *scratch)
         self._is_first = False
 
 
