@@ -101,6 +101,20 @@ def test_it_follows_times_that_contradict_the_model():
     assert np.mean([best_over_first(seed) for seed in range(3)]) < 0.8
 
 
+@pytest.mark.parametrize(("factor", "trials"), [(0.3, range(8, 24)), (3, range(1, 4))])
+def test_a_sketch_that_the_model_never_saw_is_tried_and_then_judged_by_its_times(factor, trials):
+    space = SparseFormats().family(spmv(), parse_target(HOPPER), Options({"format": ["csr", "coo"]})).space
+    searcher = ChoiceSearch(surrogate := first_surrogate(None, space), 0)
+    known = surrogate.guess
+    surrogate.guess = mock.Mock(
+        unseen={"coo"}, side_effect=lambda cs: known(cs) + [0.3 * (c.sketch == "coo") for c in cs]
+    )
+    for _ in range(3):
+        for choice in searcher.propose(8):
+            searcher.note(choice, np.exp(known([choice])[0]) * (factor if choice.sketch == "coo" else 1))
+    assert sum(choice.sketch == "coo" for choice in surrogate.times_us) in trials
+
+
 def test_on_any_trace_it_beats_its_own_random_start():
     def time_us(trace):
         return 1 + sum(abs(np.log2(each.value / 4)) for each in decisions_of(trace))

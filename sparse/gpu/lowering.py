@@ -48,12 +48,12 @@ def lower_for_gpu(function: Function, dots: Dots | None = None) -> Program:
     reserved = cta.shared_bytes
     if sampled:
         (_run_blocks if plan.level.has_blocks else _run_chunks)(function, cta)
+    if staged:  # first, so that the other parts reuse its shared memory
+        with cta.when(all_of(cta.in_grid["all"] >= firsts[-2], cta.in_grid["all"] < firsts[-1])):
+            _run_band(function, cta, staged, cta.in_grid["all"] - firsts[-2])
     for (number, part), first, last in zip(everything, firsts, firsts[1:], strict=False):
         with cta.when(all_of(cta.in_grid["all"] >= first, cta.in_grid["all"] < last)):
             _run_part(function, cta, part, number, cta.in_grid["all"] - first, projected, reserved)
-    if staged:
-        with cta.when(all_of(cta.in_grid["all"] >= firsts[-2], cta.in_grid["all"] < firsts[-1])):
-            _run_band(function, cta, staged, cta.in_grid["all"] - firsts[-2])
     _wait(function, cta)  # also for a CTA with no work: our end must imply the end of the launch before
     if sums:
         sums.store(plan.threads, cta.in_grid["all"], tirx.max(cast("int32", firsts[-1]), 1))

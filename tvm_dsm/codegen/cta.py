@@ -9,9 +9,11 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
+from ..errors import ResourceError
 from ..ir.arithmetic import round_up
 from ..ir.expressions import cast, dtype_of
 from ..ir.loops import Expr, find
+from ..runtime.device import current_gpu
 from .emit import Code, equal, new_buffer, sequence, u32
 
 BARRIER_BYTES = 1024
@@ -142,6 +144,8 @@ class Cta(Code):
         return mapped[0]
 
     def finish(self, per_sm: int) -> tirx.Stmt:
+        if self.shared_bytes > (most := current_gpu().shared_per_cta):
+            raise ResourceError(f"The kernel needs {self.shared_bytes} bytes of shared memory, and a CTA has {most}.")
         opening = []
         if self.shared_bytes:
             size = tirx.AttrStmt(0, "tirx.dyn_smem_bytes", tirx.const(self.shared_bytes, "int64"), sequence([]))

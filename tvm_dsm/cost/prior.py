@@ -92,6 +92,9 @@ class Guesser:
         self._stages = [stage for stage in prior.stages if space.version in stage.versions]
         self._task = of_task(space.surroundings(), prior.embedding), of_pixels(space.surroundings())
         self.is_trained = bool(self._stages)
+        seen = {name for stage in self._stages for name in stage.ranker.names}
+        self.unseen = {each for each in space.sketches if seen and f"decision.is {each}" not in seen}
+        """The sketches that it ranks only by analogy."""
         if prior.stages and not self._stages:
             _log.info("The cost model was not trained on the space %s, and starts from its estimates.", space.version)
 

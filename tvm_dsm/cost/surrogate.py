@@ -11,6 +11,7 @@ from .prior import Guesser, Prior, kind_of
 
 # Standard deviations of log(measured / guessed).
 _OVERALL = 0.3
+_UNSEEN = 0.3  # in common to the plans of a sketch that the prior was not trained on
 _NOISE_ON_GPU, _NOISE_ON_CPU = 0.015, 0.06
 _UNTRAINED = 2.0  # how much more an estimate errs than a trained guess
 _SMOOTHNESS = 3.0  # in units of a space's features
@@ -40,6 +41,7 @@ class Surrogate:
             chosen = [choices[i] for i in legal.tolist()]
             shift, explained = self._correction(chosen)
             variance = _OVERALL**2 + 1.5 * self._per_part**2 * np.array([len(self._features(c)) for c in chosen])
+            variance += _UNSEEN**2 * np.array([choice.sketch in self.guess.unseen for choice in chosen])
             mean[legal] += shift
             deviation[legal] = np.sqrt(np.maximum(0, variance - (explained**2).sum(0)))
         return mean, deviation
@@ -72,6 +74,8 @@ class Surrogate:
                 squares = (x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T
                 distance = np.sqrt(3 * np.maximum(0, squares)) / _SMOOTHNESS
                 covariance[np.ix_(members, others)] += self._per_part**2 * (0.5 + (1 + distance) * np.exp(-distance))
+        for sketch in self.guess.unseen:
+            covariance += _UNSEEN**2 * np.outer(*([c.sketch == sketch for c in side] for side in (left, right)))
         return covariance
 
     def _by_part(self, choices: Sequence[Choice]) -> dict[str, tuple[list[int], np.ndarray]]:
