@@ -98,6 +98,15 @@ def test_the_floor_counts_the_experts_that_are_used_and_one_token_needs_no_sort(
         assert not re.search(r"serialized|[1-9]\d* bytes (stack|spill)", compile_with_log(source, "sm_90a")[1])
 
 
+def test_large_tiles_of_experts_compile():
+    mod = tvm_dsm.workloads.ffn(2048, 256, 256, gated=True, experts=(4, 2))
+    assert (
+        "wgmma" in tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"up.rows": 128, "up.cols": [64, 128]}).build().source
+    )
+    with pytest.raises(tvm_dsm.errors.OptionError):  # one wgmma would need more than a launch's 128 registers
+        tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"up.rows": 128, "up.cols": 128})
+
+
 @pytest.mark.gpu
 @pytest.mark.digest(seed=range(6))
 @pytest.mark.parametrize("seed", range(60))

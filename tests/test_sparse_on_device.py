@@ -55,7 +55,7 @@ def test_a_kernel_takes_the_arrays_that_pytorch_packs(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_they_stay_on_the_gpu_until_the_host_needs_them(name, monkeypatch, tmp_path):
-    kernel = built(name, HOPPER, **({"shares": 0} if name == "SDDMM" else {"bucket": 4}))
+    kernel = built(name, HOPPER, **({"threads": 128} if name == "SDDMM" else {"bucket": 4}))
     first, other = matrix(90, 0), matrix(700, 1)
     values, tensor = torch.tensor(first.data).cuda(), torch.tensor(other.toarray()).cuda().to_sparse_csr()
     with monkeypatch.context() as patch:

@@ -119,6 +119,7 @@ GPU_PARTS = {
     "long rows through DSM": ("float32", {"format": "csr", "cluster": 4, "bucket": 2}, "ld.shared::cluster"),
     "bitmaps": ("float16", {"bitmaps": 1}, "__popc"),
     "staged, float16": ("float16", {"format": "staged"}, "atom.shared"),
+    "staged, tensor cores": ("float16", {"format": "staged", "lanes": 8, "repeat": 1, "sharers": 4}, "ldmatrix"),
     "staged, float32": ("float32", {"format": "staged"}, "atom.shared"),
 }
 
@@ -161,9 +162,11 @@ def graph(seed, width, **pins):
 
 @pytest.mark.gpu
 @pytest.mark.digest(seed=range(3))
-@pytest.mark.parametrize("seed", range(28))
+@pytest.mark.parametrize("seed", [*range(28), *range(29, 45, 2)])
 def test_the_plans_for_large_matrices_are_right(seed, as_if_large):
     width, pins = [(1, {"offsets": 1}), *((n, {"format": "staged"}) for n in (1, 128, 1, 7, 40, 256))][seed % 7]
+    if seed > 28:
+        width, pins = [64, 72, 256][seed % 3], {"format": "staged", "lanes": 8, "repeat": 1, "sharers": [1, 4]}
     case = graph(seed, width, **pins)
     print(case.plan)
     case.check(kernel := tvm_dsm.build(case.sch, HOPPER))

@@ -193,6 +193,15 @@ def held_rows(product: SparseProduct, plan: SparsePlan) -> int:
     return min(_MOST_HELD, (plan.held_kb << 10) // strip_bytes(product, plan) - 1)
 
 
+def is_staged_warp(product: SparseProduct, plan: SparsePlan) -> bool:
+    """Whether tensor cores take this part's held entries: a warp has one row, and a strip 64 numbers of 16 bits."""
+    return (
+        plan.is_staged
+        and product.itemsize == 2
+        and (plan.lanes, plan.sharers, plan.vector, plan.repeat) == (8, 4, 8, 1)
+    )
+
+
 def can_be_staged(product: SparseProduct, architecture: str | None) -> bool:
     factor, lanes = product.factor, [product.lane_index] * bool(product.lane_index)
     is_plain = factor and factor.indices == (*product.col_indices, *lanes) and not product.batch_indices

@@ -18,6 +18,7 @@ from ..formats.plan import (
     SparsePlan,
     dense_footprint,
     gemm_plan,
+    is_staged_warp,
     mma_strip,
     sampled_registers,
     strip_bytes,
@@ -26,6 +27,7 @@ from ..formats.statistics import Load
 
 _L2_BYTES_PER_US, _L1_BYTES_PER_US, _WARP_INSTRUCTIONS_PER_US, _CTAS_PER_US = 5e6, 2e7, 6e5, 1500
 _LAUNCH_US, _LOAD_US = 1.0, 0.3
+_BARRIER_STALLS = 1.7  # in a layer on chip, every warp waits for its CTA's longest row; measured at width 128
 
 
 class _PartWork(NamedTuple):
@@ -73,6 +75,7 @@ def gpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float
         "overhead": ctas / _CTAS_PER_US * (1 + (plan.cluster > 1)),
     }
     total = _LAUNCH_US + 0.3 * (plan.cluster > 1) + math.hypot(*limits.values())
+    total *= _BARRIER_STALLS if loads.product.projection else 1
     fit = {"ctas": ctas, "waves": warps / (current_gpu().sms * resident), "held": registers, "steps": main.steps}
     fit |= {"strips": main.strips, "group": plan.lanes * plan.sharers, "ahead": plan.sharers * plan.unroll}
     return total, loads.counts(found) | fit | {name: each / total for name, each in limits.items()}
@@ -114,9 +117,10 @@ def _staged_work(loads: Loads, plan: SparsePlan, load: Load) -> _PartWork:
     strips, sums = ceil_div(loads.row_bytes, strip_bytes(loads.product, plan)), plan.vector * plan.repeat
     warps, length = load.tiles * strips * plan.lanes * plan.sharers / WARP, load.gathers / max(1, load.tiles)
     quads, others = length * near / (QUAD * plan.sharers) + 0.5, length * (1 - near) / plan.sharers + 1
-    rounds = quads / plan.unroll + 2 * others / max(2, QUAD // plan.repeat)
-    each = sums * (1 + (loads.itemsize == 2)) + plan.repeat
-    instructions = 60 + quads * QUAD * (each + 4) + others * (each + 10) + 2 * sums * math.log2(plan.sharers)
+    by_mma, each = is_staged_warp(loads.product, plan), sums * (1 + (loads.itemsize == 2)) + plan.repeat
+    rounds = quads / plan.unroll / (1 + by_mma) + 2 * others / max(2, QUAD // plan.repeat)
+    instructions = 60 + others * (each + 10) + 2 * sums * math.log2(plan.sharers)
+    instructions += 50 + 33 * quads if by_mma else quads * QUAD * (each + 4)
     row_bytes, matrix = max(32, loads.row_bytes), strips * load.slots * (loads.itemsize + 4 - 2 * near)
     l1, l2 = load.gathers * max(16, loads.row_bytes), load.gathers * row_bytes * (1 - near + held) + matrix
     path = 3 + load.longest / max(1, length) * (rounds * _LOAD_US + instructions / 2000)

@@ -17,12 +17,12 @@ from ..codegen.chunks import Chunk
 from ..codegen.function import Function
 from ..codegen.row_tiles import RowTile, Share, Strip
 from ..codegen.softmax_tiles import SoftmaxTile
-from ..formats.plan import WARP, WARPGROUP, Part, SparsePlan, has_heads_inside, mma_strip, parts
+from ..formats.plan import WARP, WARPGROUP, Part, SparsePlan, has_heads_inside, is_staged_warp, mma_strip, parts
 from .dot_chunks import DotChunk
 from .projection import ProjectedRows
 from .reductions import SharerReduction, across_warp, scattered_across
 from .sampled_blocks import SampledBlock
-from .staged import HeldRows, StagedTile
+from .staged import HeldRows, StagedTile, StagedWarpTile
 from .tensor_cores import WarpTile
 from .vector_runs import Dots
 from .warpgroups import WarpgroupTile
@@ -146,7 +146,8 @@ def _run_band(function: Function, cta: Cta, staged: Sequence[tuple[int, Part]], 
         for turn in held.turns(i, start, end, WARP // group):
             tile, share = turn + cta.lane // group, Share(cta.thread % group // plan.lanes, plan.sharers)
             mine = cta.let("mine", tirx.min(tile, end - 1))
-            work = StagedTile(function, cta, part, number, mine, _strip_of(plan, first, cta.thread, 0), held)
+            kind = StagedWarpTile if is_staged_warp(function.product, plan) else StagedTile
+            work = kind(function, cta, part, number, mine, _strip_of(plan, first, cta.thread, 0), held)
             work.reduce(share)
             with cta.when(all_of(tile < end, SharerReduction(cta, plan, function.product).combine(work, share))):
                 work.finish(functools.partial(function.store_vector, cta))

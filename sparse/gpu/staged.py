@@ -8,12 +8,13 @@ from tvm.script import tirx as T
 from tvm_dsm.codegen.cta import Cta
 from tvm_dsm.codegen.emit import equal, tiles_of, u32
 from tvm_dsm.codegen.sm90.runs import elements_of
-from tvm_dsm.ir.loops import Expr
+from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..codegen.function import Function
 from ..codegen.row_tiles import RowTile, Share, Strip
 from ..formats.levels import QUAD
 from ..formats.plan import Part, held_rows, strip_bytes
+from .tensor_cores import multiply
 
 _COPIES_AT_ONCE = 4
 
@@ -80,6 +81,11 @@ class StagedTile(RowTile):
         self._quads = [cta.let("bound", self.at("near_starts", tile + i)) for i in (0, 1)]
 
     def walk(self, share: Share, *, exact: bool) -> None:
+        self._add_held(share)
+        for p, valid in self.steps(self.start, self.end, share, max(2, QUAD // self.plan.repeat)):
+            self.add(0, self.cols_at(p), self.stored("values", p), valid)
+
+    def _add_held(self, share: Share) -> None:
         cta, plan, product = self._cta, self.plan, self.product
         own, size = self._held.memory + cta.thread % plan.lanes * (plan.vector * product.itemsize), product.itemsize
         start, stride = cta.let("start", self._quads[0] + share.me), share.count * plan.unroll
@@ -99,8 +105,6 @@ class StagedTile(RowTile):
                     address = u32(row + u * plan.lanes * plan.vector * size)
                     for v, x in enumerate(self._loaded("shared", address, product.dtype, plan.vector), u * plan.vector):
                         cta.store(self.accumulator, v, self.accumulator[v] + factor * tirx.Cast(product.sum_dtype, x))
-        for p, valid in self.steps(self.start, self.end, share, max(2, QUAD // plan.repeat)):
-            self.add(0, self.cols_at(p), self.stored("values", p), valid)
 
     def _loaded(self, space: str, address: Expr, dtype: str, count: int) -> list[Expr]:
         """So many elements, by one instruction."""
@@ -109,3 +113,66 @@ class StagedTile(RowTile):
         kind = f"v{n}." * (n > 1) + (dtype.replace("loat", "") if is_whole else "b32")
         self._cta.ptx(f"ld.{space}.{kind}", *(loaded := [words[i] for i in range(n)]), address)
         return loaded if is_whole else elements_of(loaded, dtype)
+
+
+class StagedWarpTile(StagedTile):
+    """A warp's one row of 16-bit numbers, whose held entries go through the tensor cores 16 at a time.
+
+    The left operand of an mma has 16 columns of each entry's row of X, and the right one the entries' values.
+    Line n of an ldmatrix reads vector `j ^ n` of its row, so that no two lines meet in a bank. As they then belong to
+    different columns, each value lies in column n of the right operand, among zeros.
+    """
+
+    def _add_held(self, share: Share) -> None:
+        cta, sums = self._cta, self._cta.registers("products", 16)
+        for i in range(16):
+            cta.store(sums, i, 0)
+        start, end = (QUAD // 2 * each for each in self._quads)  # in pairs of entries, of which 0 is padding
+        with cta.loop_of(
+            tirx.ForKind.SERIAL, "step", tiles_of(end - start, 8 * (ahead := 2 * self.plan.unroll))
+        ) as step:
+            firsts = [cta.let("pair", start + (step * ahead + i) * 8) for i in range(ahead)]
+            for i, (first, fetched) in enumerate([(first, self._fetched(first, end)) for first in firsts]):
+                with cta.when(not i or first < end):
+                    self._multiply(sums, *fetched)
+        own = self._in_own_columns(sums)
+        with cta.when(T.cuda.any_sync(u32(0xFFFFFFFF), tirx.isnan(own[0] + own[1])) != 0):  # a zero met an infinity
+            super()._add_held(share)
+        with cta.otherwise():
+            for v in range(8):
+                cta.store(self.accumulator, v, tirx.Select(equal(share.me, v // 2), own[v % 2], self.accumulator[v]))
+
+    def _fetched(self, first: Expr, end: Expr) -> tuple[Expr, Expr]:
+        """The places for this lane's line, and the values for its column."""
+        cta, words = self._cta, self._cta.registers("pairs", 2, "uint32")
+        line, column = (tirx.Select(first + n < end, first + n, 0) for n in (cta.lane % 8, cta.lane // 4))
+        for i, pair in enumerate((self.at("near", line), self.stored("near_values", 2 * column))):
+            cta.ptx("ld.global.nc.b32", words[i], T.address_of(pair))
+        return words[0], words[1]
+
+    def _multiply(self, sums: Buffer, places: Expr, values: Expr) -> None:
+        cta, lane, words = self._cta, self._cta.lane, self._cta.registers("halves", 3, "uint32")
+        on_diagonal = equal(lane % 4, lane // 8)
+        for i in range(2):  # 4 selects a byte of the zero
+            selector = tirx.Select(equal(lane // 4 % 2, 0), 0x4410 + 0x22 * i, 0x1044 + 0x2200 * i)
+            cta.ptx("prmt.b32", words[i], values, u32(0), u32(tirx.Select(on_diagonal, selector, 0x4444)))
+        cta.ptx("prmt.b32", words[2], places, u32(0), u32(0x4410 + 0x22 * (lane // 16)))
+        row = cta.let(
+            "row", u32(self._held.memory + (lane // 8 % 2 ^ lane % 8) * 16) + words[2] * u32(self._held.pitch)
+        )
+        for m in range(4):
+            fragment = cta.registers("left", 4, "uint32")
+            left = [fragment[i] for i in range(4)]
+            cta.ptx("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", *left, row ^ u32(32 * m))
+            multiply(cta, self.function, sums, range(4 * m, 4 * m + 4), left, [words[0], words[1]])
+
+    def _in_own_columns(self, sums: Buffer) -> list[Expr]:
+        """The two whole sums that fall to this sharer, of the eight in its lane's vector."""
+        cta, lane = self._cta, self._cta.lane
+        totals = []  # of element `lane // 4` of vector `2 * (lane % 4) + half`
+        for half in range(2):
+            own, *others = (cta.let("part", sums[4 * m + 2 * half] + sums[4 * m + 3 - 2 * half]) for m in range(4))
+            totals.append(cta.let("total", sum((cta.from_lane_across(x, m) for m, x in enumerate(others, 1)), own)))
+        sources = (4 * (lane // 8 * 2 + i) + lane % 8 // 2 for i in range(2))
+        pairs = [[cta.from_lane(each, source) for each in totals] for source in sources]
+        return [cta.let("own", tirx.Select(equal(lane % 2, 0), *pair)) for pair in pairs]

@@ -125,6 +125,9 @@ class Cta(Code):
         """A value that a warp shares, in a form that tells the compiler so."""
         return self.let(name, T.tvm_warp_shuffle(u32(0xFFFFFFFF), value, 0, 32, 32))
 
+    def from_lane(self, value: Expr, lane: Expr) -> Expr:
+        return self.let("other", T.tvm_warp_shuffle(u32(0xFFFFFFFF), value, lane, 32, 32))
+
     def from_lane_across(self, value: Expr, distance: int) -> Expr:
         """The value of the lane whose number differs from ours in these bits. The whole warp must take part."""
         return self.let("other", T.tvm_warp_shuffle_xor(u32(0xFFFFFFFF), value, distance, 32, 32))

@@ -19,8 +19,9 @@ from .traffic import floor_us
 
 _HIDDEN_US = 0.6
 _SORT_US = 3.0  # of rows by their experts; an estimate
-_DECODING_STALLS = 0.8  # cycles for each instruction of a warp that has its scheduler to itself; an estimate
+_DECODING_STALLS = 0.6  # cycles for each instruction of a warp that has its scheduler to itself
 _DECODING_STEP = 50  # instructions of a warp for its barriers, addresses and scales
+_DECODING_CROWDED = 0.7  # of one more CTA's work, for an SM that has room to take it from another
 _SOFTMAX_CYCLES = 4.5  # for a column of scores: a warp's 16 rows of exp, at 4 a cycle, and the rest
 _TERMS = ("dram", "l2", "intake", "mma", "boxes", "refills", "tail", "start")
 
@@ -236,9 +237,10 @@ def _gemm_work(size: GemmSize, plan: GemmPlan, second: bool) -> _Work:
             teams.blocks * terms / 4 * (size.codes.instructions - is_few)
             + _DECODING_STEP * ring.steps * teams.warpgroups
         )
+        crowding = 1 + _DECODING_CROWDED / load * (footprint.per_sm > load)
         cycles = max(
             teams.blocks * terms / 16 * (0 if is_few else max(32, plan.rows / 2)),
-            issue * (1 + _DECODING_STALLS / warps),
+            issue * (1 + _DECODING_STALLS / warps) * crowding,
         )
     weight_share = stored_cols / (stored_cols + stored_rows)
     return _Work(

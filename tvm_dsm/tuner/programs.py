@@ -36,7 +36,7 @@ from .units import Unit, tune_all
 _PLACEMENTS = {"global": None, "shared": can_project}  # of a layer's aggregated rows
 _NO_LAYER = 'space: a program\'s placement is "global", or on a GPU "shared" if it has a layer that fits there.'
 _IN_A_RUN = "work on vectors, in one launch with its neighbours as far as its sums allow"
-_DENSE_SHARE = 0.4
+_MINOR_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +138,9 @@ class ProgramUnit(Linked):
         return ProgramUnit(mod, units, titles, cuts)
 
     def weights(self) -> list[float]:
-        """The cost model knows a matrix product's plans better than those of a new pattern."""
-        shares = (1 if is_sparse_function(entry(unit.mod)) else _DENSE_SHARE for unit in self.units)
+        """The cost model knows a matrix product's plans better than a new pattern's. A second way seldom wins."""
+        is_major = (is_sparse_function(entry(x.mod)) and n in self.cuts[0].units for n, x in enumerate(self.units))
+        shares = (1 if each else _MINOR_SHARE for each in is_major)
         return [share * weight for share, unit in zip(shares, self.units, strict=True) for weight in unit.weights()]
 
     def shown(self, results: Sequence[Result]) -> dict[str, Result]:
