@@ -65,7 +65,11 @@ def main():
     sampled = [(x[nodes], edges, labels[nodes]) for nodes, edges in (minibatch(a, rng) for _ in range(BATCHES))]
     models = (GAT(FEATURES, HIDDEN, 2, CLASSES, heads=HEADS), whole), (GraphSAGE(FEATURES, HIDDEN, 2, CLASSES), sampled)
     ways = {"PyG": lambda model: model, "tvm_dsm": tvm_dsm.torch.accelerate}
-    ways |= {"PyG, compiled": lambda model: torch.compile(model, dynamic=isinstance(model, GraphSAGE))} if options.compile else {}
+    ways |= (
+        {"PyG, compiled": lambda model: torch.compile(model, dynamic=isinstance(model, GraphSAGE))}
+        if options.compile
+        else {}
+    )
     print("| Model | By | ms | MB | Gradient's distance from PyG's |")
     for model, graphs in models:
         want = None

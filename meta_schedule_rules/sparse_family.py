@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor, wait
@@ -37,7 +38,8 @@ from tvm_dsm.sparse.workload import Workload
 from .sparse_space import SparseSpace
 
 _TF32_TOLERANCE = 2e-3
-_KEPT_ENTRIES = 1 << 25
+_KEPT_ENTRIES = 1 << 27
+_MEMORY_AN_ENTRY = 600  # bytes of the host's for each that is kept, as several may be converted at once
 _SECONDS_AN_ENTRY, _SECONDS_A_TERM = 1e-6, 4e-9
 
 
@@ -106,7 +108,8 @@ class _Conversions:
 
     def __init__(self, product: SparseProduct, pattern: Pattern, rows: Rows, values: np.ndarray) -> None:
         self._product, self._pattern, self._rows, self._values = product, pattern, rows, values
-        self._room = max(1, min(64, _KEPT_ENTRIES // max(1, pattern.nnz)))
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._room = max(1, min(64, min(_KEPT_ENTRIES, memory // _MEMORY_AN_ENTRY) // max(1, pattern.nnz)))
         self._converted = functools.lru_cache(self._room)(self._convert)
 
     def constants(self, signature: Signature) -> list[Any]:

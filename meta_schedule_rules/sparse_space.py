@@ -99,6 +99,7 @@ class SparseSpace:
         self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
         # These have never won. They stay sketches so that their records count, and are searched only if asked for.
         pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture and not is_streamed else {})
+        pins |= {name: "bitmaps" for name in self.sketches if name.endswith("+bitmaps")}
         searched = [name for name in self.sketches if name not in pins or pins[name] in (options.pins or {})]
         self.searched: Mapping[str, Knobs] = {name: self.sketches[name] for name in searched or self.sketches}
 
@@ -108,7 +109,8 @@ class SparseSpace:
         return plan
 
     def estimate(self, choice: Choice) -> Estimate:
-        return Estimate(*(gpu_estimate if self._architecture else cpu_estimate)(self.loads, self._checked(choice)))
+        plan = self._checked(choice)
+        return Estimate(*(gpu_estimate if self._architecture else cpu_estimate)(self.loads, plan), not plan.is_staged)
 
     def surroundings(self) -> Surroundings:
         return Surroundings(self._hardware, self.loads.statistics.summary(), self.loads.statistics.images())

@@ -1,5 +1,6 @@
 """What the cost model knows before a task's first trial: a family's estimate, corrected by trained rankers."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -26,6 +27,13 @@ class Correction:
     versions: tuple[str, ...]
     """Of the spaces that it was trained on. It says nothing about any other."""
     encoder: Encoder | None = None
+
+    def has_seen(self, sketch: str) -> bool:
+        return sketch in self._sketches
+
+    @functools.cached_property
+    def _sketches(self) -> set[str]:
+        return {name.removeprefix("decision.is ") for name in self.ranker.names if name.startswith("decision.is ")}
 
     def predict(self, rows: Sequence[Row], common: Row, pixels: Row) -> np.ndarray:
         """For a pattern, the mean of the trees and the encoder, which err in different places."""
@@ -92,9 +100,8 @@ class Guesser:
         self._stages = [stage for stage in prior.stages if space.version in stage.versions]
         self._task = of_task(space.surroundings(), prior.embedding), of_pixels(space.surroundings())
         self.is_trained = bool(self._stages)
-        seen = {name for stage in self._stages for name in stage.ranker.names}
-        self.unseen = {each for each in space.sketches if seen and f"decision.is {each}" not in seen}
-        """The sketches that it ranks only by analogy."""
+        self.unseen = {x for x in space.sketches if self._stages and not any(y.has_seen(x) for y in self._stages)}
+        """The sketches that it was not trained on."""
         if prior.stages and not self._stages:
             _log.info("The cost model was not trained on the space %s, and starts from its estimates.", space.version)
 
@@ -109,6 +116,8 @@ class Guesser:
         logs = np.log([estimate.time_us for estimate in estimates.values()])
         if estimates and self._stages:
             rows = [of_choice(*each) for each in estimates.items()]
-            logs += sum(stage.predict(rows, *self._task) for stage in self._stages)
+            for stage in self._stages:
+                applies = [x.has_analogy or stage.has_seen(choice.sketch) for choice, x in estimates.items()]
+                logs += stage.predict(rows, *self._task) * applies
         self._known.update(zip(estimates, logs.tolist(), strict=True))
         return np.array([self._known[choice] for choice in choices])

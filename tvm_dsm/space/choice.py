@@ -49,6 +49,8 @@ class Estimate(NamedTuple):
     time_us: float
     counts: Mapping[str, float]
     """The terms behind that time, for a learned model to weigh anew."""
+    has_analogy: bool = True
+    """Whether a ranker that never saw its sketch can correct it from the others."""
 
 
 @dataclass(frozen=True, eq=False)

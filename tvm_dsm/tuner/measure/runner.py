@@ -13,6 +13,7 @@ from ...search.problem import Problem
 from .bench import Bench, new_bench
 from .workers import Failure, Workers, awaited
 
+_PREPARED = 8  # candidates at once, as a large matrix's conversions cannot all be kept
 _bench: Bench  # in the worker
 
 
@@ -28,9 +29,13 @@ class VerifyingRunner(ms.runner.PyRunner):
     def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
         # A failed candidate may have broken the CUDA context, or written over the inputs.
         paths = [Path(each.artifact_path).parent for each in runner_inputs]
-        if self._on_gpu:  # whose host has cores to spare
-            self.workers.submit(_prepare_constants, paths, timeout=self._timeout * len(paths), restart=True)
-        return [Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in paths]
+        found = []
+        for first in range(0, len(paths), _PREPARED):
+            group = paths[first : first + _PREPARED]
+            if self._on_gpu:  # whose host has cores to spare
+                self.workers.submit(_prepare_constants, group, timeout=self._timeout * len(group), restart=True)
+            found += [Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in group]
+        return found
 
 
 @derived_object
