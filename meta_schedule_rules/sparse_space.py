@@ -43,6 +43,7 @@ from tvm_dsm.sparse.schedule import state_plan
 
 _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30
+_SECTOR = 32  # bytes
 _LARGE_OPERAND = 1 << 21  # bytes; a smaller one stays in a cache in any order
 _LARGE_MATRIX = 1 << 24  # bytes, from which a GPU's time goes into reading it
 
@@ -101,7 +102,11 @@ class SparseSpace:
         pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture and not is_streamed else {})
         pins |= {name: "bitmaps" for name in self.sketches if name.endswith("+bitmaps")}
         searched = [name for name in self.sketches if name not in pins or pins[name] in (options.pins or {})]
-        self.searched: Mapping[str, Knobs] = {name: self.sketches[name] for name in searched or self.sketches}
+        self.searched: dict[str, Knobs] = {name: self.sketches[name] for name in searched or self.sketches}
+        if self._architecture and (knobs := self.searched.get("bcsr+diagonals")):
+            # A thread reads its block alone, and should find it in one sector.
+            heights = tuple(n for n in knobs["rows"] if n * product.itemsize <= _SECTOR)
+            self.searched["bcsr+diagonals"] = {**knobs, "rows": heights or knobs["rows"]}
 
     def plan(self, choice: Choice) -> SparsePlan:
         plan = self._checked(choice)
@@ -146,8 +151,8 @@ class SparseSpace:
     def _starts(self) -> list[Choice]:
         """The best of each sketch's random draws."""
         rng, found = random.Random(0), []
-        for sketch in self.searched:
-            knobs, times = self.sketches[sketch], dict[Choice, float]()
+        for sketch, knobs in self.searched.items():
+            times = dict[Choice, float]()
             choice = Choice.of(sketch, {name: options[0] for name, options in knobs.items()})
             for _ in range(min(_DRAWS, 8 * math.prod(map(len, knobs.values())))):
                 with contextlib.suppress(ScheduleError):
@@ -223,7 +228,9 @@ def _staged(product: SparseProduct, loops: Knobs, is_square: bool) -> dict[str, 
     lanes = tuple(n for n in loops["lanes"] if n >= min(8, loops["lanes"][-1]))[:2]
     own = {"vector": loops["vector"][-1:], "lanes": lanes, "repeat": loops["repeat"][:2], "unroll": (1, 2, 4)}
     own |= {"threads": (512, 1024), "sharers": upto(_POWERS[:6], WARP // lanes[0]), "bucket": (0, 32, 128, 512)}
-    return own | {"sort": (0, BY_COMMUNITIES)[: 1 + is_square], "bands": (64, 128, 256, 512), "held_kb": (110, 224)}
+    own |= {"sort": (0, BY_COMMUNITIES)[: 1 + is_square], "bands": (64, 128, 256, 512), "held_kb": (110, 224)}
+    # A thread that has its own entries reads each sector in several steps, and needs half of L1 to keep it meanwhile.
+    return own | ({"threads": (1024,), "held_kb": (110,)} if lanes == (1,) else {})
 
 
 def _dense(product: SparseProduct) -> dict[str, tuple[int, ...]]:

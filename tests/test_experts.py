@@ -100,11 +100,8 @@ def test_the_floor_counts_the_experts_that_are_used_and_one_token_needs_no_sort(
 
 def test_large_tiles_of_experts_compile():
     mod = tvm_dsm.workloads.ffn(2048, 256, 256, gated=True, experts=(4, 2))
-    assert (
-        "wgmma" in tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"up.rows": 128, "up.cols": [64, 128]}).build().source
-    )
-    with pytest.raises(tvm_dsm.errors.OptionError):  # one wgmma would need more than a launch's 128 registers
-        tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"up.rows": 128, "up.cols": 128})
+    source = tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"up.rows": 128, "up.cols": 128}).build().source
+    assert "setmaxnreg" in source and "serialized" not in compile_with_log(source, "sm_90a")[1]
 
 
 @pytest.mark.gpu
@@ -120,6 +117,15 @@ def test_any_plan_is_right_on_the_gpu_with_the_same_bits_each_time(seed):
     assert len(set(results)) == 1
     if seed < 4:
         graphs.check_with_late_operands(f, kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+def test_tiles_that_borrow_registers_are_right_with_few_rows_and_many(seed):
+    f = mixture(Function(seed), 200, 2, 3, 512, 256, list(ROUTERS)[seed], ["packed", "apart"][seed % 2])
+    space = {"up.rows": 128, "up.cols": 128, "up.turns": 1 + seed // 2, "down.rows": 128}
+    f.check_kernel(kernel := tvm_dsm.tune(f.mod, HOPPER, max_trials=0, space=space).build(), tvm.cuda())
+    assert "setmaxnreg" in kernel.source
 
 
 @pytest.mark.parametrize("form", [None, "fp8", "int8", "int4"])

@@ -61,7 +61,7 @@ class WarpgroupTile(FragmentTile):
             self._sync()
             left = left_in_registers(cta, self._left)(0)
             pin(cta, sums)
-            multiply(cta, sums, left, right, self._staged, self.product.dtype)
+            multiply(cta, sums, left, [right], self._staged, self.product.dtype)
             cta.ptx("wgmma.wait_group.sync.aligned", 0)
             pin(cta, sums)
             left_in_registers(cta, self._left)  # wgmma has been reading them until now

@@ -35,7 +35,7 @@ class Cta(Code):
         self.cluster_size = math.prod(cluster.values())
         self._extents = {"blockIdx.x": math.prod(grid.values()) * self.cluster_size, "threadIdx.x": threads}
         self._block, self.thread = (tvm.ir.Var(tag.replace(".", "_"), "int32") for tag in self._extents)
-        self.lane = self.thread % 32
+        self.lane, self.warps = self.thread % 32, threads // 32
         self.warp = self.uniform("warp", self.thread // 32)
         self.rank = self._block % self.cluster_size if self.cluster_size > 1 else 0
         self.in_grid = self._coordinates("grid", self._block // self.cluster_size, grid)

@@ -188,7 +188,8 @@ def _fit(
     own = Needs(shared=BARRIER_BYTES, l2=out.result_bytes)
     needs = Needs.total(*parts, own, scatter, PartialSums.needs(plan, out.branches, out.sums))
     warps, registers = needs.warps, max(needs.registers, transforms.REGISTERS if plan.transforms else 0)
-    lending, may_borrow = LENDINGS.get(round_up(warps, 4)), plan.rows == 128 and out.codes
+    is_halved = out.routed and out.branches == 2 and not (out.transposed or out.float8)  # with a wgmma for each branch
+    lending, may_borrow = LENDINGS.get(round_up(warps, 4)), plan.rows == 128 and (out.codes or is_halved)
     if may_borrow and not plan.transforms and lending and _register_limit(warps) < registers <= lending.consumers:
         warps, registers = round_up(warps, 4), _register_limit(warps)
     else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...ir.expressions import cast
 from ...ir.loops import Buffer, Expr
 from ..cta import Cta
-from ..emit import u32
+from ..emit import equal, u32
 from .pipeline import Pipeline
 from .resources import MMA_ROWS
 from .roles import Consumers
@@ -46,6 +46,8 @@ class Accumulator:
 
 Left = Callable[[Expr], Callable[[int], list[Expr]]]
 """The left operand at a step, as the wgmma operands for the 16 terms from a given one."""
+Right = Callable[[int], Expr]
+"""The descriptor of the right operand's 16 terms from a given one."""
 
 
 def overread_bytes(rows: int) -> int:
@@ -68,13 +70,29 @@ def left_in_registers(cta: Cta, words: Buffer) -> Left:
     return lambda step: lambda term: [words[term // 4 + i] for i in range(4)]
 
 
-def accumulate(cta: Cta, sums: Accumulator, left: Left, ring: Pipeline, first: Expr, steps: int, dtype: str) -> None:
-    """Adds `steps` steps of the ring, from `first`. The weights are the ring's last operand."""
+def accumulate(
+    cta: Cta, sums: Accumulator, left: Left, ring: Pipeline, first: Expr, steps: int, dtype: str, pieces: int = 1
+) -> None:
+    """Adds `steps` steps of the ring, from `first`. The weights are the ring's last operand.
+
+    Each wgmma takes one of so many `pieces` of the columns: ptxas fits it in the registers that the launch began with.
+    """
     tile = ring.operands[-1].tile
     with streaming(cta, [sums], ring, first, steps) as k:
-        a, b = left(k), descriptor(cta, tile, ring.tile_address(len(ring.operands) - 1, first + k))
+        a, address = left(k), ring.tile_address(len(ring.operands) - 1, first + k)
+        rights = [
+            descriptor(cta, tile, address + tile.offset(0, i * tile.rows) if i else address) for i in range(pieces)
+        ]
         ring.wait(first + k)
-        multiply(cta, sums, a, b, tile, dtype)
+        multiply(cta, sums, a, rights, tile, dtype)
+
+
+def pass_over(cta: Cta, ring: Pipeline, first: Expr, steps: int) -> None:
+    """In place of `accumulate`, for a warpgroup that has no rows."""
+    with cta.when(equal(cta.lane, 0)), cta.loop("k", steps) as k:
+        ring.wait(first + k)
+        ring.release(first + k)
+    cta.sync_warp()
 
 
 @contextmanager
@@ -100,12 +118,13 @@ def streaming(cta: Cta, sums: Sequence[Accumulator], ring: Pipeline, first: Expr
 
 
 def multiply(
-    cta: Cta, sums: Accumulator, left: Callable[[int], list[Expr]], right: Callable[[int], Expr], tile: Tile, dtype: str
+    cta: Cta, sums: Accumulator, left: Callable[[int], list[Expr]], rights: Sequence[Right], tile: Tile, dtype: str
 ) -> None:
-    """Starts the products with all the terms of the right operand's tile, as one group."""
+    """Starts the products with all the terms of the right operand's tile, which may be in pieces, as one group."""
     with one_group(cta):
         for term in range(0, tile.depth, 16):
-            wgmma(cta, sums, left(term), right(term), tile.transposed, dtype)
+            for i, right in enumerate(rights):
+                wgmma(cta, sums, left(term), right(term), tile.transposed, dtype, (i, len(rights)))
 
 
 @contextmanager
@@ -115,9 +134,18 @@ def one_group(cta: Cta) -> Iterator[None]:
     cta.ptx("wgmma.commit_group.sync.aligned")
 
 
-def wgmma(cta: Cta, sums: Accumulator, left: list[Expr], right: Expr, transposed: bool, dtype: str) -> None:
-    kind, accumulator = PTX_TYPES[dtype], [sums.registers[i] for i in range(sums.count)]
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.count}k16.f32.{kind}.{kind}"
+def wgmma(
+    cta: Cta,
+    sums: Accumulator,
+    left: list[Expr],
+    right: Expr,
+    transposed: bool,
+    dtype: str,
+    piece: tuple[int, int] = (0, 1),
+) -> None:
+    kind, count = PTX_TYPES[dtype], sums.count // piece[1]
+    accumulator = [sums.registers[piece[0] * count + i] for i in range(count)]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind}"
     transposes = [0] * (len(left) == 1) + [int(transposed)]
     cta.ptx(instruction, *accumulator, *left, right, cast("bool", 1), 1, 1, *transposes)
 
@@ -127,7 +155,7 @@ def pin(cta: Cta, sums: Accumulator) -> None:
         cta.touch(sums.registers[i])
 
 
-def descriptor(cta: Cta, tile: Tile, address: Expr) -> Callable[[int], Expr]:
+def descriptor(cta: Cta, tile: Tile, address: Expr) -> Right:
     low, high = tile.descriptor_bits
     start = cta.let("descriptor", u32(((address & 0x3FFFF) >> 4) + low))
 

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from ...ir.arithmetic import ceil_div
 from ...ir.loops import Expr
 from ..cta import Cta
+from ..emit import all_of
 from .pipeline import Pipeline
-from .resources import MMA_ROWS, Lending, Needs, Release
+from .resources import LOADER_WARPS, MMA_ROWS, Lending, Needs, Release
 
 _CONSUMER_BARRIER, _WARPGROUP_BARRIER = 1, 2
 _ADDRESS_REGISTERS = 30  # what a consumer needs beside its accumulators, read from ptxas
@@ -85,7 +86,9 @@ def feed(consumers: Consumers, rings: Sequence[Pipeline], release: Release) -> N
             with producing(cta, release, is_last=ring is rings[-1]):
                 ring.produce()
     if loader := rings[0].loader:
-        with cta.when(cta.warp >= (first := consumers.warps + len(rings))):
+        first = consumers.warps + len(rings)
+        # Registers are lent by whole warpgroups, so a CTA may end with warps that have no work.
+        with cta.when(all_of(cta.warp >= first, cta.warps == first + LOADER_WARPS or cta.warp < first + LOADER_WARPS)):
             loader.prime(cta, cta.thread - 32 * first)
             cta.wait_for_previous_launch()
             loader.fill(rings[0], cta.thread - 32 * first)

@@ -81,6 +81,10 @@ class TileScheduler:
     def before_loads(self, cta: Cta, turn: Expr) -> None:
         """Runs in the producer's one thread."""
 
+    def has_rows(self, consumers: Consumers) -> Expr | bool:
+        """Whether this warpgroup has any."""
+        return True
+
     def after_stores(self, consumers: Consumers, turn: Expr) -> None:
         """Runs in all consumers."""
 

@@ -11,7 +11,7 @@ from ...codegen.sm90.codes import code_tile
 from ...codegen.sm90.decoded import DecodedProducts, Teams
 from ...codegen.sm90.float8 import ScaledProducts
 from ...codegen.sm90.launch import Input, are_settled, batch_of, holding_row, launch, loader_of, sources
-from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared, overread_bytes
+from ...codegen.sm90.mainloop import Accumulator, accumulate, left_in_shared, overread_bytes, pass_over
 from ...codegen.sm90.pipeline import Loader, Operand, Pipeline, Source
 from ...codegen.sm90.resources import Footprint
 from ...codegen.sm90.roles import Consumers, feed, specialise
@@ -112,7 +112,12 @@ class Gemm:
             else:
                 left = left_in_shared(consumers, self._x.tile, lambda k: ring.tile_address(0, turn * steps + k))
                 count = cast("int32", steps) if scheduler.holds_registers else steps
-                accumulate(cta, sums, left, ring, turn * steps, count, self._dtype)
+                pieces, has_rows = sums.branches if self.size.lending else 1, scheduler.has_rows(consumers)
+                with cta.when(has_rows):
+                    accumulate(cta, sums, left, ring, turn * steps, count, self._dtype, pieces)
+                if has_rows is not True:
+                    with cta.otherwise():
+                        pass_over(cta, ring, turn * steps, count)
             after_sums(turn)
             # The compiler would work out a later tile's addresses early, in registers that the sums need.
             late = cta.zero_after_wait() if scheduler.turns > 1 else 0

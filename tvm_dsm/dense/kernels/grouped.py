@@ -53,6 +53,9 @@ class ExpertBlocks(TileScheduler):
     def work_tile(self, cta: Cta, turn: Expr) -> WorkTile:
         return replace(super().work_tile(cta, turn), window=Window(self.first, self.count))
 
+    def has_rows(self, consumers: Consumers) -> Expr | bool:
+        return consumers.warps == 4 or consumers.first_mma_row < consumers.cta.uniform("count", self.count)
+
     def gathered(self, host: Host, x: Matrix | Patches) -> Gathered:
         if isinstance(x, Matrix):
             row, col = tvm.ir.Var("row", "int32"), tvm.ir.Var("col", "int32")
