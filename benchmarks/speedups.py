@@ -9,7 +9,7 @@ DOCS = pathlib.Path(__file__).parents[1] / "docs"
 ROW = re.compile(r"^\| (.+?) \| (.+?) \| (.+?) \| ([\d.]+) \| ([\d.]+) \|$", re.M)
 
 rows = ROW.findall((DOCS / "performance.md").read_text().split("\n## ")[1])
-figure, plot = plt.subplots(figsize=(9, 6.5), layout="constrained")
+figure, plot = plt.subplots(figsize=(9, 8), layout="constrained")
 for machine in dict.fromkeys(row[0] for row in rows):
     places, means = zip(*((i, float(row[3])) for i, row in enumerate(rows) if row[0] == machine), strict=True)
     plot.bar_label(plot.barh(places, means, label=machine), fmt="%.2f", padding=3)
