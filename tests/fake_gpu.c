@@ -10,7 +10,8 @@
 #include <unistd.h>
 
 static struct { char name[80]; int major, sms, l2, khz, bits, gpc, started; } gpus[8];
-static int count = -1, current = -1;
+static int count = -1;
+static __thread int current = -1, outer;
 
 CUresult cuInit(unsigned flags) {
   const char *rest = getenv("FAKE_GPUS"), *visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -57,7 +58,8 @@ CUresult cuDeviceGet(CUdevice* device, int index) { return *device = index, 0; }
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) { return strcpy(name, gpus[device].name), 0; }
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) { return memset(uuid, device, sizeof *uuid), 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice d) { return *context = (CUcontext)(d + 1L), start(d); }
-static int outer;
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = (CUcontext)(current + 1L), 0; }
+CUresult cuCtxSetCurrent(CUcontext context) { return current = (long)context - 1, 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { return outer = current, current = (long)context - 1, 0; }
 CUresult cuCtxPopCurrent(CUcontext* context) { return current = outer, 0; }
 CUresult cuCtxGetDevice(CUdevice* device) { return *device = current, current < 0 ? CUDA_ERROR_INVALID_CONTEXT : 0; }

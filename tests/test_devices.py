@@ -72,6 +72,48 @@ print(json.dumps([os.getpid(), result.trials, *models]))
     assert process != caller
 
 
+SEVERAL = """
+import psutil, scipy.sparse, signal, threading, time, tvm, tvm_dsm
+from tvm_dsm.tuner import jobs, side_by_side
+side_by_side.usable_cores, spans, tune = (lambda: 16), [], jobs.Job.tune
+def watched(job, settings):
+    spans.append(span := [time.monotonic()])
+    BEFORE
+    return (tune(job, settings), span.append(time.monotonic()))[0]
+jobs.Job.tune = watched
+text = "y[i] = A[i,k] * x[k]; z[i] = max(A[i,k] * y[k])"
+mod = tvm_dsm.sparse.compute(text, A=scipy.sparse.eye_array(99), x=(99,))
+tvm.cuda(1).sync()
+"""
+
+
+@fake_gpus.needs_no_driver
+def test_steps_are_tuned_side_by_side_on_the_callers_gpu_and_one_that_fails_again_alone(tmp_path):
+    code = SEVERAL.replace("BEFORE", "if len(spans) == 2: raise tvm_dsm.errors.TuningError('no memory')")
+    code += """
+result = tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=2)
+print(json.dumps([result.trials, result.measured, spans[1][0] < spans[0][1] < spans[2][0]]))
+"""
+    env = fake_gpus.environment(tmp_path, 2 * fake_gpus.H100)
+    assert printed(fake_gpus.UNCHECKED + code, env) == [2, True, True]
+    assert {index for _, index in fake_gpus.contexts(tmp_path)} == {1}
+
+
+@fake_gpus.needs_no_driver
+def test_ctrl_c_ends_all_that_are_tuned_side_by_side(tmp_path):
+    code = SEVERAL.replace(
+        "BEFORE", "if len(spans) == 2: threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()"
+    )
+    code += """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    tvm_dsm.tune(mod, "cuda -arch=sm_90a", max_trials=64)
+except KeyboardInterrupt:
+    print(json.dumps([list(map(len, spans)), len(psutil.Process().children(recursive=True))]))
+"""
+    assert printed(fake_gpus.UNCHECKED + code, fake_gpus.environment(tmp_path, 2 * fake_gpus.H100)) == [[1, 1], 0]
+
+
 @fake_gpus.needs_no_driver
 @pytest.mark.parametrize("imports", ["tvm, tvm_dsm", "tvm_dsm, tvm"])
 def test_the_cuda_extra_and_a_driver_are_enough(imports, tmp_path):

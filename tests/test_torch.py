@@ -33,7 +33,7 @@ def rewritten_on_cpu(module, served, whole=True, graphs=None, **options):
         return tvm_dsm.tune(layers[0].func, "llvm")
 
     def inner(graph, examples, **_):
-        replace_layers(graph, serve)
+        replace_layers(graph, lambda groups: list(map(serve, groups)))
         assert whole != any("mm" in str(node.target).replace("bmm", "") for node in graph.graph.nodes)
         if graphs is not None:
             graphs.append(graph)

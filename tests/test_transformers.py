@@ -39,7 +39,7 @@ def on_cpu(function, replaced, inductor=False):
     """The backend's rewriting, with CPU kernels for the layers."""
 
     def inner(graph, examples, **how):
-        replaced.extend(replace_layers(graph, lambda layers: tvm_dsm.tune(layers[0].func, "llvm")))
+        replaced.extend(replace_layers(graph, lambda groups: [tvm_dsm.tune(x[0].func, "llvm") for x in groups]))
         replaced.append(sum("tvm_dsm._layers" in str((node.target, node.args[:1])) for node in graph.graph.nodes))
         if inductor:
             return compile_fx_inner(graph, examples, **how)

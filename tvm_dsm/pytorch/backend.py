@@ -1,5 +1,6 @@
 """The `torch.compile` backend: our kernels for linear layers and attention, and Inductor for the rest."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -20,6 +21,7 @@ from ..runtime.driver import can_run
 from ..runtime.target import HOPPER, parse_target
 from ..tuner.result import Result
 from ..tuner.settings import Settings
+from ..tuner.side_by_side import Tuning, side_by_side
 from ..tuner.units import Unit
 from .comparison import compare
 from .reading import op_name
@@ -71,15 +73,19 @@ class _Contests:
         self._settings, self._reason = settings, reason
         self._known: dict[int, tuple[Result | None, Outcome]] = {}
 
-    def serve(self, layers: Sequence[Layer]) -> Result | None:
-        if (key := tvm_ffi.structural_hash(layers[0].func)) not in self._known:
-            self._known[key] = None, Outcome(str(layers[0]), len(layers), self._reason)
-            if not self._reason:
-                self._known[key] = self._contest(layers, self._known[key][1])
-        result, outcome = self._known[key]
-        if reason := result and next(filter(None, map(_obstacle, layers)), None):
-            self._known[key] = None, replace(outcome, reason=reason)
-        return self._known[key][0]
+    def serve(self, groups: Sequence[Sequence[Layer]]) -> list[Result | None]:
+        keys, new = [tvm_ffi.structural_hash(layers[0].func) for layers in groups], dict[int, Layer]()
+        for key, layers in zip(keys, groups, strict=True):
+            reason = self._reason or next(filter(None, map(_obstacle, layers)), None)
+            if key not in self._known:
+                self._known[key] = None, Outcome(str(layers[0]), len(layers), reason)
+                new |= {} if reason else {key: layers[0]}
+            elif reason and (self._known[key][0] or new.pop(key, None)):
+                self._known[key] = None, replace(self._known[key][1], reason=reason)
+        tunings = side_by_side([functools.partial(self._tuned, each) for each in new.values()], self._settings)
+        for (key, layer), tuned in zip(new.items(), tunings, strict=True):
+            self._known[key] = _contest(layer, tuned, self._known[key][1])
+        return [self._known[key][0] for key in keys]
 
     def report(self, replaced: Sequence[Layer]) -> None:
         counts = Counter(tvm_ffi.structural_hash(layer.func) for layer in replaced)
@@ -87,26 +93,27 @@ class _Contests:
             if counts[key] or outcome.reason:
                 note(replace(outcome, count=counts[key] or outcome.count))
 
-    def _contest(self, layers: Sequence[Layer], outcome: Outcome) -> tuple[Result | None, Outcome]:
-        if reason := next(filter(None, map(_obstacle, layers)), None):
-            return None, replace(outcome, reason=reason)
-        layer, settings = layers[0], self._settings
-        try:
-            with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.no_grad():
-                with torch.cuda.device(_device(layer)):
-                    target = parse_target(f"cuda -arch={HOPPER}")
-                    result = Unit.of(tvm.IRModule({"main": layer.func}), target, settings).tune(settings)
-                    # PyTorch would copy an expert for each row.
-                    has_experts = any(getattr(each, "routes", None) for each in layer.part.stages)
-                    if result.fallback_reason or has_experts or not layer.products:
-                        return None if result.fallback_reason else result, replace(
-                            outcome, reason=result.fallback_reason
-                        )
-                    ours, theirs = compare(result.build(), layer)
-        except (BuildError, ScheduleError, TuningError, torch.OutOfMemoryError) as error:
-            return None, replace(outcome, reason=f"it could not be tuned: {error}")
-        outcome = replace(outcome, time_us=ours, torch_us=theirs)
-        return (result, outcome) if ours < theirs else (None, replace(outcome, reason="that is faster"))
+    def _tuned(self, layer: Layer) -> Result:
+        with torch.cuda.device(_device(layer)):
+            mod, target = tvm.IRModule({"main": layer.func}), parse_target(f"cuda -arch={HOPPER}")
+            return Unit.of(mod, target, self._settings).tune(self._settings)
+
+
+def _contest(layer: Layer, tuned: Tuning, outcome: Outcome) -> tuple[Result | None, Outcome]:
+    has_experts = any(
+        getattr(each, "routes", None) for each in layer.part.stages
+    )  # PyTorch would copy one for each row
+    try:
+        with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.no_grad(), torch.cuda.device(_device(layer)):
+            if (result := tuned()).fallback_reason:
+                return None, replace(outcome, reason=result.fallback_reason)
+            if has_experts or not layer.products:
+                return result, outcome
+            ours, theirs = compare(result.build(), layer)
+    except (BuildError, ScheduleError, TuningError, torch.OutOfMemoryError) as error:
+        return None, replace(outcome, reason=f"it could not be tuned: {error}")
+    outcome = replace(outcome, time_us=ours, torch_us=theirs)
+    return (result, outcome) if ours < theirs else (None, replace(outcome, reason="that is faster"))
 
 
 def _device(layer: Layer) -> torch.device:

@@ -25,8 +25,8 @@ from .operators import inference_op, raise_counts
 from .reading import layers_of, op_name
 from .runs import Run, runs_of
 
-Serve = Callable[[Sequence[Layer]], Result | None]
-"""Tunes the function that these layers share, or gives None to leave them as they are."""
+Serve = Callable[[Sequence[Sequence[Layer]]], Sequence[Result | None]]
+"""Tunes the function that each group of layers shares, or gives None to leave that group as it is."""
 
 aten = torch.ops.aten
 _OUT_OF_RANGE = "index out of bounds: a write lies beyond its tensor, as when a static cache is full"
@@ -60,7 +60,7 @@ def _served(graph: fx.Graph, serve: Serve) -> dict[Layer, Result]:
         layers, groups = layers_of(graph, left), dict[tirx.PrimFunc, list[Layer]]()
         for layer in _worth_it(layers):
             groups.setdefault(layer.func, []).append(layer)
-        results = {func: serve(group) for func, group in groups.items()}
+        results = dict(zip(groups, serve(list(groups.values())), strict=True))
         wanted = _worth_it([layer for layer in layers if results.get(layer.func)])
         refused = {node for layer in layers if layer not in wanted for node in layer.products} - left
         # A layer may take an array that only another of ours makes. If that one is left, the graph is cut anew.

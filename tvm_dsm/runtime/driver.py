@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -64,6 +64,13 @@ def current_index() -> int:
         return 0
     status, device = api().cuCtxGetDevice()
     return 0 if status else int(device)
+
+
+def current_for_threads() -> Callable[[], object]:
+    """A function that gives another thread this one's choice of GPU."""
+    if compute_version(1) is None or not has_api():
+        return lambda: None
+    return functools.partial(api().cuCtxSetCurrent, api().cuCtxGetCurrent()[1])
 
 
 def gpu_that_runs(architecture: str) -> int | None:

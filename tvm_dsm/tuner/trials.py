@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import importlib.util
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -10,8 +9,6 @@ from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from threadpoolctl import threadpool_limits
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
@@ -23,6 +20,7 @@ from ..ir.loops import private_copy
 from ..meta_schedule_rules import MutateDecision, VerifyPlan
 from ..space.task import Task, announce
 from .measure.measuring import BATCH
+from .progress import progress
 from .records.folder import UnwritableError
 from .records.store import Record, Records
 
@@ -69,7 +67,7 @@ class Trials:
         if search.task:
             announce(context.__chandle__(), search.task)
         # BLAS gains nothing on the search's small matrices, and its idle threads spin on the workers' cores.
-        with _progress() as bar, threadpool_limits(1, "blas"):
+        with progress() as bar, threadpool_limits(1, "blas"):
             task = bar.add_task("", total=self._count)
 
             def note(candidates: Sequence[Any], results: Sequence[Any]) -> None:
@@ -93,6 +91,7 @@ class Trials:
                     raise
             finally:
                 _is_ours.reset(outside)
+                bar.remove_task(task)
 
     def _watch(self, store: Records, task: Any, futures: Sequence[Any]) -> None:
         """Stores results as they come, so that a run that ends in the middle of a round keeps them."""
@@ -146,14 +145,6 @@ class _Callback(ms.measure_callback.PyMeasureCallback):
 
     def apply(self, scheduler: Any, task: int, candidates: Any, built: Any, results: Any) -> None:
         self._note(candidates, results)
-
-
-def _progress() -> Progress:
-    """It is shown in a terminal, and in a notebook that has widgets."""
-    console = Console(stderr=True, force_jupyter=None if importlib.util.find_spec("ipywidgets") else False)
-    columns = TextColumn("Tuning"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
-    is_seen = console.is_interactive or console.is_jupyter
-    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_seen)
 
 
 def _quiet(*_: object) -> None:

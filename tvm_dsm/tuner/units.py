@@ -1,5 +1,6 @@
 """A function as the jobs that tune it, one for each part and each range of rows, and how jobs share a budget."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -26,6 +27,7 @@ from .building import build, lower
 from .jobs import Job
 from .result import Combined, Partition, Result
 from .settings import Settings
+from .side_by_side import side_by_side
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,10 +165,13 @@ def tune_all(jobs: Sequence[Job], weights: Sequence[float], settings: Settings) 
     """Each job gets its weight's share of the trials, and of the seconds that are left."""
     weights = [weight if job.rules else 0 for job, weight in zip(jobs, weights, strict=True)]
     ends = [round(settings.max_trials * each / (sum(weights) or 1)) for each in itertools.accumulate(weights)]
-    started, results = time.monotonic(), []
-    for i, (job, before, end) in enumerate(zip(jobs, [0, *ends], ends, strict=False)):
-        seconds = settings.time_budget
-        if seconds is not None:
+    started = time.monotonic()
+
+    def tune(i: int) -> Result:
+        if (seconds := settings.time_budget) is not None:
             seconds = max(0, started + seconds - time.monotonic()) * weights[i] / (sum(weights[i:]) or 1)
-        results.append(job.tune(replace(settings, max_trials=end - before, time_budget=seconds)))
-    return results
+        return jobs[i].tune(replace(settings, max_trials=ends[i] - [0, *ends][i], time_budget=seconds))
+
+    tunings = [functools.partial(tune, i) for i in range(len(jobs))]
+    is_on_gpu = all(gpu_architecture(job.target) and not job.measure for job in jobs)  # a CPU's trials need quiet cores
+    return [each() for each in (side_by_side(tunings, settings) if is_on_gpu else tunings)]

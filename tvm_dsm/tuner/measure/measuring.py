@@ -22,6 +22,7 @@ from . import forker
 from .builder import ParallelBuilder
 from .reference import AnyFunction
 from .runner import VerifyingRunner
+from .workers import called_off
 
 BATCH = 16
 _RUN_TIMEOUT = 20  # seconds
@@ -52,7 +53,8 @@ def workers_for(
         spare = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tvm_dsm")))
         runner = VerifyingRunner(problem, index, _RUN_TIMEOUT + getattr(problem, "extra_seconds", 0))
         stack.callback(runner.workers.close)
-        builder = ParallelBuilder(spare, min(usable_cores(), trials, BATCH), target, lower, identity)
+        cores = usable_cores() // (2 if called_off.get() else 1)  # other tunings have builders too
+        builder = ParallelBuilder(spare, min(cores, trials, BATCH), target, lower, identity)
         stack.callback(builder.workers.close)
         yield builder, runner
 

@@ -7,6 +7,7 @@ import select
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,6 +22,9 @@ from ...runtime.nvrtc import compile_with_log
 from ...runtime.target import HOPPER
 from . import forker
 
+called_off: ContextVar[threading.Event | None] = ContextVar("called_off", default=None)
+"""For a tuning that runs beside others, in a thread that Ctrl-C does not reach."""
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -30,7 +34,8 @@ class Failure:
 def awaited(future: Future) -> Any:
     """Its result. Ctrl-C does not end an endless wait once a native library has put its own handler in between."""
     while not wait([future], 0.1).done:
-        pass
+        if (event := called_off.get()) and event.is_set():
+            raise KeyboardInterrupt
     return future.result()
 
 
