@@ -5,6 +5,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_dsm.dense.family import DenseLowering
 from tvm_dsm.search.family import Lowering
+from tvm_dsm.sparse.chains.lowering import SparseChainLowering
 from tvm_dsm.sparse.family import SparseLowering
 
 from .rules import FuseChain, ReduceRows, SparseFormats
@@ -12,6 +13,7 @@ from .rules import FuseChain, ReduceRows, SparseFormats
 # The first that owns a function gets it.
 _FAMILIES: dict[Lowering, tuple[type, ...]] = {
     SparseLowering(): (SparseFormats,),
+    SparseChainLowering(): (SparseFormats,),
     DenseLowering(): (ReduceRows, FuseChain),
 }
 

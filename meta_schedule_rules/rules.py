@@ -16,10 +16,12 @@ from tvm_dsm.runtime.target import usable_cores
 from tvm_dsm.search.family import Family, Options
 from tvm_dsm.space.choice import Space, apply
 from tvm_dsm.space.task import Task, announce
+from tvm_dsm.sparse.chains.chain import is_sparse_chain
 from tvm_dsm.sparse.logical import identity_of
 
 from .chain_family import chain_family
 from .row_family import row_family
+from .sparse_chain_family import sparse_chain_family
 from .sparse_family import sparse_family
 
 
@@ -91,6 +93,8 @@ class SparseFormats(_FamilyRule):
         self._whole = mod
 
     def family(self, mod: tvm.IRModule, target: Target, options: Options) -> Family:
+        if is_sparse_chain(entry(mod)):
+            return sparse_chain_family(mod, target, options)
         is_same = self._whole is not None and identity_of(entry(mod)) == identity_of(entry(self._whole))
         return sparse_family(self._whole if is_same else mod, target, options)
 

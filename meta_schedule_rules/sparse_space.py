@@ -102,11 +102,12 @@ class SparseSpace:
         pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture and not is_streamed else {})
         pins |= {name: "bitmaps" for name in self.sketches if name.endswith("+bitmaps")}
         searched = [name for name in self.sketches if name not in pins or pins[name] in (options.pins or {})]
-        self.searched: dict[str, Knobs] = {name: self.sketches[name] for name in searched or self.sketches}
-        if self._architecture and (knobs := self.searched.get("bcsr+diagonals")):
+        kept = {name: self.sketches[name] for name in searched or self.sketches}
+        if self._architecture and (diagonals := kept.get("bcsr+diagonals")):
             # A thread reads its block alone, and should find it in one sector.
-            heights = tuple(n for n in knobs["rows"] if n * product.itemsize <= _SECTOR)
-            self.searched["bcsr+diagonals"] = {**knobs, "rows": heights or knobs["rows"]}
+            heights = tuple(n for n in diagonals["rows"] if n * product.itemsize <= _SECTOR)
+            kept["bcsr+diagonals"] = {**diagonals, "rows": heights or diagonals["rows"]}
+        self.searched: Mapping[str, Knobs] = kept
 
     def plan(self, choice: Choice) -> SparsePlan:
         plan = self._checked(choice)

@@ -38,6 +38,18 @@ def logical_function(product: SparseProduct) -> tirx.PrimFunc:
     return writer.function(product.output, product.dtype_of(product.output.name), result)
 
 
+def chain_function(up: SparseProduct, down: SparseProduct, hidden: str) -> tirx.PrimFunc:
+    """`down` reads the output of `up` as its operand `hidden`."""
+    params, made = list[te.Tensor](), dict[str, te.Tensor]()
+    for product in (up, down):
+        extents = {index: tirx.IntImm("int64", max(1, extent)) for index, extent in product.extents.items()}
+        inputs = {each: product.dtype for each in (product.sparse, *product.dense_operands) if each.name not in made}
+        params += (writer := _Writer(extents, inputs, product.sum_dtype, product)).tensors.values()
+        writer.tensors |= made
+        made = {hidden: writer.output(product.output, product.dtype, functools.partial(writer.value, product.value))}
+    return te.create_prim_func([*params, made[hidden]])
+
+
 def dense_function(program: Program, step: Step) -> tirx.PrimFunc:
     """The sparse operand's extents are its variables, unless it is `is_fixed`."""
     output, value = step.statement.output, step.statement.value
@@ -91,13 +103,15 @@ class _Writer:
         product: SparseProduct | None = None,
     ) -> None:
         self._extents, self._dtype, self._product = extents, dtype, product
-        self._tensors = {x.name: te.placeholder(self._shape(x.indices), own, x.name) for x, own in inputs.items()}
+        self.tensors = {x.name: te.placeholder(self._shape(x.indices), own, x.name) for x, own in inputs.items()}
         self._reduction = product.reduction if product else None
         self._reduced = functools.cache(self._reduce)
 
     def function(self, output: Access, dtype: str, value: Any) -> tirx.PrimFunc:
-        out = self.stage("output", output.indices, lambda at: cast(dtype, value(at)))
-        return te.create_prim_func([*self._tensors.values(), out])
+        return te.create_prim_func([*self.tensors.values(), self.output(output, dtype, value)])
+
+    def output(self, output: Access, dtype: str, value: Any) -> te.Tensor:
+        return self.stage("output", output.indices, lambda at: cast(dtype, value(at)))
 
     def stage(self, name: str, indices: Sequence[str], body: Any) -> te.Tensor:
         element = lambda *at: body(dict(zip(indices, at, strict=True)))  # noqa: E731
@@ -107,7 +121,7 @@ class _Writer:
         if isinstance(node, Number):
             return tirx.const(node.value, self._dtype)
         if isinstance(node, Access):
-            return cast(self._dtype, self._tensors[node.name](*(at[index] for index in node.indices)))
+            return cast(self._dtype, self.tensors[node.name](*(at[index] for index in node.indices)))
         if isinstance(node, Apply):
             return self._applied(node, [self.value(arg, at) for arg in node.args])
         tensor, free = self._reduced(node)

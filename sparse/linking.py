@@ -78,10 +78,11 @@ def _dots_after(program: Program, step: Step, plan: SparsePlan, waiting: list[St
     return Dots(program, waiting.pop(0), output) if is_only_sums and plan.cluster == 1 else None  # type: ignore[arg-type]
 
 
-def link_parts(composite: Composite, lowered: Sequence[host.Program], target: Target) -> host.Program:
+def link_parts(
+    composite: Composite, calls: Sequence[tuple[host.Program, Sequence[str]]], target: Target
+) -> host.Program:
     """The sparse operands' values come after the hidden arguments, and are not in the signature."""
     bound = [Param(name, each.shape, each.dtype.name) for name, each in composite.operands.bound().items()]
-    calls = [(own, part.arrays) for part, own in zip(composite.parts, lowered, strict=True)]
     arrays = {each.name: each for each in composite.intermediates}
     linked = _in_turn(calls, [], [*bound, *composite.params], arrays, target, RECIPE)
     is_complex = composite.operands.dtype in REAL_TYPES

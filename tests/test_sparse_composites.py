@@ -7,13 +7,20 @@ import numpy as np
 import pytest
 import scipy.sparse
 import tvm
-from programs import HOPPER
+from programs import HOPPER, numpy_dtype
 
 import tvm_dsm
 from tvm_dsm.errors import ArgumentError, ExpressionError, ResourceError
 from tvm_dsm.sparse import compute
 
-TOLERANCES = {"float32": 1e-5, "float64": 1e-12, "complex64": 1e-5, "complex128": 1e-12}
+TOLERANCES = {
+    "float32": 1e-5,
+    "float64": 1e-12,
+    "complex64": 1e-5,
+    "complex128": 1e-12,
+    "float16": 1e-3,
+    "bfloat16": 8e-3,
+}
 TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
 SEVERAL = {
     "C[i,j] = A[i,k] * A[k,j]": "[A @ A]",
@@ -112,6 +119,69 @@ def test_a_block_with_pruned_weights_takes_values_in_the_given_order(target, tmp
     kernel = tvm_dsm.load(tmp_path / "k.so").with_values(U=2 * up.data)
     got = kernel(tvm.runtime.tensor(x.astype("float16"), tvm.cpu() if target == "llvm" else tvm.cuda())).numpy()
     np.testing.assert_allclose(got, down @ np.maximum(2 * up @ x - 5, 0), rtol=5e-3)
+
+
+CHAINS = [
+    (
+        "let H[n,j] = relu(U[n,k] * X[k,j] + b[n]); Y[o,j] = D[o,n] * H[n,j]",
+        lambda u, d, x, b: d @ (u @ x + b[:, None]).clip(0),
+    ),
+    (
+        "let H[n,j] = b[n] * U[n,k] * X[k,j]; Y[o,t] = X[o,t] + D[o,n] * abs(H[n,t])",
+        lambda u, d, x, b: x + d @ abs(b[:, None] * (u @ x)),
+    ),
+    (
+        "let G[k,j] = X[k,j] - 1; let H[n,j] = D[k,n] * G[k,j] + b[n]; Y[k,j] = U[n,k] * H[n,j]",
+        lambda u, d, x, b: u.T @ (d.T @ (x - 1) + b[:, None]),
+    ),
+]
+
+
+def pruned_block(seed):
+    rng, (text, meaning) = np.random.default_rng(seed), CHAINS[seed % len(CHAINS)]
+    dtype, tokens = ["float32", "float16", "float64", "bfloat16"][seed % 4], rng.choice([1, 7, 40, 136, 300])
+    width, hidden = rng.integers(1, 90), rng.integers(1, 700)
+    shapes = (hidden, width), (width, hidden), (width, tokens), (hidden,)
+    u, d, x, b = (rng.standard_normal(each).astype(numpy_dtype(dtype)) for each in shapes)
+    u, d = (scipy.sparse.csr_array(each.astype(float) * (rng.random(each.shape) < 0.1)) for each in (u, d))
+    mod = compute(text, U=u, D=d, X=x.shape, b=b.shape, dtype=dtype)
+    return mod, {"X": x, "b": b}, lambda scale: meaning(scale * u, d, x.astype(float), b.astype(float)), u
+
+
+@pytest.mark.parametrize(
+    ("target", "seed"),
+    [*(("llvm", n) for n in range(6)), *(pytest.param(HOPPER, n, marks=pytest.mark.gpu) for n in range(24))],
+)
+def test_a_pruned_block_may_keep_its_hidden_layer_on_chip(target, seed, tmp_path):
+    mod, arrays, expected, u = pruned_block(seed)
+    result = tvm_dsm.tune(mod, target, max_trials=0, space={"placement": "shared"})
+    assert "the hidden layer on chip" in str(result)
+    result.build().export(tmp_path / "k.so")
+    kernel, device = tvm_dsm.load(tmp_path / "k.so"), tvm.cpu() if target == "llvm" else tvm.cuda()
+    for own, scale in ((kernel, 1), (kernel.with_values(U=-2 * u), -2)):
+        got = own(**{name: tvm.runtime.tensor(each, device) for name, each in arrays.items()}).numpy()
+        assert np.linalg.norm(got - expected(scale)) <= 2 * TOLERANCES[got.dtype.name] * np.linalg.norm(expected(scale))
+
+
+def test_a_hidden_layer_stays_on_chip_only_where_that_was_timed_as_faster(monkeypatch):
+    monkeypatch.setattr("tvm_dsm.tuner.composites._LARGE_HIDDEN", 0)
+    mod, arrays, expected, _ = pruned_block(0)
+    assert "on chip" not in str(tvm_dsm.tune(mod, "llvm", max_trials=0))
+    result = tvm_dsm.tune(mod, "llvm", max_trials=5)
+    apart, fused = (tvm_dsm.tune(mod, "llvm", cache="only", space={"placement": x}) for x in ("global", "shared"))
+    assert (result.trials, result.time_us) == (5, pytest.approx(min(apart.time_us, fused.time_us)))
+    np.testing.assert_allclose(result.build()(**arrays), expected(1), atol=1e-4)
+    assert "dsm_spmm_spmm" in tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"placement": "shared"}).build().source
+
+
+@pytest.mark.parametrize(
+    "last", ["Y[o,j] = D[o,n] * H[j,n]", "Y[o,j] = D[o,n] * H[n,j]; Z[n,j] = 2 * H[n,j]", "X[o,j] = D[o,n] * H[n,j]"]
+)
+def test_a_hidden_layer_that_is_needed_beyond_its_strip_is_not_held(last):
+    a = scipy.sparse.eye_array(8)
+    mod = compute(f"let H[n,j] = U[n,k] * X[k,j]; {last}", U=a, D=a, X=(8, 8))
+    with pytest.raises(tvm_dsm.errors.OptionError, match="placement"):
+        tvm_dsm.tune(mod, "llvm", max_trials=0, space={"placement": "shared"})
 
 
 @pytest.mark.parametrize("text", ["y[i] = A[i,k] * x[k]", "y[i] = A[i,k] * A[k,l] * x[l]"])

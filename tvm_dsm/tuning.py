@@ -13,7 +13,8 @@ from .runtime.target import parse_target
 from .sparse.composite import is_composite
 from .sparse.logical import is_program
 from .tuner.building import as_module
-from .tuner.programs import CompositeUnit, ProgramUnit
+from .tuner.composites import CompositeUnit
+from .tuner.programs import ProgramUnit
 from .tuner.result import Result
 from .tuner.settings import Settings
 from .tuner.units import Unit

@@ -51,11 +51,19 @@ def extent_name(product: SparseProduct, index: str | None) -> str | int:
 
 
 class Function:
-    def __init__(self, product: SparseProduct, plan: SparsePlan, architecture: str | None) -> None:
+    def __init__(
+        self,
+        product: SparseProduct,
+        plan: SparsePlan,
+        architecture: str | None,
+        host: Code | None = None,
+        held: str | None = None,
+    ) -> None:
+        """Products may share a `host`. The array that is `held` on chip is no parameter."""
         self.product, self.plan, self.architecture = product, plan, architecture
         self._alignment = 16 if architecture else product.itemsize
         self.operations = ON_GPU if architecture else ON_CPU
-        self.host = Code()
+        self.host, self._held_name = host or Code(), held
         self.after_wait: Expr = 0
         """A zero in every dense offset, which keeps a GPU's loads behind its wait for the launch ahead."""
         self.copies: dict[Node, Callable[[At], Expr]] = {}
@@ -106,8 +114,18 @@ class Function:
             flat = flat * cast("int64", self.extent(index)) + cast("int64", at[index])
         return flat + cast("int64", self.after_wait) * 8
 
+    def hold(self, strip: Buffer, first: Expr, pitch: int) -> None:
+        """From here on, the held array's columns from `first` are in `strip`."""
+        self.arrays[self._held_name or ""], self._strip = strip, (first, pitch)
+
+    def offset_in(self, array: Access, at: At) -> Expr:
+        if array.name == self._held_name:
+            (row, col), (first, pitch) = array.indices, self._strip
+            return cast("int64", at[row] * pitch + (at[col] - first))
+        return self.offset(array.indices if array == self.product.output else self.product.axes(array), at)
+
     def element(self, operand: Access, at: At) -> Expr:
-        return self.arrays[operand.name][self.offset(self.product.axes(operand), at)]
+        return self.arrays[operand.name][self.offset_in(operand, at)]
 
     def unflatten(self, flat: Expr, indices: tuple[str, ...]) -> dict[Any, Expr]:
         at: dict[Any, Expr] = {}
@@ -158,13 +176,9 @@ class Function:
         staged: dict[Node, Buffer] = {}
         for access in _accesses_outside(node, skip) if self.architecture and width > 1 else ():
             is_loaded = access != self.product.sparse and access.name not in self.product.wide
-            if (
-                is_loaded
-                and self.product.along_lanes(axes := self.product.axes(access), along)
-                and access not in staged
-            ):
+            if is_loaded and self.product.along_lanes(self.product.axes(access), along) and access not in staged:
                 staged[access] = code.registers("vector", width, self.product.dtype)
-                first = self.offset(axes, at)
+                first = self.offset_in(access, at)
                 with code.loop_of(tirx.ForKind.VECTORIZED, "v", width) as v:
                     code.store(staged[access], v, self.arrays[access.name][first + cast("int64", v)])
         return staged
@@ -197,10 +211,15 @@ class Function:
         index = self.product.lane_index
         return {**at, index: at[index] + lanes} if index else at
 
+    @property
+    def hidden(self) -> list[Any]:
+        """The numbers go first, so that TVM checks each array's shape against them."""
+        return [*self._numbers.values(), self.index, self.values]
+
     def program(self, attrs: Mapping[str, object]) -> Program:
-        # The numbers go first, so that TVM checks each array's shape against them.
-        params = [*self._numbers.values(), self.index, self.values, *self.buffers]
-        func = tirx.PrimFunc(params, self.host.body()).with_attr({"global_symbol": "main", **attrs})
+        func = tirx.PrimFunc([*self.hidden, *self.buffers], self.host.body()).with_attr(
+            {"global_symbol": "main", **attrs}
+        )
         recipe = Recipe(self.plan, tuple(self._numbers)).to_json()
         signature = Signature(tuple(self._params), (), self.architecture, self._alignment, recipe)
         return Program(func, VECTOR_PIPELINE, signature, f"{self.product.kind} {self.plan.format}")
@@ -213,6 +232,8 @@ class Function:
         return register[lane]
 
     def _declare(self, name: str, indices: tuple[str | None, ...], is_output: bool) -> None:
+        if name == self._held_name:
+            return
         self.arrays[name] = self._flat([self.extent(index) for index in indices], dtype := self.product.dtype_of(name))
         extents = tuple(extent_name(self.product, index) for index in indices)
         self._params.append(Param(name, extents, dtype, "output" if is_output else "input"))

@@ -184,11 +184,11 @@ class RowTile:
                 for v, at, known in self.results(r, u, product.value):
                     value = function.output(code, at, known)
                     if result is None:
-                        code.store(out, function.offset(axes, at), value)
+                        code.store(out, function.offset_in(product.output, at), value)
                     else:
                         code.store(result, v, value)
                 if store_vector and result is not None:
-                    store_vector(result, function.offset(axes, self._place(r, u)))
+                    store_vector(result, function.offset_in(product.output, self._place(r, u)))
                 function.after_store(self._place(r, u))
 
     def results(self, r: Expr, u: Expr, value: Node) -> Iterator[tuple[Expr, At, dict[Node, Expr]]]:

@@ -69,7 +69,7 @@ def lower_for_cpu(function: Function, checks_overlap: bool) -> Program:
         if checks_overlap:
             _refuse_overlap(function)
         has_amx = amx.permission(code) if plan.uses_amx else False
-        with _on_each_thread(code, plan.threads) as thread, amx.configured(code, has_amx):
+        with on_each_thread(code, plan.threads) as thread, amx.configured(code, has_amx):
             if function.product.reduction is None:
                 _run_chunks(function, thread)
             else:
@@ -94,7 +94,7 @@ def lower_for_cpu(function: Function, checks_overlap: bool) -> Program:
 
 
 @contextmanager
-def _on_each_thread(code: Code, threads: int) -> Iterator[Expr]:
+def on_each_thread(code: Code, threads: int) -> Iterator[Expr]:
     """Some Linux schedulers leave a spinning worker on its caller's core. A worker that finds itself there leaves;
     the caller's own affinity is never touched."""
     moves = threads > 1 and sys.platform == "linux"
@@ -166,19 +166,19 @@ def _run_part(function: Function, part: Part, number: int, thread: Expr, has_amx
         work.finish((lambda vector, offset: _stream(function, vector, offset)) if streams else None)
 
     if part.plan.strips_outside:
-        for strip in _strips(function):
+        for strip in strips_of(function):
             is_mine = team == 1 or equal(strip.first // (part.plan.repeat * part.plan.vector) % team, thread % team)
-            with code.when(all_of(mine[0] > 0, is_mine)), _copied(function, strip):
+            with code.when(all_of(mine[0] > 0, is_mine)), copied(function, strip):
                 with code.loop_of(_SERIAL, "tile", *mine) as tile:
                     run(tile, strip)
     else:
         with code.loop_of(_SERIAL, "tile", *mine) as tile:
-            for strip in _strips(function):
+            for strip in strips_of(function):
                 run(tile, strip)
 
 
 @contextmanager
-def _copied(function: Function, strip: Strip) -> Iterator[None]:
+def copied(function: Function, strip: Strip) -> Iterator[None]:
     """Gives the thread a dense copy of the strip. In place, its lines are a row apart, and crowd a few cache sets."""
     code, product, width = function.host, function.product, strip.repeat * strip.vector
     assert product.reduction is not None
@@ -203,7 +203,7 @@ def _from_copy(copy: Buffer, col: str, lane: str, width: int, first: Expr, at: A
     return copy[cast("int64", at[col]) * width + cast("int64", at[lane] - first)]
 
 
-def _strips(function: Function) -> Iterator[Strip]:
+def strips_of(function: Function) -> Iterator[Strip]:
     """Iterating over it emits the loops: whole strips, then the whole vectors that are left, then a short one."""
     code, vector, repeat, width = function.host, function.plan.vector, function.plan.repeat, function.width
     with code.loop("batch", function.batches) as batch:

@@ -121,7 +121,7 @@ def _run_part(
         kind = WarpgroupTile if plan.lanes == WARPGROUP else WarpTile
         work: RowTile = kind(function, cta, part, number, mine, first, batch)
     else:
-        columns = _strip_of(plan, first, thread, batch)
+        columns = strip_of(plan, first, thread, batch)
         work = (SoftmaxTile if function.product.score else RowTile)(function, cta, part, number, mine, columns)
     share = Share(thread % group // plan.lanes, plan.sharers)
     work.prefetch(share)
@@ -147,13 +147,13 @@ def _run_band(function: Function, cta: Cta, staged: Sequence[tuple[int, Part]], 
             tile, share = turn + cta.lane // group, Share(cta.thread % group // plan.lanes, plan.sharers)
             mine = cta.let("mine", tirx.min(tile, end - 1))
             kind = StagedWarpTile if is_staged_warp(function.product, plan) else StagedTile
-            work = kind(function, cta, part, number, mine, _strip_of(plan, first, cta.thread, 0), held)
+            work = kind(function, cta, part, number, mine, strip_of(plan, first, cta.thread, 0), held)
             work.reduce(share)
             with cta.when(all_of(tile < end, SharerReduction(cta, plan, function.product).combine(work, share))):
                 work.finish(functools.partial(function.store_vector, cta))
 
 
-def _strip_of(plan: SparsePlan, first: Expr, thread: Expr, batch: Expr) -> Strip:
+def strip_of(plan: SparsePlan, first: Expr, thread: Expr, batch: Expr) -> Strip:
     return Strip(first + thread % plan.lanes * plan.vector, plan.lanes * plan.vector, plan.repeat, plan.vector, batch)
 
 

@@ -11,8 +11,8 @@ from tvm.script import tirx as T
 
 from ..errors import ResourceError
 from ..ir.arithmetic import round_up
-from ..ir.expressions import cast, dtype_of
-from ..ir.loops import Expr, find
+from ..ir.expressions import bytes_of, cast, dtype_of
+from ..ir.loops import Buffer, Expr, find
 from ..runtime.device import current_gpu
 from .emit import Code, equal, new_buffer, sequence, u32
 
@@ -72,6 +72,12 @@ class Cta(Code):
         start = round_up(max(self.shared_bytes, BARRIER_BYTES), alignment)
         self.shared_bytes = start + nbytes
         return self.shared + start
+
+    def take_all(self, count: int, dtype: str) -> Buffer:
+        """Its shared memory as one array, for a kernel that has no other use for it."""
+        self.pool = new_buffer("held", [count], dtype, scope="shared.dyn")
+        self.shared_bytes = count * bytes_of(dtype)
+        return self.pool
 
     def barriers(self, count: int, arrivals: int | Callable[[Expr], Expr] = 1) -> "Barriers":
         """`arrivals` is a number, or a function of the barrier's index."""

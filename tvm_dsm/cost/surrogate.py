@@ -75,7 +75,8 @@ class Surrogate:
                 distance = np.sqrt(3 * np.maximum(0, squares)) / _SMOOTHNESS
                 covariance[np.ix_(members, others)] += self._per_part**2 * (0.5 + (1 + distance) * np.exp(-distance))
         for sketch in self.guess.unseen:
-            covariance += _UNSEEN**2 * np.outer(*([c.sketch == sketch for c in side] for side in (left, right)))
+            rows, cols = ([each.sketch == sketch for each in side] for side in (left, right))
+            covariance += _UNSEEN**2 * np.outer(rows, cols)
         return covariance
 
     def _by_part(self, choices: Sequence[Choice]) -> dict[str, tuple[list[int], np.ndarray]]:

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import tvm
 import tvm_ffi
@@ -14,17 +14,13 @@ from ..codegen.compiler import generate
 from ..codegen.host import Program
 from ..errors import OptionError
 from ..ir.loops import entry
-from ..runtime.binary import Binary
 from ..runtime.device import planning_for
 from ..runtime.kernel import Kernel
 from ..runtime.target import gpu_architecture, gpu_of
 from ..space.pins import as_options
-from ..sparse.composite import Composite
-from ..sparse.composite_kernel import CompositeKernel
 from ..sparse.formats.plan import can_project
-from ..sparse.kernel import places_of_values
-from ..sparse.linking import has_own_kernel, link, link_parts
-from ..sparse.logical import is_program, is_sparse_function, module_of, step_modules, workload_of
+from ..sparse.linking import has_own_kernel, link
+from ..sparse.logical import is_sparse_function, module_of, step_modules, workload_of
 from ..sparse.notation import program as notation
 from ..sparse.notation.steps import Step, cut
 from ..sparse.program_kernel import ProgramKernel
@@ -33,10 +29,11 @@ from .result import Combined, Partition, Result
 from .settings import Settings
 from .units import Unit, tune_all
 
+_Item = TypeVar("_Item")
 _PLACEMENTS = {"global": None, "shared": can_project}  # of a layer's aggregated rows
 _NO_LAYER = 'space: a program\'s placement is "global", or on a GPU "shared" if it has a layer that fits there.'
 _IN_A_RUN = "work on vectors, in one launch with its neighbours as far as its sums allow"
-_MINOR_SHARE = 0.4
+MINOR_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +79,8 @@ class Linked:
     def kernel(self, results: Sequence[Result]) -> Kernel:
         raise NotImplementedError
 
-    def _by_unit(self, results: Sequence[Result]) -> list[list[Result]]:
-        waiting = iter(results)
+    def _by_unit(self, of_jobs: Sequence[_Item]) -> list[list[_Item]]:
+        waiting = iter(of_jobs)
         return [[next(waiting) for _ in unit.jobs] for unit in self.units]
 
 
@@ -140,7 +137,7 @@ class ProgramUnit(Linked):
     def weights(self) -> list[float]:
         """The cost model knows a matrix product's plans better than a new pattern's. A second way seldom wins."""
         is_major = (is_sparse_function(entry(x.mod)) and n in self.cuts[0].units for n, x in enumerate(self.units))
-        shares = (1 if each else _MINOR_SHARE for each in is_major)
+        shares = (1 if each else MINOR_SHARE for each in is_major)
         return [share * weight for share, unit in zip(shares, self.units, strict=True) for weight in unit.weights()]
 
     def shown(self, results: Sequence[Result]) -> dict[str, Result]:
@@ -175,33 +172,6 @@ class ProgramUnit(Linked):
 
     def kernel(self, results: Sequence[Result]) -> ProgramKernel:
         return ProgramKernel(generate(self.program(results), self.jobs[0].target), workload_of(self.mod))
-
-
-class CompositeUnit(Linked):
-    @staticmethod
-    def of(mod: tvm.IRModule, target: Target, settings: Settings) -> "CompositeUnit":
-        units = [
-            ProgramUnit.of(x.mod, target, settings)
-            if is_program(x.mod)
-            else Unit.of(x.mod, target, replace(settings, space=None, rules=None))
-            for x in Composite.of_module(mod).parts
-        ]
-        return CompositeUnit(mod, units, [f"Part {i}" for i in range(1, len(units) + 1)])
-
-    def kernel(self, results: Sequence[Result]) -> CompositeKernel:
-        target, composite, lowered = self.jobs[0].target, Composite.of_module(self.mod), []
-        hidden, slots = list[Any](), dict[int, str]()
-        for part, unit, own in zip(composite.parts, self.units, self._by_unit(results), strict=True):
-            lowered.append(program := unit.program(own))
-            if is_program(unit.mod):
-                packed = ProgramKernel(Binary(None, program.signature, ""), workload_of(unit.mod))
-                lowered[-1], first = replace(program, signature=packed._binary.signature), len(hidden)
-                hidden += packed._constants
-                for place, each in zip(places_of_values(packed._constants), packed._all_packed, strict=True):
-                    if part.operand:
-                        hidden[first + place], slots[first + place] = each.sources, part.operand
-        built = generate(link_parts(composite, lowered, target), target)
-        return CompositeKernel(built, composite.operands, hidden, slots)
 
 
 def _title(step: Step) -> str:
