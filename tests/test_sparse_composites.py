@@ -169,6 +169,7 @@ def test_a_hidden_layer_stays_on_chip_only_where_that_was_timed_as_faster(monkey
     assert "on chip" not in str(tvm_dsm.tune(mod, "llvm", max_trials=0))
     result = tvm_dsm.tune(mod, "llvm", max_trials=5)
     apart, fused = (tvm_dsm.tune(mod, "llvm", cache="only", space={"placement": x}) for x in ("global", "shared"))
+    assert tvm_dsm.tune(mod, "llvm", max_trials=0).time_us == pytest.approx(result.time_us)
     assert (result.trials, result.time_us) == (5, pytest.approx(min(apart.time_us, fused.time_us)))
     np.testing.assert_allclose(result.build()(**arrays), expected(1), atol=1e-4)
     assert "dsm_spmm_spmm" in tvm_dsm.tune(mod, HOPPER, max_trials=0, space={"placement": "shared"}).build().source

@@ -19,7 +19,6 @@ from ..sparse.chains.chain import SparseChain, chain_module, workloads_of
 from ..sparse.chains.lowering import packed_steps
 from ..sparse.composite import Composite, Part
 from ..sparse.composite_kernel import CompositeKernel
-from ..sparse.formats.arrays import Packed
 from ..sparse.kernel import places_of_values
 from ..sparse.linking import link_parts
 from ..sparse.logical import is_program, step_modules, workload_of
@@ -55,9 +54,7 @@ class CompositeUnit(Linked):
         places = as_options(pins.pop("placement", ("global", "shared")))
         for run, own in _chains(composite) if "shared" in places else ():
             up = SparseChain.of(entry(own)).up
-            if "global" not in places or (
-                settings.max_trials and up.row_count * up.width * up.itemsize >= _LARGE_HIDDEN
-            ):
+            if "global" not in places or up.row_count * up.width * up.itemsize >= _LARGE_HIDDEN:
                 with contextlib.suppress(OptionError):  # no strip fits, or `space` suits only the other way
                     (unit := Unit.of(own, target, replace(settings, space=pins, rules=None))).jobs[0].estimate_us()
                     chains[run] = unit
@@ -87,25 +84,20 @@ class CompositeUnit(Linked):
         calls, hidden, slots = list[tuple[Program, Sequence[str]]](), list[Any](), dict[int, str]()
         for n in self._taken(results):
             run, unit = self.runs[n], self.units[n]
-            program, operands = unit.program(by_unit[n]), [x.operand for x in composite.parts[run.first :]]
+            program, parts = unit.program(by_unit[n]), composite.parts[run.first : run.first + run.count]
             if run.count > 1:
-                steps = list(packed_steps(program.signature, workloads_of(unit.mod)))
-                own, packed = [x for each, _ in steps for x in each], [each for _, each in steps]
+                own = [(x, [packed]) for x, packed in packed_steps(program.signature, workloads_of(unit.mod))]
             elif is_program(unit.mod):
                 alone = ProgramKernel(Binary(None, program.signature, ""), workload_of(unit.mod))
-                program, own, packed = (
-                    replace(program, signature=alone._binary.signature),
-                    [*alone._constants],
-                    [*alone._all_packed],
-                )
-                operands = operands[:1] * len(packed)
+                program = replace(program, signature=alone._binary.signature)
+                own = [([*alone._constants], [*alone._all_packed])]
             else:
-                own, packed = [], list[Packed]()
-            for place, each, operand in zip(places_of_values(own), packed, operands, strict=False):
-                if operand:
-                    own[place], slots[len(hidden) + place] = each.sources, operand
+                own = [([], [])]
+            for part, (arguments, packs) in zip(parts, own, strict=True):
+                for place, packed in zip(places_of_values(arguments), packs, strict=True) if part.operand else ():
+                    arguments[place], slots[len(hidden) + place] = packed.sources, part.operand
+                hidden += arguments
             calls.append((program, run.arrays))
-            hidden += own
         built = generate(link_parts(composite, calls, target), target)
         return CompositeKernel(built, composite.operands, hidden, slots)
 
