@@ -13,14 +13,7 @@ import tvm_dsm
 from tvm_dsm.errors import ArgumentError, ExpressionError, ResourceError
 from tvm_dsm.sparse import compute
 
-TOLERANCES = {
-    "float32": 1e-5,
-    "float64": 1e-12,
-    "complex64": 1e-5,
-    "complex128": 1e-12,
-    "float16": 1e-3,
-    "bfloat16": 8e-3,
-}
+TOLERANCES = {"float32": 1e-5, "float64": 1e-12, "complex64": 1e-5, "complex128": 1e-12}
 TARGETS = ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)]
 SEVERAL = {
     "C[i,j] = A[i,k] * A[k,j]": "[A @ A]",
@@ -160,7 +153,8 @@ def test_a_pruned_block_may_keep_its_hidden_layer_on_chip(target, seed, tmp_path
     kernel, device = tvm_dsm.load(tmp_path / "k.so"), tvm.cpu() if target == "llvm" else tvm.cuda()
     for own, scale in ((kernel, 1), (kernel.with_values(U=-2 * u), -2)):
         got = own(**{name: tvm.runtime.tensor(each, device) for name, each in arrays.items()}).numpy()
-        assert np.linalg.norm(got - expected(scale)) <= 2 * TOLERANCES[got.dtype.name] * np.linalg.norm(expected(scale))
+        tolerance = (TOLERANCES | {"float16": 2e-3, "bfloat16": 1.6e-2})[got.dtype.name]
+        assert np.linalg.norm(got - expected(scale)) <= tolerance * np.linalg.norm(expected(scale))
 
 
 def test_a_hidden_layer_stays_on_chip_only_where_that_was_timed_as_faster(monkeypatch):
