@@ -58,12 +58,15 @@ class RowTile:
         self.count = self.held_rows * strip.repeat * strip.vector + self.more_state
         self.accumulator = code.registers("sums", self.count, self.product.sum_dtype)
         self.rows = code.registers("rows", self.held_rows, "int32")
-        total = math.prod(function.extent(index) for index in self.product.row_indices)
-        with code.loop("r", self.held_rows, unroll=True) as r:
-            slot = tile * self.plan.rows + self.row_in_tile(r)
-            natural = slot if self.plan.rows == 1 else tirx.Select(slot < total, slot, -1)
-            code.store(self.rows, r, self.at("rows", slot) if part.listed else natural)
+        self._find_rows()
         self.start, self.end = self.plan.level.bounds(self)
+
+    def _find_rows(self) -> None:
+        total = math.prod(self.function.extent(index) for index in self.product.row_indices)
+        with self.code.loop("r", self.held_rows, unroll=True) as r:
+            slot = self.number * self.plan.rows + self.row_in_tile(r)
+            natural = slot if self.plan.rows == 1 else tirx.Select(slot < total, slot, -1)
+            self.code.store(self.rows, r, self.at("rows", slot) if self.part.listed else natural)
 
     @property
     def held_rows(self) -> int:
@@ -148,24 +151,15 @@ class RowTile:
         """`store_vector` stores a contiguous vector, given it and its offset in the output."""
         function, code, product = self.function, self.code, self.product
         out, axes = function.arrays[product.output.name], product.output.indices
-        if (
-            self._is_across(False)
-            and self.plan.rows > 1
-            and not self.part.listed
-            and len(axes) == 1
-            and self.reduction.op == "sum"
-        ):
-            # A whole tile of neighbouring rows is one vector.
-            with code.when(self.rows[self.plan.rows - 1] >= 0), self.each_row(False) as r:
-                at: At = {axes[0]: self.number * self.plan.rows + r}
-                code.store(
-                    out,
-                    function.offset(axes, at),
-                    function.output(code, at, {self.reduction: self.accumulator[r]}),
-                )
-            with code.otherwise():
-                self._finish_rows(store_vector)
-        else:
+        if not (self._is_across(False) and self.plan.rows > 1 and len(axes) == 1 and self.reduction.op == "sum"):
+            return self._finish_rows(store_vector)
+        if self.part.listed:  # again, or they would be spilled for the length of the tile's loop
+            self._find_rows()
+        # A whole tile needs no check of each row, and one of neighbouring rows is a vector.
+        with code.when(self.rows[self.plan.rows - 1] >= 0), self.each_row(self.part.listed) as r:
+            at: At = {axes[0]: self.rows[r] if self.part.listed else self.number * self.plan.rows + r}
+            code.store(out, function.offset(axes, at), function.output(code, at, {self.reduction: self.accumulator[r]}))
+        with code.otherwise():
             self._finish_rows(store_vector)
 
     def _finish_rows(self, store_vector: StoreVector | None) -> None:

@@ -1,25 +1,24 @@
 ; A pool of threads with the interface of TVMBackendParallelLaunch. threads.py says why it is not TVM's own.
 ; Thread 0 is the caller, and thread i always takes share i of a loop, so that its data stays in that core's cache.
 
-%Line = type [128 x i8]  ; a semaphore, or a counter of TVM's barrier, on cache lines of its own
+%Line = type [128 x i8]  ; a counter of TVM's barrier, on cache lines of its own
 %Group = type { ptr, i32 }  ; TVMParallelGroupEnv: the barrier's counters, and the number of shares
+%Loop = type { i64, ptr, ptr, %Group }  ; its ticket, task, data and group, which one cache line brings to a worker
+%Bed = type { i64, i32, [14 x i64] }  ; the last ticket before a worker started, whether it sleeps, and a semaphore
 
 @wanted = internal global i32 1
 @started = internal global i32 1
 @busy = internal global i32 0
-@task = internal global ptr null
-@data = internal global ptr null
-@error = internal global ptr null
-@group = internal global %Group zeroinitializer
+@error = internal global ptr null, align 128
+@loop = internal global %Loop zeroinitializer, align 128
 @unfinished = internal global i32 0, align 128
-@signals = internal global [1024 x %Line] zeroinitializer, align 128
+@beds = internal global [1024 x %Bed] zeroinitializer, align 128
 @launch_name = internal constant [27 x i8] c"__TVMBackendParallelLaunch\00"
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @sched_yield()
 declare i32 @sem_init(ptr, i32, i32)
 declare i32 @sem_post(ptr)
-declare i32 @sem_trywait(ptr)
 declare i32 @sem_wait(ptr)
 declare ptr @memset(ptr, i32, i64)
 declare i32 @TVMFFIEnvModRegisterContextSymbol(ptr, ptr)
@@ -64,33 +63,35 @@ alone:
   ret i32 %status
 together:
   %threads = call i32 @grow()
-  store ptr %task, ptr @task
-  store ptr %data, ptr @data
   store i32 %threads, ptr @unfinished
   %barrier = alloca %Line, i32 %threads
   %lines = zext i32 %threads to i64
   %bytes = mul i64 %lines, 128
   call ptr @memset(ptr %barrier, i32 0, i64 %bytes)
-  call void @describe(ptr @group, ptr %barrier, i32 %threads)
+  %ticket = call i64 @next_ticket(i32 %threads)
+  store ptr %task, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 1)
+  store ptr %data, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 2)
+  call void @describe(ptr getelementptr (%Loop, ptr @loop, i32 0, i32 3), ptr %barrier, i32 %threads)
+  store atomic i64 %ticket, ptr @loop seq_cst, align 8
   br label %next
 next:
   %i = phi i32 [1, %together], [%after, %wake]
   %is_worker = icmp slt i32 %i, %threads
   br i1 %is_worker, label %wake, label %own
 wake:
-  %signal = getelementptr %Line, ptr @signals, i32 %i
-  call i32 @sem_post(ptr %signal)
+  call void @rouse(i32 %i)
   %after = add i32 %i, 1
   br label %next
 own:
   call void @run_share(i32 0)
   br label %check
 check:
+  %spins = phi i32 [0, %own], [%more, %wait]
   %left = load atomic i32, ptr @unfinished acquire, align 4
   %is_done = icmp eq i32 %left, 0
   br i1 %is_done, label %done, label %wait
 wait:
-  call i32 @sched_yield()
+  %more = call i32 @spin(i32 %spins)
   br label %check
 done:
   %error = atomicrmw xchg ptr @error, ptr null monotonic
@@ -103,6 +104,46 @@ wrong:
   call void @TVMFFIErrorSetRaised(ptr %error)
   call i32 @TVMFFIObjectDecRef(ptr %error)
   ret i32 -1
+}
+
+; A ticket counts the loops, and has this one's threads in its low 16 bits, for a worker that takes no part in it.
+define internal i64 @next_ticket(i32 %threads) {
+  %last = load atomic i64, ptr @loop monotonic, align 8
+  %filled = or i64 %last, 65535
+  %count = add i64 %filled, 1
+  %low = zext i32 %threads to i64
+  %ticket = or i64 %count, %low
+  ret i64 %ticket
+}
+
+; A yield takes longer than a cache line does to arrive, but the thread that is awaited may need this core.
+define internal i32 @spin(i32 %spins) {
+entry:
+  %more = add i32 %spins, 1
+  %phase = and i32 %more, 63
+  %is_turn = icmp eq i32 %phase, 0
+  br i1 %is_turn, label %yield, label %stay
+yield:
+  call i32 @sched_yield()
+  ret i32 %more
+stay:
+  call void @pause()
+  ret i32 %more
+}
+
+define internal void @rouse(i32 %i) {
+entry:
+  %flag = getelementptr %Bed, ptr @beds, i32 %i, i32 1
+  %state = load atomic i32, ptr %flag seq_cst, align 4
+  %is_awake = icmp eq i32 %state, 0
+  br i1 %is_awake, label %leave, label %post
+post:
+  store atomic i32 0, ptr %flag seq_cst, align 4
+  %semaphore = getelementptr %Bed, ptr @beds, i32 %i, i32 2
+  call i32 @sem_post(ptr %semaphore)
+  br label %leave
+leave:
+  ret void
 }
 
 define internal void @describe(ptr %group, ptr %barrier, i32 %shares) {
@@ -123,8 +164,11 @@ next:
   %is_short = icmp slt i32 %i, %wanted
   br i1 %is_short, label %prepare, label %enough
 prepare:
-  %signal = getelementptr %Line, ptr @signals, i32 %i
-  %unprepared = call i32 @sem_init(ptr %signal, i32 0, i32 0)
+  %bed = getelementptr %Bed, ptr @beds, i32 %i
+  %ticket = load atomic i64, ptr @loop monotonic, align 8
+  store i64 %ticket, ptr %bed
+  %semaphore = getelementptr %Bed, ptr %bed, i32 0, i32 2
+  %unprepared = call i32 @sem_init(ptr %semaphore, i32 0, i32 0)
   %is_prepared = icmp eq i32 %unprepared, 0
   br i1 %is_prepared, label %start, label %refused
 start:
@@ -143,37 +187,57 @@ enough:
 }
 
 ; Waking a thread takes longer than a small kernel, so a worker spins for some milliseconds before it sleeps.
+; It says so before its last look at the ticket, and the caller looks after writing one, so no call is missed.
 define internal ptr @work(ptr %number) {
 entry:
   %i = ptrtoint ptr %number to i32
-  %signal = getelementptr %Line, ptr @signals, i32 %i
+  %bed = getelementptr %Bed, ptr @beds, i32 %i
+  %flag = getelementptr %Bed, ptr %bed, i32 0, i32 1
+  %semaphore = getelementptr %Bed, ptr %bed, i32 0, i32 2
+  %first = load i64, ptr %bed
   br label %poll
 poll:
-  %spins = phi i32 [0, %entry], [%more, %spin], [0, %run]
-  %missed = call i32 @sem_trywait(ptr %signal)
-  %is_called = icmp eq i32 %missed, 0
+  %served = phi i64 [%first, %entry], [%served, %spin], [%served, %rise], [%ticket, %run]
+  %spins = phi i32 [0, %entry], [%more, %spin], [0, %rise], [0, %run]
+  %ticket = load atomic i64, ptr @loop acquire, align 8
+  %is_called = call i1 @calls(i64 %ticket, i64 %served, i32 %i)
   br i1 %is_called, label %run, label %spin
 spin:
-  call i32 @sched_yield()
-  %more = add i32 %spins, 1
-  %is_idle = icmp eq i32 %more, 30000
-  br i1 %is_idle, label %sleep, label %poll
+  %more = call i32 @spin(i32 %spins)
+  %is_idle = icmp eq i32 %more, 262144
+  br i1 %is_idle, label %lie_down, label %poll
+lie_down:
+  store atomic i32 1, ptr %flag seq_cst, align 4
+  %latest = load atomic i64, ptr @loop seq_cst, align 8
+  %is_called_late = call i1 @calls(i64 %latest, i64 %served, i32 %i)
+  br i1 %is_called_late, label %rise, label %sleep
 sleep:
-  %interrupted = call i32 @sem_wait(ptr %signal)
-  %is_woken = icmp eq i32 %interrupted, 0
-  br i1 %is_woken, label %run, label %sleep
+  call i32 @sem_wait(ptr %semaphore)
+  br label %rise
+rise:
+  store atomic i32 0, ptr %flag seq_cst, align 4
+  br label %poll
 run:
   call void @run_share(i32 %i)
   br label %poll
+}
+
+define internal i1 @calls(i64 %ticket, i64 %served, i32 %i) {
+  %is_new = icmp ne i64 %ticket, %served
+  %low = trunc i64 %ticket to i32
+  %threads = and i32 %low, 65535
+  %takes_part = icmp slt i32 %i, %threads
+  %is_called = and i1 %is_new, %takes_part
+  ret i1 %is_called
 }
 
 ; An error belongs to the thread that raised it, so one of them is kept for the caller.
 define internal void @run_share(i32 %i) {
 entry:
   %slot = alloca ptr
-  %task = load ptr, ptr @task
-  %data = load ptr, ptr @data
-  %status = call i32 %task(i32 %i, ptr @group, ptr %data)
+  %task = load ptr, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 1)
+  %data = load ptr, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 2)
+  %status = call i32 %task(i32 %i, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 3), ptr %data)
   %is_right = icmp eq i32 %status, 0
   br i1 %is_right, label %finish, label %keep
 keep:
