@@ -16,7 +16,7 @@ from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.ir.loops import Expr
 from tvm_dsm.runtime.device import current_gpu
-from tvm_dsm.runtime.target import HOPPER, gpu_architecture, usable_cores
+from tvm_dsm.runtime.target import HOPPER, cores_of, gpu_architecture
 from tvm_dsm.search.family import Options
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.space.pins import narrowed, upto
@@ -181,7 +181,7 @@ def _hardware(target: Target) -> dict[str, float]:
         return {"gpu": 1, "cores": current_gpu().sms}
     sizes = {"avx512f": 64, "avx": 32}
     nbytes = next((size for name, size in sizes.items() if codegen.target_has_features(name, target)), 16)
-    return {"gpu": 0, "cores": int(target.attrs.get("num-cores", usable_cores())), "vector_bytes": nbytes}
+    return {"gpu": 0, "cores": cores_of(target), "vector_bytes": nbytes}
 
 
 def _has_amx(target: Target) -> bool:

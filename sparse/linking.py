@@ -16,13 +16,15 @@ from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 from tvm_dsm.runtime.binary import STARTS_EARLY
 from tvm_dsm.runtime.signature import Param, Signature
-from tvm_dsm.runtime.target import HOPPER, gpu_architecture
+from tvm_dsm.runtime.target import HOPPER, cores_of, gpu_architecture
 
+from .codegen.dots import Dots
 from .composite import Composite
 from .composite_kernel import RECIPE
+from .cpu.vector_runs import lower_vector_run_for_cpu
 from .formats.plan import SparsePlan
 from .functions import EXTENT_PREFIX, is_fixed
-from .gpu.vector_runs import Dots, lower_vector_run
+from .gpu.vector_runs import lower_vector_run_for_gpu
 from .lowering import lower_plan
 from .notation.complex_parts import REAL_TYPES
 from .notation.product import ENTRIES
@@ -31,6 +33,7 @@ from .notation.steps import Step
 from .notation.vector_runs import VectorRun, is_on_vectors, with_vector_runs
 from .program_kernel import Steps
 
+_WITH_RUNS = (HOPPER, None)
 # TVM tells LLVM that two steps' views of one array are two arrays.
 _FENCE = """
 define linkonce_odr void @between_steps() alwaysinline {
@@ -48,10 +51,15 @@ def link(
     The first hidden arguments are the sparse operand's extents and its number of entries.
     """
     architecture, calls, sparse = gpu_architecture(target), [], []
-    waiting: list[Step | VectorRun] = with_vector_runs(program, steps) if architecture == HOPPER else [*steps]
+    threads = (each.threads for each in lowered.values() if isinstance(each, SparsePlan))
+    cores = None if architecture else max(1, cores_of(target), *threads)
+    waiting: list[Step | VectorRun] = (
+        with_vector_runs(program, steps, cores) if architecture in _WITH_RUNS else [*steps]
+    )
     while waiting:
         if isinstance(step := waiting.pop(0), VectorRun):
-            calls.append((lower_vector_run(program, step), step.arrays))
+            run = lower_vector_run_for_cpu(program, step, cores) if cores else lower_vector_run_for_gpu(program, step)
+            calls.append((run, step.arrays))
         elif isinstance(own := lowered[step], host.Program):
             calls.append((own, step.arrays))
         elif step.product:
@@ -66,7 +74,7 @@ def link(
 
 
 def has_own_kernel(program: Program, statement: Statement, architecture: str | None) -> bool:
-    return architecture != HOPPER or not is_on_vectors(program, statement)
+    return architecture not in _WITH_RUNS or not is_on_vectors(program, statement)
 
 
 def _dots_after(program: Program, step: Step, plan: SparsePlan, waiting: list[Step | VectorRun]) -> Dots | None:

@@ -6,12 +6,12 @@ from tvm.target import Target
 from tvm_dsm.codegen.host import Program
 from tvm_dsm.runtime.target import gpu_architecture
 
+from .codegen.dots import Dots
 from .codegen.function import Function
 from .cpu.lowering import lower_for_cpu
 from .formats.plan import SparsePlan
 from .gpu.dense_format import lower_dense_format
 from .gpu.lowering import lower_for_gpu
-from .gpu.vector_runs import Dots
 from .legality import check
 from .logical import product_of
 from .notation.product import SparseProduct
@@ -35,7 +35,7 @@ def lower_plan(
     function = Function(product, plan, architecture)
     if plan.is_dense:
         return lower_dense_format(function)
-    return lower_for_gpu(function, dots) if architecture else lower_for_cpu(function, not is_step)
+    return lower_for_gpu(function, dots) if architecture else lower_for_cpu(function, not is_step, dots)
 
 
 def plan_identity(product: SparseProduct, plan: SparsePlan) -> str:

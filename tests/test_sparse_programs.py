@@ -159,13 +159,22 @@ def test_a_step_of_conjugate_gradients_is_four_launches():
 @pytest.mark.digest(seed=range(2))
 @pytest.mark.parametrize("seed", range(12))
 def test_work_on_vectors_sees_the_values_that_the_program_says(seed):
+    check_work_on_vectors(HOPPER, tvm.cuda(), seed)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_and_so_it_does_on_a_cpu(seed):
+    check_work_on_vectors("llvm", tvm.cpu(), seed)
+
+
+def check_work_on_vectors(target, device, seed):
     rng, dtype, n = np.random.default_rng(seed), ["float64", "float32"][seed % 2], [1, 700, 300_000][seed % 3]
     a = scipy.sparse.diags_array([-1.0, 3.0, -1.0], offsets=[-1, 0, 1], shape=(n + 1, n + 1)).tocsr()[:n, :n]
     state = {"rho": np.array(2.0), "w": rng.random(77)} | {name: rng.standard_normal(n) for name in "pxr"}
     text = STEP + "; w[m] = w[m] / (w[j] * w[j]) + rho; s = x[i] * r[i] + w[m] * w[m]"
-    kernel = with_random_plans(compute(text, A=a, dtype=dtype, **state), HOPPER, seed)
-    arrays = {name: tvm.runtime.tensor(each.astype(dtype), tvm.cuda()) for name, each in state.items()}
-    kernel(**arrays, s=(s := tvm.runtime.empty((), dtype, tvm.cuda())))
+    kernel = with_random_plans(compute(text, A=a, dtype=dtype, **state), target, seed)
+    arrays = {name: tvm.runtime.tensor(each.astype(dtype), device) for name, each in state.items()}
+    kernel(**arrays, s=(s := tvm.runtime.empty((), dtype, device)))
     rho, w, p, x, r = state.values()
     x, r = x + (alpha := rho / (p @ a @ p)) * p, r - alpha * a @ p
     w = w / (w @ w) + r @ r

@@ -25,7 +25,8 @@ from tvm_dsm.runtime.target import gpu_architecture
 
 from ..codegen.function import Function
 from ..codegen.row_tiles import ALONE, RowTile
-from ..cpu.lowering import copied, on_each_thread, strips_of
+from ..cpu.lowering import copied, strips_of
+from ..cpu.threads import on_each_thread
 from ..formats.arrays import Packed
 from ..formats.plan import parts
 from ..gpu.lowering import strip_of

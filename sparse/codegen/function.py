@@ -68,8 +68,8 @@ class Function:
         """A zero in every dense offset, which keeps a GPU's loads behind its wait for the launch ahead."""
         self.copies: dict[Node, Callable[[At], Expr]] = {}
         """Operands that are being read from a copy."""
-        self.after_store: Callable[[At], None] = lambda at: None
-        """More work on an element of the output, by the thread that has stored it."""
+        self.after_store: Callable[[Callable[[Expr], At], int], None] = lambda place, lanes: None
+        """More work on the elements of the output that a thread has stored, given each lane's place."""
         self._vector_loop: tuple[Expr, int, Code] | None = None
         """While one is open on a CPU: its variable, its width, and the code before it."""
         self._numbers: dict[str, Expr] = {}
@@ -86,8 +86,8 @@ class Function:
         )
 
     def declare_more(self, param: Param) -> Buffer:
-        """A further parameter, after the output. It is a scalar, or its first axis is the output's."""
-        shape = [self.extent(self.product.output.indices[0]), *param.shape[1:]] if param.shape else []
+        """A further parameter, after the output. An axis of it that has a name is the output's."""
+        shape = [self.extent(self.product.output.indices[0]) if isinstance(n, str) else n for n in param.shape or ()]
         self._params.append(param)
         return self._flat(shape, param.dtype)
 

@@ -155,10 +155,16 @@ class RowTile:
             return self._finish_rows(store_vector)
         if self.part.listed:  # again, or they would be spilled for the length of the tile's loop
             self._find_rows()
+
+        def place(r: Expr) -> At:
+            return {axes[0]: self.rows[r] if self.part.listed else self.number * self.plan.rows + r}
+
         # A whole tile needs no check of each row, and one of neighbouring rows is a vector.
-        with code.when(self.rows[self.plan.rows - 1] >= 0), self.each_row(self.part.listed) as r:
-            at: At = {axes[0]: self.rows[r] if self.part.listed else self.number * self.plan.rows + r}
-            code.store(out, function.offset(axes, at), function.output(code, at, {self.reduction: self.accumulator[r]}))
+        with code.when(self.rows[self.plan.rows - 1] >= 0):
+            with self.each_row(self.part.listed) as r:
+                value = function.output(code, place(r), {self.reduction: self.accumulator[r]})
+                code.store(out, function.offset(axes, place(r)), value)
+            function.after_store(place, self.plan.rows)
         with code.otherwise():
             self._finish_rows(store_vector)
 
@@ -183,7 +189,7 @@ class RowTile:
                         code.store(result, v, value)
                 if store_vector and result is not None:
                     store_vector(result, function.offset_in(product.output, self._place(r, u)))
-                function.after_store(self._place(r, u))
+                function.after_store(lambda _: self._place(r, u), 1)
 
     def results(self, r: Expr, u: Expr, value: Node) -> Iterator[tuple[Expr, At, dict[Node, Expr]]]:
         """Iterating over it emits a loop over a vector's lanes, each with its place and what is known of `value`."""

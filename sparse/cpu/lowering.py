@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,21 +9,22 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tvm_dsm.codegen.emit import Code, all_of, equal, new_buffer, sequence
+from tvm_dsm.codegen.emit import all_of, equal, new_buffer, sequence
 from tvm_dsm.codegen.host import Program
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..codegen.chunks import Chunk
+from ..codegen.dots import Dots
 from ..codegen.function import At, Function
 from ..codegen.row_tiles import ALONE, RowTile, Strip
 from ..codegen.softmax_tiles import SoftmaxTile
 from ..formats.plan import Part, parts, strip_team
 from ..notation.parser import accesses
 from . import amx
+from .threads import Sums, on_each_thread
 
 _SERIAL = tirx.ForKind.SERIAL
-_MASK_WORDS = 32  # of a cpu_set_t
 
 # What TensorIR cannot say: a non-temporal store, the fence after it, a gather, a prefetch of two lines into L2,
 # and a pointer as a number.
@@ -63,18 +63,21 @@ define linkonce_odr void @stream_fence() alwaysinline {{
 """
 
 
-def lower_for_cpu(function: Function, checks_overlap: bool) -> Program:
+def lower_for_cpu(function: Function, checks_overlap: bool, dots: Dots | None = None) -> Program:
     code, plan = function.host, function.plan
     with code.scope() as body:
         if checks_overlap:
             _refuse_overlap(function)
         has_amx = amx.permission(code) if plan.uses_amx else False
         with on_each_thread(code, plan.threads) as thread, amx.configured(code, has_amx):
+            sums = dots and dots.attach(function, code, lambda arrays: Sums(code, arrays, plan.rows))
             if function.product.reduction is None:
                 _run_chunks(function, thread)
             else:
                 for number, part in enumerate(parts(plan, on_gpu=False)):
                     _run_part(function, part, number, thread, has_amx)
+            if sums:
+                sums.store(thread, plan.threads)
             if plan.stream:
                 code.do(tirx.call_extern("void", "stream_fence"))
     size = plan.vector * function.product.itemsize if plan.stream else 16
@@ -91,25 +94,6 @@ def lower_for_cpu(function: Function, checks_overlap: bool) -> Program:
     )
     code.add(tirx.AttrStmt(0, "pragma_import_llvm", source, sequence(body)))
     return function.program({})
-
-
-@contextmanager
-def on_each_thread(code: Code, threads: int) -> Iterator[Expr]:
-    """Some Linux schedulers leave a spinning worker on its caller's core. A worker that finds itself there leaves;
-    the caller's own affinity is never touched."""
-    moves = threads > 1 and sys.platform == "linux"
-    whereabouts = (("int32", "sched_getcpu"), ("int64", "pthread_self"))
-    core, caller = (code.let("caller", tirx.call_extern(*each) if moves else 0) for each in whereabouts)
-    with code.loop_of(tirx.ForKind.PARALLEL, "thread", threads) as thread:
-        if moves:
-            here, me = (code.let("worker", tirx.call_extern(*each)) for each in whereabouts)
-            with code.when(tirx.all(tirx.EQ(here, core), tirx.NE(me, caller), core >= 0, core < 32 * _MASK_WORDS)):
-                mask, size = code.registers("cores", _MASK_WORDS, "int32"), cast("int64", 4 * _MASK_WORDS)
-                process, address = tirx.call_extern("int32", "getpid"), T.address_of(mask[0])
-                with code.when(equal(tirx.call_extern("int32", "sched_getaffinity", process, size, address), 0)):
-                    code.store(mask, core // 32, mask[core // 32] & ~(1 << core % 32))
-                    code.do(tirx.call_extern("int32", "sched_setaffinity", 0, size, address))
-        yield thread
 
 
 def _as_number(pointer: Expr) -> Expr:

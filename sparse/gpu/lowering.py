@@ -14,6 +14,7 @@ from tvm_dsm.ir.loops import Expr
 from tvm_dsm.runtime.target import HOPPER
 
 from ..codegen.chunks import Chunk
+from ..codegen.dots import Dots
 from ..codegen.function import Function
 from ..codegen.row_tiles import RowTile, Share, Strip
 from ..codegen.softmax_tiles import SoftmaxTile
@@ -24,7 +25,7 @@ from .reductions import SharerReduction, across_warp, scattered_across
 from .sampled_blocks import SampledBlock
 from .staged import HeldRows, StagedTile, StagedWarpTile
 from .tensor_cores import WarpTile
-from .vector_runs import Dots
+from .vector_runs import Sums
 from .warpgroups import WarpgroupTile
 
 
@@ -44,7 +45,7 @@ def lower_for_gpu(function: Function, dots: Dots | None = None) -> Program:
     if function.architecture == HOPPER:
         cta.release_next_launch()
     projected = ProjectedRows(function, cta, plan) if function.product.projection else None
-    sums = dots.attach(function, cta) if dots else None
+    sums = dots.attach(function, cta, lambda arrays: Sums(cta, arrays)) if dots else None
     reserved = cta.shared_bytes
     if sampled:
         (_run_blocks if plan.level.has_blocks else _run_chunks)(function, cta)

@@ -1,31 +1,30 @@
-"""The kernel of a run of work on vectors, and the sums that it shares with an SpMV."""
+"""A GPU's kernel for a run of work on vectors, and the sums that its CTAs share."""
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from tvm import tirx
 from tvm.script import tirx as T
 
 from tvm_dsm.codegen.cta import Cta
-from tvm_dsm.codegen.emit import Code, equal, tiles_of, u32
+from tvm_dsm.codegen.emit import equal, tiles_of, u32
 from tvm_dsm.codegen.host import Host, Program
 from tvm_dsm.ir.expressions import cast, dtype_of
 from tvm_dsm.ir.loops import Buffer, Expr
 from tvm_dsm.runtime.device import current_gpu
 
-from ..codegen.function import At, Function
+from ..codegen.dots import Evaluator, Lanes
 from ..formats.plan import WARP
 from ..notation import program as notation
-from ..notation.operations import ON_GPU, literal
-from ..notation.parser import Access, Apply, Node, Number
+from ..notation.operations import ON_GPU
+from ..notation.parser import Access, Node
 from ..notation.vector_runs import VectorRun
 from .reductions import across_warp
 
 _THREADS = 1024
 
 
-def lower_vector_run(program: notation.Program, run: VectorRun) -> Program:
+def lower_vector_run_for_gpu(program: notation.Program, run: VectorRun) -> Program:
     host, dtype = (
         Host([program.param(name) for name in run.arrays]),
         "float64" if program.dtype == "float64" else "float32",
@@ -37,12 +36,15 @@ def lower_vector_run(program: notation.Program, run: VectorRun) -> Program:
         cta.release_next_launch()
         zero, number, known = cta.zero_after_wait(), cta.in_grid["all"], dict[str, Expr]()
 
-        def load(i: Expr) -> Callable[[Access], Expr]:
-            return lambda x: known[x.name] if x.name in known else arrays[x.name][(i if x.indices else 0) + zero]
+        def evaluated(node: Node, i: Expr) -> Lanes:
+            def load(x: Access, _: Expr) -> Expr:
+                return known[x.name] if x.name in known else arrays[x.name][(i if x.indices else 0) + zero]
+
+            return Evaluator(cta, ON_GPU, dtype, load)(node)
 
         known |= {name: _total_of_parts(cta, arrays[name], zero) for name in run.totals}
         for each in run.scalars:
-            value = cast(dtype_of(arrays[each.output.name]), evaluated(cta, each.value, load(0), dtype))
+            value = cast(dtype_of(arrays[each.output.name]), evaluated(each.value, 0)(0))
             known[each.output.name] = cta.let("scalar", value)
         with cta.when(equal(number + cta.thread, 0)):
             for name in dict.fromkeys(each.output.name for each in run.scalars):
@@ -52,26 +54,13 @@ def lower_vector_run(program: notation.Program, run: VectorRun) -> Program:
         with cta.loop_of(tirx.ForKind.SERIAL, "step", steps) as step:
             i = cta.let("i", first + step * ctas * _THREADS)
             for each in run.updates:
-                value = evaluated(cta, each.value, load(i), dtype)
+                values = evaluated(each.value, i)
                 if each.output.indices:
-                    cta.store(arrays[each.output.name], i + zero, value)
+                    cta.store(arrays[each.output.name], i + zero, values(0))
                 else:
-                    sums.add(run.sums.index(each), value)
+                    sums.add(run.sums.index(each), values)
         sums.store(_THREADS, number, ctas)
     return host.program()
-
-
-def evaluated(code: Code, node: Node, load: Callable[[Access], Expr], dtype: str) -> Expr:
-    """Each step is held in a register, where TVM cannot simplify `x - x` to 0, which is wrong for a NaN."""
-    if isinstance(node, Number):
-        return literal(node.value, dtype)
-    held = code.registers("value", 1, dtype)
-    if isinstance(node, Apply):
-        code.store(held, 0, ON_GPU[node.op](*(evaluated(code, each, load, dtype) for each in node.args)))
-    else:
-        assert isinstance(node, Access)
-        code.store(held, 0, load(node))
-    return held[0]
 
 
 class Sums:
@@ -84,8 +73,8 @@ class Sums:
         for each in self._own:
             cta.store(each, 0, 0)
 
-    def add(self, index: int, term: Expr) -> None:
-        self._cta.store(self._own[index], 0, self._own[index][0] + term)
+    def add(self, index: int, terms: Lanes, lanes: int = 1) -> None:
+        self._cta.store(self._own[index], 0, self._own[index][0] + terms(0))
 
     def store(self, threads: int, number: Expr, ctas: Expr) -> None:
         """Every thread of the CTA calls it."""
@@ -96,36 +85,6 @@ class Sums:
                 cta.store(array, 1 + number, own[0])
                 with cta.when(equal(number, 0)):
                     cta.ptx("st.global.s32", T.address_of(array[0]), cast("int32", ctas))
-
-
-@dataclass(frozen=True, eq=False)
-class Dots:
-    """A run of nothing but sums over the rows of the SpMV before it, whose threads add their own rows' terms."""
-
-    program: notation.Program
-    run: VectorRun
-    output: str
-
-    @property
-    def arrays(self) -> tuple[str, ...]:
-        """Those that follow the product's own."""
-        return tuple(name for name in self.run.arrays if name != self.output)
-
-    def attach(self, function: Function, cta: Cta) -> Sums:
-        product = function.product
-        arrays = {name: function.declare_more(self.program.param(name)) for name in self.arrays}
-        arrays[self.output] = function.arrays[product.output.name]
-        sums = Sums(cta, [arrays[each.output.name] for each in self.run.sums])
-
-        def add(at: At) -> None:
-            def load(x: Access) -> Expr:
-                return arrays[x.name][function.offset(product.output.indices if x.indices else (), at)]
-
-            for i, each in enumerate(self.run.sums):
-                sums.add(i, evaluated(cta, each.value, load, product.sum_dtype))
-
-        function.after_store = add
-        return sums
 
 
 def _total_of_parts(cta: Cta, parts: Buffer, zero: Expr) -> Expr:

@@ -1,10 +1,12 @@
 """Gathers a program's work on vectors and scalars, such as a solver's, into as few launches as its sums allow.
 
-A sum ends with a part for each CTA. Every CTA of the next launch adds those up for itself.
+A sum ends with a part for each CTA, or each thread of a CPU. The next launch adds those up for itself.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+
+from tvm_dsm.runtime.signature import Shape
 
 from .parser import Access, IndexReduction, Node, accesses, free_indices, mapped, walk
 from .program import Program, Statement
@@ -77,8 +79,8 @@ def _has_no_sum(node: Node) -> bool:
     return not any(isinstance(each, IndexReduction) for each in walk(node))
 
 
-def with_vector_runs(program: Program, steps: Sequence[Step]) -> list[Step | VectorRun]:
-    """It declares the arrays of parts in the program, whose statements the steps have in order."""
+def with_vector_runs(program: Program, steps: Sequence[Step], cores: int | None) -> list[Step | VectorRun]:
+    """It declares the arrays of parts in the program, whose statements the steps have in order. A CPU has `cores`."""
     launches, parts = list[Step | VectorRun](), list[str]()
 
     def add(statement: Statement, extent: int | str | None) -> None:
@@ -93,7 +95,8 @@ def with_vector_runs(program: Program, steps: Sequence[Step]) -> list[Step | Vec
             return node
         extent = program.extents(node.body)[node.indices[0]]
         parts.append(name := program.fresh("parts"))
-        program.shapes[name] = (extent, _FOR_A_ROW) if extent in program.sizes else (_FOR_A_LAUNCH,)
+        on_gpu: Shape = (extent, _FOR_A_ROW) if extent in program.sizes else (_FOR_A_LAUNCH,)
+        program.shapes[name] = (1 + cores,) if cores else on_gpu
         program.exact.append(name)
         add(Statement(Access(name, ()), node.body), extent)
         return Access(name, ())

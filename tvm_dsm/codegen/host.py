@@ -56,8 +56,8 @@ def params_of(
 
 
 class Host:
-    def __init__(self, params: Sequence[Param]) -> None:
-        self.code = Code()
+    def __init__(self, params: Sequence[Param], alignment: int = _ALIGNMENT) -> None:
+        self.code, self._alignment = Code(), alignment
         self.cooperates = False
         """Whether the driver must run all CTAs of a launch at once. TVM applies it to each launch of a function."""
         self.has_waited = False
@@ -98,7 +98,7 @@ class Host:
 
     def view(self, array: Buffer, start: Expr) -> Buffer:
         """The array from this element on."""
-        view = new_buffer(f"{array.name}_rest", array.shape, dtype_of(array), data_alignment=_ALIGNMENT)
+        view = new_buffer(f"{array.name}_rest", array.shape, dtype_of(array), data_alignment=self._alignment)
         address = tirx.handle_add_byte_offset(array.data, cast("int64", start) * bytes_of(dtype_of(array)))
         self.code.add(tirx.DeclBuffer(view, data=tvm.ir.Call(address.op, address.args, ret_ty=array.data.ty)))
         return view
@@ -120,8 +120,12 @@ class Host:
         flags = [STARTS_EARLY] * starts_early + [COOPERATES] * self.cooperates
         attrs = {"global_symbol": "main", **({LAUNCH_PARAMS: flags} if flags else {})}
         func = tirx.PrimFunc(self._buffers, self.code.body()).with_attr(attrs)
-        signature = Signature(self._params, tuple(self._scratch), HOPPER, _ALIGNMENT)
+        signature = Signature(self._params, tuple(self._scratch), HOPPER, self._alignment)
         return Program(func, PIPELINE, signature, has_waited=self.has_waited)
+
+    def program_for_cpu(self) -> Program:
+        func = tirx.PrimFunc(self._buffers, self.code.body()).with_attr("global_symbol", "main")
+        return Program(func, VECTOR_PIPELINE, Signature(self._params, (), None, self._alignment))
 
     def _extent(self, extent: int | str) -> Expr:
         if isinstance(extent, int):
@@ -130,8 +134,8 @@ class Host:
 
     def _declare(self, shape: Shape, dtype: str) -> Buffer:
         name = f"array{len(self._buffers)}"  # never the user's name, which need not be an identifier
-        buffer = new_buffer(name, list(map(self._extent, shape)), dtype, data_alignment=_ALIGNMENT)
-        flat = new_buffer(f"{name}_flat", [self.elements(shape)], dtype, data_alignment=_ALIGNMENT)
+        buffer = new_buffer(name, list(map(self._extent, shape)), dtype, data_alignment=self._alignment)
+        flat = new_buffer(f"{name}_flat", [self.elements(shape)], dtype, data_alignment=self._alignment)
         self.code.add(tirx.DeclBuffer(flat, data=buffer.data), at=len(self._buffers))
         self._buffers.append(buffer)
         return flat

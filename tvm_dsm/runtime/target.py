@@ -35,6 +35,10 @@ def parse_target(target: str | dict[str, Any] | Target) -> Target:
     raise TargetError(f"Unknown target {target!r}. {_EXAMPLES}")
 
 
+def cores_of(target: Target) -> int:
+    return int(target.attrs.get("num-cores", usable_cores()))
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
