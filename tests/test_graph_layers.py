@@ -9,7 +9,7 @@ from tvm_dsm.meta_schedule_rules import sparse_space
 
 torch = pytest.importorskip("torch")
 pyg = pytest.importorskip("torch_geometric")
-from tvm_dsm.pytorch.graphs import running  # noqa: E402
+from tvm_dsm.pytorch.graphs import geometric, running  # noqa: E402
 from tvm_dsm.torch import accelerate, spmm  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -93,6 +93,22 @@ def test_a_model_keeps_pygs_numbers_and_gradients(name, device, monkeypatch):
             got = ours(x, graph)
         assert_same(got, want, [list(each.parameters()) for each in (ours, theirs)])
         index[0, 0] = 7
+
+
+def test_edges_that_a_sampler_refills_through_numpy_are_seen():
+    torch.manual_seed(0)
+    theirs, index, x = pyg.nn.GraphSAGE(6, 6, 2, aggr="max").double(), edges(30, 80, "cpu"), torch.randn(30, 6).double()
+    ours = accelerate(copy.deepcopy(theirs))
+    for _ in range(2):
+        torch.testing.assert_close(ours(x, index), theirs(x, index))
+        index.numpy()[:] = edges(30, 80, "cpu").numpy()
+
+
+def test_on_a_device_the_layers_of_one_pass_share_a_packing_and_the_next_pass_has_its_own():
+    index, x = torch.empty((2, 80), dtype=torch.int64, device="meta"), torch.empty((30, 6), device="meta")
+    layers = [pyg.nn.SAGEConv(6, 6) for _ in range(2)]
+    first, second, third, fourth = (geometric._edges(layer, index, (x, x)) for layer in layers * 2)
+    assert first is second and third is fourth and first is not third
 
 
 def test_two_kinds_of_node_attention_weights_and_what_stays_with_pyg():

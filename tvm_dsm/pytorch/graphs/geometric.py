@@ -13,8 +13,8 @@ _HOOKED = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_u
 _known = WeakIdKeyDictionary()
 
 
-def _edges(layer: Any, edge_index: Any, x: Any, size: Any = None) -> Edges | None:
-    """`x` has the features of the sources, and perhaps of the targets. The layers of a model share one packing."""
+def _edges(layer: Any, edge_index: Any, x: Any, size: Any = None, call: str = "propagate") -> Edges | None:
+    """`x` has the features of the sources, and perhaps of the targets."""
     is_list = torch.is_tensor(edge_index) and edge_index.layout == torch.strided and not edge_index.is_floating_point()
     has_hooks = any(getattr(layer, f"_{name}_forward_{when}hooks") for name in _HOOKED for when in ("", "pre_"))
     if not is_list or has_hooks or layer.flow != "source_to_target" or edge_index.shape[:-1] != (2,):
@@ -26,10 +26,17 @@ def _edges(layer: Any, edge_index: Any, x: Any, size: Any = None) -> Edges | Non
     plain = edge_index.as_tensor() if type(edge_index).__name__ == "EdgeIndex" else edge_index
     if plain.is_inference():  # which has no version to show a change
         return Edges(plain[1], plain[0], shape)
-    key, edges = _known.get(edge_index, (None, None))
-    if key != (edge_index._version, shape):
-        _known[edge_index] = (edge_index._version, shape), (edges := Edges(plain[1], plain[0], shape))
+    key, edges, users = _known.get(edge_index, (None, None, set()))
+    if key != (edge_index._version, shape) or not _is_current(edges, plain, (id(layer), call) in users):
+        edges, users = Edges(plain[1], plain[0], shape), set()
+    _known[edge_index] = (edge_index._version, shape), edges, users | {(id(layer), call)}
     return edges
+
+
+def _is_current(edges: Edges, index: torch.Tensor, is_next_pass: bool) -> bool:
+    """NumPy, CuPy and a CUDA graph change a tensor without its version. A comparison would wait for a GPU,
+    so there a packing serves the layers of just one pass."""
+    return all(map(torch.equal, edges.ends[::-1], index)) if index.is_cpu else not is_next_pass
 
 
 def _reduction(layer: Any) -> str | None:
@@ -57,7 +64,7 @@ class GATConv(pyg.GATConv):
     @torch.compiler.disable
     def edge_updater(self, edge_index: Any, alpha: Any, edge_attr: Any, size: Any = None) -> Any:
         is_plain = alpha[1] is not None and (edge_attr is None or self.lin_edge is None)
-        if not (is_plain and (edges := _edges(self, edge_index, alpha, size))):
+        if not (is_plain and (edges := _edges(self, edge_index, alpha, size, "edge_updater"))):
             return super().edge_updater(edge_index, alpha=alpha, edge_attr=edge_attr, size=size)
         weights = operations.additive_weights(edges, alpha[1], alpha[0], self.negative_slope)
         return torch.nn.functional.dropout(weights, self.dropout, self.training)
