@@ -181,7 +181,8 @@ def _hardware(target: Target) -> dict[str, float]:
         return {"gpu": 1, "cores": current_gpu().sms}
     sizes = {"avx512f": 64, "avx": 32}
     nbytes = next((size for name, size in sizes.items() if codegen.target_has_features(name, target)), 16)
-    return {"gpu": 0, "cores": cores_of(target), "vector_bytes": nbytes}
+    gathers = int(codegen.target_has_features("fast-gather", target))
+    return {"gpu": 0, "cores": cores_of(target), "vector_bytes": nbytes, "fast_gather": gathers}
 
 
 def _has_amx(target: Target) -> bool:

@@ -3,8 +3,8 @@
     python training/collect.py MATRIX_FOLDER "gpu SpMM float32 256" "gpu SpMV float32 1" --cases real > new.jsonl
     python training/collect.py . "gpu chain" --cases G4 S2@16 --proposals 16 --reused 0 >> new.jsonl
 
-In each round a task takes the tuner's proposals, random changes to its fastest plans, and plans that other tasks
-have had compiled. Processes compile side by side, and take turns on a GPU.
+In each round a task takes the tuner's proposals, each sketch's leader, random changes to its fastest plans, and plans
+that other tasks have had compiled. Processes compile side by side, and take turns on a GPU.
 """
 
 import argparse
@@ -80,6 +80,12 @@ class Sampler:
                 found.append(choice)
         return found
 
+    def leaders(self):
+        """Each sketch's most promising start, or the model would never learn that it underrates one."""
+        starts = [choice for choice in self.space.starts() if self.is_new(choice)]
+        ranked = [starts[i] for i in np.argsort(-self.search.surrogate.marginal(starts)[0])]
+        return list({choice.sketch: choice for choice in ranked}.values())
+
     def reused(self, count):
         """Mostly the promising ones."""
         lines = sorted(set(self.compiled.read_text().split("\n")[:-1])) if count else []
@@ -150,7 +156,7 @@ class Sampler:
         own = (
             self.everything()
             if options.everything
-            else self.search.propose(options.proposals) + self.changes(options.changes)
+            else self.search.propose(options.proposals) + self.leaders() + self.changes(options.changes)
         )
         for choice in own + self.reused(options.reused):
             if time.monotonic() < until and self.is_new(choice):

@@ -33,7 +33,7 @@ def fit(prior, names, seed=0):
     rng, by_device = np.random.default_rng(seed), {}
     for name in names:
         if name.case.count("~") == 1 and not name.case.startswith("social"):
-            by_device.setdefault(name.device, []).append(name)
+            by_device.setdefault(name.device == "gpu", []).append(name)
     policies = {}
     for own in by_device.values():
         spaces = [tasks.family(own[i], None).space for i in rng.permutation(len(own))[:TASKS]]

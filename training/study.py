@@ -29,7 +29,8 @@ SPACES = [replay.TableSpace(table) for table in measurements.read().values()]
 
 
 def group_of(name):
-    return "Chains" if name.op == "chain" else "Sparse, GPU" if name.device == "gpu" else f"{name.op}, CPU"
+    sparse = {"gpu": "Sparse, GPU", "cpu": f"{name.op}, Ice Lake", "amd": f"{name.op}, Zen 3"}
+    return "Chains" if name.op == "chain" else sparse[name.device]
 
 
 TESTS = [space for space in SPACES if space.table.drawn or len(space.choices) >= LARGE_TABLE]
@@ -90,7 +91,7 @@ def by_group(label, found, tests):
 def headline():
     import matplotlib.pyplot as plt
 
-    figure, plots = plt.subplots(1, len(GROUPS), figsize=(10, 3), sharey=True, layout="constrained")
+    figure, plots = plt.subplots(1, len(GROUPS), figsize=(12, 3), sharey=True, layout="constrained")
     for group, plot in zip(GROUPS, plots, strict=True):
         tests = [space for space in TESTS if group_of(space.table.name) == group]
         runs = [[replay.ours(s, SHIPPED(fold_of(s.table.name), seed), seed, 64) for s in tests] for seed in SEEDS]
@@ -132,9 +133,10 @@ def modalities():
         variants[f"No {left_out}"] = trainer(modalities=set(MODALITIES) - {left_out}, **QUICK), TESTS
     variants["Real matrices, no copies"] = trainer(lambda name: not patterns.is_augmented(name.case), **QUICK), sparse
     variants["Generated patterns alone"] = trainer(lambda name: fold_of(name) is None, **QUICK), sparse
-    for device, other in (("gpu", "cpu"), ("cpu", "gpu")):
-        prior = trainer(lambda name, device=device: as_shipped(name) and name.device == device, **QUICK)
-        variants[f"Trained on the {device.upper()} alone"] = prior, [s for s in sparse if s.table.name.device == other]
+    for label, on_gpu in (("GPU", True), ("CPUs", False)):
+        prior = trainer(lambda name, on_gpu=on_gpu: as_shipped(name) and (name.device == "gpu") == on_gpu, **QUICK)
+        others = [space for space in sparse if (space.table.name.device == "gpu") != on_gpu]
+        variants[f"Trained on the {label} alone"] = prior, others
     variants["SDDMM, trained on it"] = everything, sampled
     variants["SDDMM, trained without it"] = (
         trainer(lambda name: as_shipped(name) and name.op != "SDDMM", **QUICK),
@@ -182,7 +184,7 @@ def walks():
 def evolutionary():
     """On the largest tables of each kind. Chains are left out: scheduling their populations takes hours."""
     largest = sorted(TESTS, key=lambda space: -len(space.choices))
-    for kind, count in (("cpu SpMV", 6), ("gpu SpMM", 4)):
+    for kind, count in (("amd SpMV", 7), ("gpu SpMM", 4)):
         tests = [space for space in largest if str(space.table.name).startswith(kind)][:count]
         found = {
             "Evolutionary": curves(lambda space, seed: replay.evolutionary(space, seed, 96), tests),
