@@ -51,3 +51,10 @@ def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -
     parsed = parse_target(target)
     built = generate(lower(entry(mod), parsed), parsed)
     return lowering_of(entry(mod)).kernel(built, mod)
+
+
+def finished(built: Any, target: Target) -> Any:
+    """LLVM makes machine code at a function's first lookup, which would stall the first call on this CPU."""
+    if isinstance(built, Kernel) and target.kind.name == "llvm" and "mtriple" not in target.attrs:
+        built._binary.module["main"]
+    return built

@@ -17,7 +17,7 @@ from ..report.figures import Share
 from ..report.page import write_report
 from ..runtime.device import planning_for
 from ..runtime.target import gpu_of
-from .building import build
+from .building import build, finished
 from .records.store import merged
 
 
@@ -60,7 +60,7 @@ class Result:
 
     def build(self) -> Any:
         """It needs no GPU; calling the kernel does."""
-        return build(self.schedule, self.target)
+        return finished(build(self.schedule, self.target), self.target)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page that shows the reasons for each task's plan."""
@@ -151,7 +151,7 @@ class Combined(Result):
         ]
 
     def build(self) -> Any:
-        return self._build()
+        return finished(self._build(), self.target)
 
     def __str__(self) -> str:
         parts = [f"{name}\n{textwrap.indent(str(task), '    ')}" for name, task in self._tasks.items()]
