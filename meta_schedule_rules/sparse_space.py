@@ -16,7 +16,7 @@ from tvm_dsm.ir.arithmetic import ceil_div
 from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.ir.loops import Expr
 from tvm_dsm.runtime.device import current_gpu
-from tvm_dsm.runtime.target import HOPPER, cores_of, gpu_architecture
+from tvm_dsm.runtime.target import HOPPER, cores_of, gpu_architecture, vector_bytes
 from tvm_dsm.search.family import Options
 from tvm_dsm.space.choice import Choice, Estimate, Knobs, Surroundings
 from tvm_dsm.space.pins import narrowed, upto
@@ -43,7 +43,7 @@ from tvm_dsm.sparse.schedule import state_plan
 
 _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30
-_SECTOR = 32  # bytes
+_SECTOR, _LINE = 32, 64  # bytes
 _LARGE_OPERAND = 1 << 21  # bytes; a smaller one stays in a cache in any order
 _LARGE_MATRIX = 1 << 24  # bytes, from which a GPU's time goes into reading it
 
@@ -107,6 +107,8 @@ class SparseSpace:
             # A thread reads its block alone, and should find it in one sector.
             heights = tuple(n for n in diagonals["rows"] if n * product.itemsize <= _SECTOR)
             kept["bcsr+diagonals"] = {**diagonals, "rows": heights or diagonals["rows"]}
+        if self.loads.row_bytes % _LINE and "stream" not in (options.pins or {}):  # rows would share cache lines
+            kept = {name: {**knobs, "stream": (0,)} if "stream" in knobs else knobs for name, knobs in kept.items()}
         self.searched: Mapping[str, Knobs] = kept
 
     def plan(self, choice: Choice) -> SparsePlan:
@@ -179,10 +181,8 @@ def _plan(choice: Choice) -> SparsePlan:
 def _hardware(target: Target) -> dict[str, float]:
     if gpu_architecture(target):
         return {"gpu": 1, "cores": current_gpu().sms}
-    sizes = {"avx512f": 64, "avx": 32}
-    nbytes = next((size for name, size in sizes.items() if codegen.target_has_features(name, target)), 16)
     gathers = int(codegen.target_has_features("fast-gather", target))
-    return {"gpu": 0, "cores": cores_of(target), "vector_bytes": nbytes, "fast_gather": gathers}
+    return {"gpu": 0, "cores": cores_of(target), "vector_bytes": vector_bytes(target), "fast_gather": gathers}
 
 
 def _has_amx(target: Target) -> bool:

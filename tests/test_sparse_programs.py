@@ -216,6 +216,13 @@ def test_no_plan_streams_vectors_of_twelve():
         tvm_dsm.tune(mod, "llvm", max_trials=0, space={"vector": 12, "stream": 1})
 
 
+def test_a_cache_line_never_gets_both_streaming_stores_and_ordinary_ones():
+    mod = compute(GCN, A=A, X=(30, 80), W=(80, 64), b=(64,), dtype="float32")
+    pins = {"format": "csr", "stream": 1, "repeat": 4, "strips_outside": 0}
+    source = tvm_dsm.tune(mod, "llvm", max_trials=0, space=pins).build().source
+    assert source.count("!nontemporal") % 4 == 0 < source.count("!nontemporal")
+
+
 def test_one_kernel_takes_any_width():
     kernel = tvm_dsm.tune(compute("Y[i,j] = A[i,k] * X[k,j]", A=A, X=(30, "width")), "llvm", max_trials=2).build()
     for x in (np.random.default_rng(0).random((30, width)) for width in (1, 7, 64, 300)):

@@ -75,6 +75,7 @@ def normalised(x):
 
 CASES = {
     "product": (product, lambda x, w: x @ w.T, [(37, 50), (45, 50)], "bfloat16"),
+    "tall_and_deep": (product, lambda x, w: x @ w.T, [(511, 270), (5, 270)], "float64"),
     "three": (
         lambda x, w: product(product(product(x, w), w), w),
         lambda x, w: x @ w.T @ w.T @ w.T,
@@ -85,7 +86,7 @@ CASES = {
     "guarded": (under_the_diagonal, lambda x, w: x @ np.tril(w).T, [(40, 40), (40, 40)], "float16"),
     "one_row": (topi.matmul, np.matmul, [(1, 150), (150, 300)], "float16"),
     "attention": (attention, attention_in_numpy, [(2, 30, 20), (2, 35, 20), (2, 35, 24)]),
-    "convolution": (lambda x, w: topi.nn.conv2d(x, w, 1, 1, 1), convolution_in_numpy, [(2, 5, 7, 6), (9, 5, 3, 3)]),
+    "convolution": (lambda x, w: topi.nn.conv2d(x, w, 1, 1, 1), convolution_in_numpy, [(2, 31, 7, 6), (9, 31, 3, 3)]),
     "norm": (lambda x, g: topi.nn.layer_norm(x, g, g, [-1]), lambda x, g: normalised(x) * g + g, [(3, 700), (700,)]),
     "columns": (lambda x: topi.max(x, 0), lambda x: x.max(0), [(130, 300)], "bfloat16"),
     "total": (lambda x: topi.sum(x * x), lambda x: (x * x).sum(), [(201, 203)], "float16"),

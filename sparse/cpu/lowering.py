@@ -27,7 +27,8 @@ from .threads import Sums, on_each_thread
 _SERIAL = tirx.ForKind.SERIAL
 
 # What TensorIR cannot say: a non-temporal store, the fence after it, a gather, a prefetch of two lines into L2,
-# and a pointer as a number.
+# and a pointer as a number. Unless it is volatile, LLVM may merge that store with the ordinary one for a misaligned
+# place, and a cache line that gets stores of both kinds takes a hundred times as long.
 _INSTRUCTIONS = """
 define linkonce_odr i64 @as_number(ptr %pointer) alwaysinline {{
   %number = ptrtoint ptr %pointer to i64
@@ -35,7 +36,7 @@ define linkonce_odr i64 @as_number(ptr %pointer) alwaysinline {{
 }}
 define linkonce_odr void @stream_store_{size}(ptr %to, ptr %from) alwaysinline {{
   %vector = load <{words} x float>, ptr %from, align 4
-  store <{words} x float> %vector, ptr %to, align {size}, !nontemporal !0
+  store volatile <{words} x float> %vector, ptr %to, align {size}, !nontemporal !0
   ret void
 }}
 declare <{rows} x {real}> @llvm.masked.gather.v{rows}{kind}.v{rows}p0(

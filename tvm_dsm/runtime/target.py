@@ -39,6 +39,12 @@ def cores_of(target: Target) -> int:
     return int(target.attrs.get("num-cores", usable_cores()))
 
 
+def vector_bytes(target: Target) -> int:
+    """Of a CPU's widest registers."""
+    sizes = {"avx512f": 64, "avx": 32}
+    return next((size for name, size in sizes.items() if tvm.target.codegen.target_has_features(name, target)), 16)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

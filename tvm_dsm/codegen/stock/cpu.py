@@ -5,27 +5,27 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
-from ...ir.expressions import dtype_of, is_float, substitute
+from ...ir.expressions import bytes_of, dtype_of, is_float, substitute
 from ...ir.loops import Expr
 from .blocks import Axis, Bindings, Block, Product, size
 from .writer import Writer
 
 WORTH_THREADS = 1 << 15  # steps
 _LANES, _STRIP = 16, 256  # sums of one output, and of neighbouring outputs
-_ROWS, _COLS, _BAND = 4, 32, 512  # a product's tile in registers, and the rows that share a packed panel
+_ROWS = 6  # of a product's tile, whose 12 vectors leave 4 registers on the poorest CPUs
+_BAND, _DEPTH = 504, 256  # the rows that share a packed panel, and its terms
+_FEWEST = 3  # rows and columns that are worth a tile
 
 
-def block_loops(block: Block) -> tirx.Stmt:
-    writer, product, sums = Writer(block), block.product, block.reduction
+class _CpuWriter(Writer):
+    private = "global"  # TVM takes a local array from the heap, and keeps a small global one on the stack
+
+
+def block_loops(block: Block, vector_bytes: int) -> tirx.Stmt:
+    writer, product, sums = _CpuWriter(block), block.product, block.reduction
     is_large = block.steps >= WORTH_THREADS
-    if (
-        is_large
-        and product
-        and size(product.rows) >= _ROWS - 1
-        and size(product.cols) >= _COLS // 4
-        and _is_real(block)
-    ):
-        _packed_product(writer, product)
+    if is_large and product and min(size(product.rows), size(product.cols)) >= _FEWEST and _is_real(block):
+        _packed_product(writer, product, vector_bytes // bytes_of(dtype_of(writer.sums.result)))
     elif sums and sums.reads_along_rows and size(sums.axes[-1:]) >= 2 * _LANES:
         with _shared_out(writer, block.axes, is_large) as at:
             _in_lanes(writer, at)
@@ -39,7 +39,7 @@ def block_loops(block: Block) -> tirx.Stmt:
 
 
 def parallel_loops(axes: Sequence[Axis], body: tirx.Stmt) -> tirx.Stmt:
-    writer = Writer(None, axes)
+    writer = _CpuWriter(None, axes)
     with _shared_out(writer, axes, True) as at:
         writer.add(substitute(body, at))
     return writer.body()
@@ -84,40 +84,55 @@ def _in_strips(writer: Writer) -> None:
             writer.finish([*at, (last.var, start + i)], sums[i])
 
 
-def _packed_product(writer: Writer, product: Product) -> None:
+def _packed_product(writer: Writer, product: Product, lanes: int) -> None:
     """Some columns of the right factor are copied side by side, and then a few rows at a time pass over them."""
     left, right, batch, rows, cols = product
-    terms, height, width = writer.sums.axes, writer.count(rows), writer.count(cols)
-    bands, panels = writer.tiles(rows, _BAND), writer.tiles(cols, _COLS)
+    (outer, *inner), height, width = writer.sums.axes, writer.count(rows), writer.count(cols)
+    down, across = min(_ROWS, size(rows)), lanes * (1 + (size(cols) > lanes))
+    bands, panels, depth = writer.tiles(rows, _BAND), writer.tiles(cols, across), max(1, _DEPTH // size(inner))
 
     @contextmanager
     def each_term() -> Iterator[tuple[Bindings, Expr]]:
-        with writer.nest(terms) as term:
-            flat = writer.index(0)
-            for axis, (_, value) in zip(terms, term, strict=True):
+        with (
+            writer.over(tirx.min(writer.count([outer]) - first, writer.index(depth))) as flat,
+            writer.nest(inner) as term,
+        ):
+            whole = [(outer.var, first + flat), *term]
+            for axis, (_, value) in zip(inner, term, strict=True):
                 flat = flat * writer.index(axis.extent) + value
-            yield term, flat * _COLS
+            yield whole, flat * across
 
     with (
         writer.over(writer.count(batch) * bands * panels, tirx.ForKind.PARALLEL) as task,
-        writer.temporary("panel", writer.count(terms) * _COLS) as panel,
+        writer.temporary("panel", writer.count(inner) * depth * across) as panel,
     ):
         at = writer.point(batch, task // (bands * panels))
-        band, start = task // panels % bands * _BAND, task % panels * _COLS
-        with writer.over(_COLS) as j:  # past the last row or column, that one is computed again
-            col = writer.point(cols, writer.let("col", tirx.min(start + j, width - 1)))
-            with each_term() as (term, k):
-                writer.store(panel, k + j, substitute(right, at + col + term))
-        with writer.over((tirx.min(height - band, writer.index(_BAND)) + (_ROWS - 1)) // _ROWS) as group:
-            top, sums = band + group * _ROWS, writer.accumulators(_ROWS * _COLS)
-            own = [writer.point(rows, writer.let("row", tirx.min(top + i, height - 1))) for i in range(_ROWS)]
-            with each_term() as (term, k):
-                for i, row in enumerate(own):
-                    factor = writer.let("factor", substitute(left, at + row + term))
-                    with writer.over(_COLS, tirx.ForKind.VECTORIZED) as j:
-                        writer.combine(sums, i * _COLS + j, factor * panel[k + j])
-            with (
-                writer.over(tirx.min(height - top, writer.index(_ROWS))) as i,
-                writer.over(tirx.min(width - start, writer.index(_COLS))) as j,
-            ):
-                writer.finish(at + writer.point(rows, top + i) + writer.point(cols, start + j), sums[i * _COLS + j])
+        band, start = writer.let("band", task // panels % bands * _BAND), writer.let("start", task % panels * across)
+        count = writer.let("count", tirx.min(height - band, writer.index(_BAND)))
+        groups, totals = (count + (down - 1)) // down, writer.array("totals", (_BAND + down) * across, writer.private)
+        with writer.over(groups * down * across) as i:
+            writer.store(totals, i, writer.sums.identity)
+        with writer.over(writer.tiles([outer], depth)) as chunk:
+            first = chunk * depth
+            with writer.over(across) as j:  # past the last row or column, that one is computed again
+                col = writer.point(cols, writer.let("col", tirx.min(start + j, width - 1)))
+                with each_term() as (term, k):
+                    writer.store(panel, k + j, substitute(right, at + col + term))
+            with writer.over(groups) as group:
+                # Only constants index these, so they are registers whatever LLVM thinks that other arrays overlap.
+                sums = [writer.array("sums", across, writer.private) for _ in range(down)]
+                for each in sums:
+                    with writer.over(across, tirx.ForKind.VECTORIZED) as j:
+                        writer.store(each, j, writer.sums.identity)
+                places = (tirx.min(band + group * down + i, height - 1) for i in range(down))
+                own = [writer.point(rows, writer.let("row", each)) for each in places]
+                with each_term() as (term, k):
+                    for each, row in zip(sums, own, strict=True):
+                        factor = writer.let("factor", substitute(left, at + row + term))
+                        with writer.over(across, tirx.ForKind.VECTORIZED) as j:
+                            writer.combine(each, j, factor * panel[k + j])
+                for i, each in enumerate(sums):
+                    with writer.over(across, tirx.ForKind.VECTORIZED) as j:
+                        writer.combine(totals, (group * down + i) * across + j, each[j])
+        with writer.over(count) as i, writer.over(tirx.min(width - start, writer.index(across))) as j:
+            writer.finish(at + writer.point(rows, band + i) + writer.point(cols, start + j), totals[i * across + j])

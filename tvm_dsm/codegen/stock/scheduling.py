@@ -1,7 +1,6 @@
 """The stock schedule of a function. It needs no trials, and keeps whatever it does not understand as it is written."""
 
 import math
-from collections.abc import Callable
 
 import tvm
 from tvm import s_tir, tirx
@@ -11,7 +10,7 @@ from ...errors import ResourceError
 from ...ir.expressions import dtype_of
 from ...ir.graph import MAX_ELEMENTS
 from ...ir.loops import Buffer, contains, entry, find, private_copy
-from ...runtime.target import gpu_architecture
+from ...runtime.target import gpu_architecture, vector_bytes
 from ..emit import sequence
 from . import cpu, gpu
 from .blocks import Block, Step, guess, read_steps
@@ -31,8 +30,7 @@ def scheduled(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
         on_gpu and any(isinstance(step, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer) for step in steps)
     ):
         return func
-    write: Callable[[Step], tirx.Stmt] = _on_gpu if on_gpu else _on_cpu
-    parts = [write(step) for step in steps if not _is_empty(step)]
+    parts = [_on_gpu(step) if on_gpu else _on_cpu(step, target) for step in steps if not _is_empty(step)]
     if on_gpu:
         if not any(map(has_threads, parts)):
             return func
@@ -90,9 +88,9 @@ def _on_gpu(step: Step) -> tirx.Stmt:
     return gpu.loop_kernel(axes, body) if axes and all(guess(axis.extent) for axis in axes) else step
 
 
-def _on_cpu(step: Step) -> tirx.Stmt:
+def _on_cpu(step: Step, target: Target) -> tirx.Stmt:
     if isinstance(step, Block):
-        return cpu.block_loops(step)
+        return cpu.block_loops(step, vector_bytes(target))
     if iterations(step) < cpu.WORTH_THREADS or any(loop.kind != tirx.ForKind.SERIAL for loop in find(step, tirx.For)):
         return step
     axes, body = independent_loops(step)

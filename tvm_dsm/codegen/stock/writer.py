@@ -24,6 +24,9 @@ def with_temporary(buffer: Buffer, body: tirx.Stmt) -> tirx.Stmt:
 class Writer(Code):
     """Unlike our own kernels, stock ones may need 64-bit indices."""
 
+    private = "local"
+    """The scope of a thread's own arrays."""
+
     def __init__(self, block: Block | None, axes: Sequence[Axis] = ()) -> None:
         super().__init__()
         self.block: Any = block
@@ -82,7 +85,7 @@ class Writer(Code):
         self.add(with_temporary(buffer, sequence(body)))
 
     def accumulators(self, count: int) -> Buffer:
-        sums = self.array("sums", count, "local")
+        sums = self.array("sums", count, self.private)
         with self.over(count) as i:
             self.store(sums, i, self.sums.identity)
         return sums
