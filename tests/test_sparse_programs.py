@@ -13,6 +13,7 @@ from sparse_sampling import Sample
 
 import tvm_dsm
 from tvm_dsm.errors import ArgumentError, ExpressionError
+from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.sparse import compute
 from tvm_dsm.sparse.logical import module_of, workload_of
 from tvm_dsm.sparse.notation.gradients import gradient_program, with_values_as_operand
@@ -165,6 +166,15 @@ def test_work_on_vectors_sees_the_values_that_the_program_says(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_and_so_it_does_on_a_cpu(seed):
     check_work_on_vectors("llvm", tvm.cpu(), seed)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_cpu_reads_16_bit_scalars_in_its_work_on_vectors(dtype):
+    text = "y[i] = A[i,k] * x[k]; s = y[i] * y[i]; t = abs(y[i]); z[i] = c * s / (12 + t) * y[i]"
+    mod = compute(text, A=scipy.sparse.eye_array(10), x=(10,), c=(), dtype=dtype)
+    x, c = (tvm.runtime.tensor(np.full(shape, 2, numpy_dtype(dtype))) for shape in (10, ()))
+    _, s, t, z = (each.numpy() for each in tvm_dsm.tune(mod, "llvm", max_trials=0).build()(x, c))
+    assert (s, t, z.tolist()) == (40, 20, [5] * 10)
 
 
 def check_work_on_vectors(target, device, seed):

@@ -41,8 +41,9 @@ def lower_vector_run_for_cpu(program: notation.Program, run: VectorRun, cores: i
 
     for each in run.scalars:
         code.store(arrays[each.output.name], 0, evaluator(0, 1)(each.value)(0))
-    scalars = (x.name for each in run.updates for x in accesses(each.value) if not (x.indices or x.name in known))
-    known |= {name: code.let("scalar", cast(dtype, arrays[name][0])) for name in dict.fromkeys(scalars)}
+    # Through a register, as TVM reads a bfloat16 that is bound to a name as an integer.
+    scalars = dict.fromkeys(x for each in run.updates for x in accesses(each.value) if not x.indices)
+    known |= {x.name: code.let("scalar", evaluator(0, 1)(x)(0)) for x in scalars}
     if run.extent is not None:
         size, count = program.sizes.get(run.extent, run.extent), cast("int64", host.elements((run.extent,)))  # type: ignore[arg-type]
         threads = cores if isinstance(size, str) else max(1, min(cores, size // _FOR_A_THREAD))
