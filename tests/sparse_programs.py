@@ -11,6 +11,7 @@ from sparse_sampling import Sample
 from torch.nn import functional
 
 import tvm_dsm
+from tvm_dsm.ir.expressions import numpy_dtype
 from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.sparse.logical import is_sparse_function
 from tvm_dsm.tuner.programs import ProgramUnit
@@ -52,7 +53,8 @@ class Program:
         )
 
     def _random(self, *shape, scale=1.0):
-        return torch.tensor((scale * self.numbers.standard_normal(shape)).astype(self.dtype)).double().requires_grad_()
+        rounded = (scale * self.numbers.standard_normal(shape)).astype(numpy_dtype(self.dtype))
+        return torch.tensor(rounded.astype(float)).requires_grad_()
 
     def _input(self, *shape, scale=1.0):
         self.inputs[name := f"X{len(self.inputs)}"] = self._random(*shape, scale=scale)

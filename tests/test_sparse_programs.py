@@ -25,7 +25,7 @@ from sparse_programs import Program, check, with_random_plans  # noqa: E402
 
 from tvm_dsm.torch import custom_op  # noqa: E402
 
-TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 5e-3}
+TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
 A = scipy.sparse.random_array((30, 30), density=0.1, rng=0, format="csr")
 ATTENTION = """let S[i,k,h] = A[i,k] * Q[i,h,d] * K[k,h,d]
                let P[i,k,h] = softmax(S[i,k,h], k)
@@ -50,7 +50,7 @@ def randoms(kernel):
 
 @pytest.mark.parametrize(("target", "seed"), cases(12, 60))
 def test_any_plans_give_the_programs_results(target, seed):
-    p = Program(seed)
+    p = Program(seed, "bfloat16" if target == "llvm" and seed % 4 == 3 else None)
     kernel = with_random_plans(p.module(), target, seed)
     inputs = [p.inputs[each.name] for each in kernel.params if each.role == "input"]
     check(kernel, target, inputs, [p.results[name] for name in p.outputs], TOLERANCES[p.dtype])
@@ -231,6 +231,14 @@ def test_a_cache_line_never_gets_both_streaming_stores_and_ordinary_ones():
     pins = {"format": "csr", "stream": 1, "repeat": 4, "strips_outside": 0}
     source = tvm_dsm.tune(mod, "llvm", max_trials=0, space=pins).build().source
     assert source.count("!nontemporal") % 4 == 0 < source.count("!nontemporal")
+
+
+def test_a_cpu_reads_bfloat16_scores_as_numbers():
+    a, rng = scipy.sparse.csr_array(np.ones((9, 9))), np.random.default_rng(0)
+    u, v = (rng.random(shape).astype(numpy_dtype("bfloat16")) for shape in (9, (9, 16)))
+    text = "let P[i,k] = softmax(A[i,k] * u[k], k); Y[i,j] = P[i,k] * V[k,j]"
+    got = built(text, a, u=u.shape, V=v.shape, dtype="bfloat16")(*map(tvm.runtime.tensor, (u, v))).numpy()
+    assert np.abs(got.astype(float) - scipy.special.softmax(u.astype(float)) @ v.astype(float)).max() < 4e-3
 
 
 def test_one_kernel_takes_any_width():

@@ -66,7 +66,6 @@ class Chunk:
         return [let("total", total) for group in groups for total in self._in_step(group, ahead)]
 
     def stored(self, position: Expr) -> Expr:
-        """In a register: on a CPU, TVM reads a bfloat16 that is bound to a name as an integer."""
         value = self._code.registers("stored", 1, self._product.sum_dtype)
         self._code.store(value, 0, self._function.values[self._function.number("values") + position])
         return value[0]

@@ -41,7 +41,6 @@ def lower_vector_run_for_cpu(program: notation.Program, run: VectorRun, cores: i
 
     for each in run.scalars:
         code.store(arrays[each.output.name], 0, evaluator(0, 1)(each.value)(0))
-    # Through a register, as TVM reads a bfloat16 that is bound to a name as an integer.
     scalars = dict.fromkeys(x for each in run.updates for x in accesses(each.value) if not x.indices)
     known |= {x.name: code.let("scalar", evaluator(0, 1)(x)(0)) for x in scalars}
     if run.extent is not None:

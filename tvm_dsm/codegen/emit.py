@@ -20,6 +20,11 @@ def u32(value: Expr | int) -> Expr:
     return cast("uint32", value)
 
 
+def widened(value: Expr) -> Expr:
+    """A bfloat16 as a float32, by its bits."""
+    return tirx.reinterpret("float32", tirx.Cast("uint32", tirx.reinterpret("uint16", value)) << u32(16))
+
+
 def tiles_of(count: Expr | int, tile: int) -> Expr | int:
     """How many tiles cover a count that is not negative."""
     return (count + tile - 1) // tile if isinstance(count, int) else tirx.truncdiv(count + (tile - 1), tile)

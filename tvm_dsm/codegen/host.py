@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.script import tirx as T
 
@@ -18,10 +19,10 @@ from ..ir.loops import Buffer, Expr, contains
 from ..ir.operands import Matrix
 from ..runtime.binary import COOPERATES, STARTS_EARLY
 from ..runtime.signature import Param, Shape, Signature
-from ..runtime.target import HOPPER
+from ..runtime.target import HOPPER, gpu_architecture
 from .cta import Cta
 from .divisions import flatten_buffers
-from .emit import Code, new_buffer
+from .emit import Code, new_buffer, widened
 from .launches import LAUNCH_PARAMS, named
 
 DEPENDENT_LAUNCH = {LAUNCH_PARAMS: [STARTS_EARLY]}
@@ -191,9 +192,23 @@ def register_pipeline(name: str, first_passes: Callable[[], list[Any]]) -> str:
 PIPELINE = register_pipeline("tvm_dsm", lambda: [tirx.transform.StmtSimplify(), flatten_buffers()])
 
 
+def _with_named_bfloat16s(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+    """For a device that lacks the type, TVM skips values that have a name, and converts their bits as integers."""
+
+    def convert(op: Expr) -> Expr:
+        return cast(dtype_of(op), widened(op.value)) if dtype_of(op.value) == "bfloat16" else op
+
+    def bind(op: tirx.Bind) -> tirx.Bind:
+        return tirx.Bind(op.var, tvm_ffi.structural_map(op.value, (tirx.Cast, convert)))
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Bind, bind)))
+
+
 def _vector_passes() -> list[Any]:
+    lacks_bfloat16 = gpu_architecture(tvm.target.Target.current()) in (None, "sm_75")
     return [
         flatten_buffers(),
+        *[tirx.transform.prim_func_pass(_with_named_bfloat16s, opt_level=0)] * lacks_bfloat16,
         tirx.transform.BF16ComputeLegalize(),
         tirx.transform.VectorizeLoop(True),
         *([] if tvm.target.Target.current().kind.name == "cuda" else [tirx.transform.UnrollLoop()]),

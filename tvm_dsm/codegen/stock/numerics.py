@@ -9,6 +9,7 @@ from tvm.script import tirx as T
 
 from ...ir.expressions import FUNCTIONS, NARROW, cast, dtype_of, function_name
 from ...ir.loops import Buffer, Expr, find
+from ..emit import widened
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.FloorMod, tirx.Mod, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
@@ -131,13 +132,13 @@ def with_bfloat16_as_bits(body: tirx.Stmt, temporaries: list[Buffer]) -> tirx.St
         if isinstance(value, tirx.FloatImm) and dtype_of(value) == "bfloat16":
             value = _rounded(tirx.const(value.value, "float32"))
         if dtype_of(value) != dtype_of(op.buffer) and op.buffer in wider.values():
-            value = _widened(value)
+            value = widened(value)
         return op if value.same_as(op.value) else tirx.BufferStore(op.buffer, value, op.indices)
 
     def convert(op: Expr) -> Expr:
         if dtype_of(op) == "bfloat16":
             return _rounded(op.value)
-        return _widened(op.value) if dtype_of(op.value) == "bfloat16" else op
+        return widened(op.value) if dtype_of(op.value) == "bfloat16" else op
 
     if wider:
         body = tvm_ffi.structural_map(body, (tvm.ir.Var, lambda var: wider.get(var, var)))
@@ -151,10 +152,6 @@ def _rounded(value: Expr) -> Expr:
     bits = tirx.min(tirx.reinterpret("uint32", bits), _u32(0xFFFF0000))
     upper = tirx.nearbyint(tirx.Cast("float64", bits) * tirx.const(2**-16, "float64"))
     return tirx.reinterpret("bfloat16", tirx.Cast("uint16", upper))
-
-
-def _widened(value: Expr) -> Expr:
-    return tirx.reinterpret("float32", tirx.Cast("uint32", tirx.reinterpret("uint16", value)) << _u32(16))
 
 
 def _u32(value: int) -> Expr:
