@@ -84,6 +84,22 @@ def test_all_threads_share_one_pool(kernel):
         assert all(callers.map(lambda i: (kernel(B * 2**i) == want * 2**i).all(), range(40)))
 
 
+def test_each_share_runs_once_when_workers_are_late(monkeypatch):
+    @T.prim_func(s_tir=True)
+    def count(x: T.Buffer((64,), "int32")):
+        for i in T.parallel(64):
+            x[i] = x[i] + 1
+
+    with monkeypatch.context() as patch:
+        patch.setenv("TVM_NUM_THREADS", str(psutil.cpu_count() + 3))
+        threads.use_pool()
+        function, x = tvm.tirx.build(count, "llvm")["count"], tvm.runtime.tensor(np.zeros(64, "int32"))
+        for _ in range(5000):
+            function(x)
+    threads.use_pool()
+    assert (x.numpy() == 5000).all()
+
+
 def test_an_error_in_a_worker_reaches_the_caller():
     @T.prim_func(s_tir=True)
     def checked(x: T.Buffer((64,), "int32"), y: T.Buffer((64,), "int32")):

@@ -1,7 +1,7 @@
 ; A pool of threads with the interface of TVMBackendParallelLaunch. threads.py says why it is not TVM's own.
-; Thread 0 is the caller, and thread i always takes share i of a loop, so that its data stays in that core's cache.
+; Thread 0 is the caller, and thread i takes share i of a loop, so that its data stays in that core's cache.
 
-%Line = type [128 x i8]  ; a counter of TVM's barrier, on cache lines of its own
+%Line = type [128 x i8]  ; a claim, or a counter of TVM's barrier, on cache lines of its own
 %Group = type { ptr, i32 }  ; TVMParallelGroupEnv: the barrier's counters, and the number of shares
 %Loop = type { i64, ptr, ptr, %Group }  ; its ticket, task, data and group, which one cache line brings to a worker
 %Bed = type { i64, i32, [14 x i64] }  ; the last ticket before a worker started, whether it sleeps, and a semaphore
@@ -13,6 +13,7 @@
 @loop = internal global %Loop zeroinitializer, align 128
 @unfinished = internal global i32 0, align 128
 @beds = internal global [1024 x %Bed] zeroinitializer, align 128
+@claims = internal global [1024 x %Line] zeroinitializer, align 128  ; for each share, the last ticket taken
 @launch_name = internal constant [27 x i8] c"__TVMBackendParallelLaunch\00"
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
@@ -86,12 +87,16 @@ own:
   call void @run_share(i32 0)
   br label %check
 check:
-  %spins = phi i32 [0, %own], [%more, %wait]
+  %spins = phi i32 [0, %own], [%more, %wait], [%more, %help]
   %left = load atomic i32, ptr @unfinished acquire, align 4
   %is_done = icmp eq i32 %left, 0
   br i1 %is_done, label %done, label %wait
 wait:
   %more = call i32 @spin(i32 %spins)
+  %is_late = icmp eq i32 %more, 64  ; after one yield, for a worker on this very core
+  br i1 %is_late, label %help, label %check
+help:
+  call void @take_over(i64 %ticket, i32 %threads)
   br label %check
 done:
   %error = atomicrmw xchg ptr @error, ptr null monotonic
@@ -104,6 +109,36 @@ wrong:
   call void @TVMFFIErrorSetRaised(ptr %error)
   call i32 @TVMFFIObjectDecRef(ptr %error)
   ret i32 -1
+}
+
+; A worker whose core is taken, as by OpenMP's spinning threads, would start milliseconds late, so the caller runs what
+; nobody has begun. Its own share has ended by then, so none of those waits at a barrier.
+define internal void @take_over(i64 %ticket, i32 %threads) {
+entry:
+  br label %next
+next:
+  %i = phi i32 [1, %entry], [%after, %try]
+  %is_share = icmp slt i32 %i, %threads
+  br i1 %is_share, label %try, label %leave
+try:
+  call void @run_unclaimed(i32 %i, i64 %ticket)
+  %after = add i32 %i, 1
+  br label %next
+leave:
+  ret void
+}
+
+define internal void @run_unclaimed(i32 %i, i64 %ticket) {
+entry:
+  %claim = getelementptr %Line, ptr @claims, i32 %i
+  %last = atomicrmw umax ptr %claim, i64 %ticket acq_rel
+  %is_ours = icmp ult i64 %last, %ticket
+  br i1 %is_ours, label %run, label %leave
+run:
+  call void @run_share(i32 %i)
+  br label %leave
+leave:
+  ret void
 }
 
 ; A ticket counts the loops, and has this one's threads in its low 16 bits, for a worker that takes no part in it.
@@ -218,7 +253,7 @@ rise:
   store atomic i32 0, ptr %flag seq_cst, align 4
   br label %poll
 run:
-  call void @run_share(i32 %i)
+  call void @run_unclaimed(i32 %i, i64 %ticket)
   br label %poll
 }
 
