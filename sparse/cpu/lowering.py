@@ -28,7 +28,7 @@ _SERIAL = tirx.ForKind.SERIAL
 
 # What TensorIR cannot say: a non-temporal store, the fence after it, a gather, a prefetch of two lines into L2,
 # and a pointer as a number. Unless it is volatile, LLVM may merge that store with the ordinary one for a misaligned
-# place, and a cache line that gets stores of both kinds takes a hundred times as long.
+# place, and a cache line that gets stores of both kinds takes many times as long.
 _INSTRUCTIONS = """
 define linkonce_odr i64 @as_number(ptr %pointer) alwaysinline {{
   %number = ptrtoint ptr %pointer to i64

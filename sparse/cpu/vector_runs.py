@@ -4,7 +4,7 @@ from tvm import tirx
 
 from tvm_dsm.codegen.emit import equal
 from tvm_dsm.codegen.host import Host, Program
-from tvm_dsm.ir.expressions import cast, numpy_dtype
+from tvm_dsm.ir.expressions import bytes_of, cast
 from tvm_dsm.ir.loops import Expr
 
 from ..codegen.dots import Evaluator
@@ -19,7 +19,7 @@ _FOR_A_THREAD = 1024  # elements; fewer take less time than a thread's start
 
 
 def lower_vector_run_for_cpu(program: notation.Program, run: VectorRun, cores: int) -> Program:
-    host = Host([program.param(name) for name in run.arrays], numpy_dtype(program.dtype).itemsize)
+    host = Host([program.param(name) for name in run.arrays], bytes_of(program.dtype))
     code, arrays = host.code, dict(zip(run.arrays, host.arrays, strict=True))
     dtype = "float64" if program.dtype == "float64" else "float32"
     known = {name: total_of_parts(code, arrays[name]) for name in run.totals}

@@ -100,9 +100,8 @@ class _Contests:
 
 
 def _contest(layer: Layer, tuned: Tuning, outcome: Outcome) -> tuple[Result | None, Outcome]:
-    has_experts = any(
-        getattr(each, "routes", None) for each in layer.part.stages
-    )  # PyTorch would copy one for each row
+    # PyTorch would copy an expert for each row.
+    has_experts = any(getattr(each, "routes", None) for each in layer.part.stages)
     try:
         with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.no_grad(), torch.cuda.device(_device(layer)):
             if (result := tuned()).fallback_reason:
