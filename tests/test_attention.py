@@ -200,6 +200,54 @@ def test_a_softmax_down_the_columns_is_not_taken_for_attention():
     assert len(partition(read_stages(f.mod["main"]), lambda func: 1)) > 1
 
 
+@pytest.mark.parametrize("mask", MASKS)
+def test_long_attention_is_checked_on_a_sample_of_its_rows(mask, monkeypatch):
+    f = attention(Function(), batch=2, heads=1, group=2, queries=30, keys=40, depth=16, mask=mask)
+    problem = StagesProblem(tvm.IRModule({"main": partition(read_stages(f.mod["main"]), lambda func: 1)[-1].func}))
+    (whole,) = problem.case().expected.values()
+    monkeypatch.setattr(tvm_dsm.dense.reference, "_MOST_SCORES", 1000)
+    (some,) = problem.case().expected.values()
+    known = ~np.isnan(some)
+    assert 0.1 < known.mean() < 0.6
+    np.testing.assert_allclose(some[known], whole[known], atol=1e-12)
+
+
+def long_attention(length):
+    """Causal and padded, with 32 heads, and extents of 32 bits."""
+    q, ends = te.placeholder((2, 16, length, 64), "float16", "Q"), te.placeholder((2,), "int32", "Filled")
+    k, d, t = te.placeholder((2, 4, length, 64), "float16", "K"), te.reduce_axis((0, 64)), te.reduce_axis((0, length))
+
+    def times(a, b):
+        return a.astype("float32") * b.astype("float32")
+
+    dots = te.compute((2, 16, length, length), lambda b, h, i, j: te.sum(times(q[b, h, i, d], k[b, h // 4, j, d]), d))
+    scores = te.compute(
+        dots.shape, lambda b, h, i, j: te.if_then_else((j <= i) & (j < ends[b]), dots[b, h, i, j] / 8, LOWEST)
+    )
+    weights = tvm.topi.cast(tvm.topi.nn.softmax(scores), "float16")
+    y = te.compute(q.shape, lambda b, h, i, c: te.sum(times(weights[b, h, i, t], k[b, h // 4, t, c]), t))
+    return te.create_prim_func([q, k, ends, y])
+
+
+def test_scores_beyond_32_bits_stay_on_the_chip():
+    source = tvm_dsm.tune(long_attention(131_073), HOPPER, max_trials=0).build().source
+    assert set(re.findall(r"\bdsm_\w+", source)) == {"dsm_batched_gemm_softmax_batched_gemm_4194336x64x131073x64"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [8192, 70_001])
+def test_scores_beyond_32_bits_give_the_right_rows(length):
+    rng, ends = np.random.default_rng(0), np.array([length, length - 1000], "int32")
+    q, k = (rng.standard_normal((2, heads, length, 64), "float32").astype("float16") for heads in (16, 4))
+    arrays = [tvm.runtime.tensor(each, tvm.cuda()) for each in (q, k, ends, np.full(q.shape, np.nan, "float32"))]
+    tvm_dsm.tune(long_attention(length), HOPPER, max_trials=2).build()(*arrays)
+    y = arrays[-1].numpy()
+    assert np.isfinite(y).all()
+    for b, h, i in [(1, 15, length - 1), *rng.integers(q.shape[:3], size=(40, 3))]:
+        seen = k[b, h // 4, : min(i + 1, ends[b])].astype("float64")
+        np.testing.assert_allclose(y[b, h, i], scipy.special.softmax(seen @ q[b, h, i] / 8) @ seen, atol=3e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.digest(seed=[0, 1, 2, 3, 5, 11])
 @pytest.mark.parametrize("seed", range(200))

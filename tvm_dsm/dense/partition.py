@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from ..ir.definitions import function_of
+from ..ir.definitions import function_of, size_of
 from ..ir.expressions import substitute
+from ..ir.graph import MAX_ELEMENTS
 from ..ir.loops import Buffer
 from ..ir.operands import Matrix, Stack, seam
 from ..ir.stages import Contraction, OtherStage, RowStage, Stage, StageGraph, heads_fit
@@ -79,6 +80,8 @@ def partition(graph: StageGraph, cost: Cost) -> list[Part]:
 def _fused_or_not(attention: list[Stage], cost: Cost) -> list[Part]:
     """One kernel makes the scores again for each tile of its result, which does not pay if there are many."""
     ways = [Part(tuple(attention))], [Part(tuple(attention[:-2])), Part(tuple(attention[-2:]))]
+    if size_of(attention[-2].writes[0]) > MAX_ELEMENTS:
+        return ways[0]
     return min(ways, key=lambda parts: sum(cost(part.func) for part in parts))
 
 

@@ -14,17 +14,24 @@ from ..ir.loops import Buffer, contains
 from ..ir.operands import Matrix
 from ..ir.patches import Patches
 from ..ir.stages import Contraction, Reduced, RowStage, StageGraph, Store
+from .attention import Attention, attention_of
 
 _ROWS_AT_ONCE = 1024
+_MOST_SCORES = 1 << 23
 
 Values = dict[Any, np.ndarray]
 
 
 def reference(graph: StageGraph, arrays: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
-    """`arrays` has one for each parameter. Only the outputs are not rounded as the program says."""
+    """`arrays` has one for each parameter. Only the outputs are not rounded as the program says.
+
+    Long attention has a sample of its rows, and NaN in the others.
+    """
     values: Values = dict(zip(graph.params, arrays, strict=True))
     exact: dict[Buffer, np.ndarray] = {}
-    for stage in graph.stages:
+    attention = attention_of(graph)
+    sampled = attention if attention and size_of(attention.softmax.writes[0]) > _MOST_SCORES else None
+    for stage in graph.stages[:-3] if sampled else graph.stages:
         assert isinstance(stage, Contraction | RowStage)
         own = values | (_sums(stage, values) if isinstance(stage, Contraction) else _passes(stage, values))
         for store in stage.stores:
@@ -32,7 +39,26 @@ def reference(graph: StageGraph, arrays: Sequence[np.ndarray]) -> dict[int, np.n
             exact[store.buffer] = result = _scattered(store.scatter, result, values) if store.scatter else result
             with np.errstate(over="ignore"):
                 values[store.buffer] = result.astype(numpy_dtype(store.to.dtype))
+    if sampled:
+        exact[sampled.mix.writes[0]] = _some_rows(sampled, values)
     return {i: exact[param] for i, param in enumerate(graph.params) if contains(graph.outputs, param)}
+
+
+def _some_rows(attention: Attention, values: Values) -> np.ndarray:
+    dots, mix, batch = attention.scores, attention.mix, range(attention.mix.batch)
+    assert isinstance(dots.x, Matrix)
+    drawn = np.random.default_rng(0).integers(dots.rows, size=_MOST_SCORES // (dots.batch * dots.cols))
+    rows = np.union1d(drawn, [0, dots.rows - 1])
+    sums = _product(_view(dots.x, values)[:, rows].astype(np.float64), dots.weights[0].parts[0], batch, values)
+    at = dict(zip(dots.at[:3], np.ix_(batch, rows, range(dots.cols)), strict=True))
+    scores = evaluate(dots.stores[0].value, values | at | {dots.sums[0]: sums})
+    with np.errstate(all="ignore"):
+        powers = np.exp(scores - scores.max(2, keepdims=True, initial=attention.least_peak))
+        weights = powers / np.maximum(powers.sum(2, keepdims=True), attention.least_total)
+    rounded = weights.astype(numpy_dtype(mix.x.dtype)).astype(np.float64)
+    mixed = np.zeros((mix.batch, mix.rows, mix.cols))
+    mixed[:, rows] = _product(rounded, mix.weights[0].parts[0], batch, values)
+    return _stored(mix, mix.stores[0], values | {mix.sums[0]: mixed}, np.isin(range(mix.rows), rows)[:, None])
 
 
 def _sums(stage: Contraction, values: Values) -> Values:
@@ -75,7 +101,7 @@ def _reduced(stage: RowStage, reduced: Reduced, known: Values) -> np.ndarray:
     return total
 
 
-def _stored(stage: Contraction | RowStage, store: Store, values: Values) -> np.ndarray:
+def _stored(stage: Contraction | RowStage, store: Store, values: Values, known: Any = True) -> np.ndarray:
     to, expr = store.to, store.value
     at = np.ix_(np.arange(stage.batch if isinstance(stage, Contraction) else 1), np.arange(to.rows), np.arange(to.cols))
     values = values | dict(zip(stage.at[:3], at, strict=True))
@@ -93,7 +119,8 @@ def _stored(stage: Contraction | RowStage, store: Store, values: Values) -> np.n
     digits = [digit for layout in to.layouts for digit in layout]
     result = np.empty(size_of(to.buffer))
     view = np.lib.stride_tricks.as_strided(result, [n for n, _ in digits], [8 * stride for _, stride in digits])
-    view[...] = np.broadcast_to(evaluate(expr, values), [each.size for each in at]).reshape(view.shape)
+    value = np.where(known, evaluate(expr, values), np.nan)
+    view[...] = np.broadcast_to(value, [each.size for each in at]).reshape(view.shape)
     return result.reshape(shape_of(to.buffer))
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
@@ -12,7 +12,18 @@ from tvm import s_tir, tirx
 
 from ..errors import PatternError
 from .coverage import check_coverage
-from .expressions import cast, dtype_of, flat_index, flatten, function_name, substitute, unflatten, unwidened
+from .expressions import (
+    cast,
+    dtype_of,
+    flat_index,
+    flatten,
+    function_name,
+    in_int64,
+    substitute,
+    unflatten,
+    unwidened,
+    with_wide_indices,
+)
 from .layouts import Ranges, count_of, linear_form
 from .loops import Buffer, Expr, Nest, contains, find, uses
 
@@ -32,7 +43,7 @@ class Definition:
     """The block that it was read from."""
 
     @staticmethod
-    def of(nest: Nest) -> "Definition":
+    def of(nest: Nest, in_64_bits: bool = False) -> "Definition":
         """Raises PatternError unless the block defines every element of one array, once."""
         store, init = nest.block.body, nest.block.init
         if not isinstance(store, tirx.BufferStore) or nest.block.match_buffers:
@@ -52,6 +63,7 @@ class Definition:
             raise PatternError(f"block {nest.name} uses a variable that is not one of its axes")
         start = init.value if summed else None
         made = Definition(nest.name, store.buffer, axes, list(store.indices), store.value, summed, start, nest)
+        made = made._in_64_bits() if in_64_bits else made
         _ = made.strides
         return made
 
@@ -94,6 +106,13 @@ class Definition:
 
     def value_at(self, indices: Sequence[Expr]) -> Expr:
         return substitute(self.value, self.axes_at(indices))
+
+    def _in_64_bits(self) -> "Definition":
+        """With axes in which the flat index of any array can be worked out."""
+        new = [(var, tvm.ir.Var(var.name, "int64")) for var, _ in (*self.axes, *self.summed)]
+        axes, summed = ([(dict(new)[var], n) for var, n in each] for each in (self.axes, self.summed))
+        *indices, value = (with_wide_indices(substitute(each, new)) for each in (*self.indices, self.value))
+        return replace(self, axes=axes, indices=list(map(in_int64, indices)), value=value, summed=summed)
 
     def statement(self) -> tirx.Stmt:
         """The block in plain loops, less the regions that it reads and writes."""

@@ -42,6 +42,7 @@ BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.LShift: np.left_shift,
     tirx.RShift: np.right_shift,
 }
+_OF_INDICES = BINARY.keys() - {tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor, tirx.LShift, tirx.RShift}
 UNARY: dict[type, Callable[[Any], Any]] = {tirx.Not: np.logical_not, tirx.BitwiseNot: np.invert}
 
 _SAME_IN_NUMPY = (
@@ -121,6 +122,27 @@ def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
     """With `new` for each part that equals `old`."""
     same = type(old), lambda node: new if tvm_ffi.structural_equal(node, old) else node
     return tvm_ffi.structural_map(expr, same)
+
+
+def in_int64(value: Expr) -> Expr:
+    """An integer, less any cast that has narrowed it."""
+    is_narrowed = isinstance(value, tirx.Cast) and (dtype_of(value), dtype_of(value.value)) == ("int32", "int64")
+    return value.value if is_narrowed else cast("int64", int(value) if isinstance(value, tirx.IntImm) else value)
+
+
+def with_wide_indices(expr: Expr) -> Expr:
+    """Does in 64 bits the arithmetic on integers that were narrowed to 32, and all indexing."""
+
+    def widen(node: Expr) -> Expr:
+        if isinstance(node, tvm.ir.TensorLoad):
+            return tirx.BufferLoad(node.source, list(map(in_int64, node.indices)))
+        if type(node) not in _OF_INDICES or dtype_of(node.a) != "int32":
+            return node
+        if not any(isinstance(each, tirx.Cast) and dtype_of(each.value) == "int64" for each in (node.a, node.b)):
+            return node
+        return cast(dtype_of(node), type(node)(in_int64(node.a), in_int64(node.b)))
+
+    return tvm_ffi.structural_map(expr, (tvm.ir.Expr, widen))
 
 
 def flatten(indices: Sequence[Expr], extents: Sequence[int]) -> Expr:

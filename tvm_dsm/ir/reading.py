@@ -34,6 +34,7 @@ class _Reader:
         self._buffers = dict.fromkeys([*self.params, *func.body.block.alloc_buffers])
         for buffer in self._buffers:
             _check_buffer(buffer)
+        self._is_large = max(map(size_of, self._buffers)) > MAX_ELEMENTS
 
     def read(self, stmt: tirx.Stmt) -> list[Block]:
         try:
@@ -42,7 +43,7 @@ class _Reader:
                 raise PatternError("it has statements outside of blocks")
             if not found[1:] and (scatter := self._scatter(self.nests[found[0][0]])):
                 return scatter
-            blocks = [Definition.of(self.nests[leaf]) for leaf, _ in found]
+            blocks = [Definition.of(self.nests[leaf], self._is_large) for leaf, _ in found]
             for block in blocks:
                 self._check_whole_sums(block, blocks)
             return list(blocks)
@@ -102,5 +103,5 @@ def _check_buffer(buffer: Buffer) -> None:
         raise PatternError(f"the shape of {buffer.name} is not constant")
     if len(buffer.strides) or not isinstance(buffer.elem_offset, tirx.IntImm) or int(buffer.elem_offset):
         raise PatternError(f"{buffer.name} declares its own strides or offset")
-    if not 0 < size_of(buffer) <= MAX_ELEMENTS:
-        raise PatternError(f"{buffer.name} is empty, or has 2**31 elements or more")
+    if not size_of(buffer):
+        raise PatternError(f"{buffer.name} is empty")

@@ -13,7 +13,6 @@ from ..codegen.stock.blocks import Block, read_steps
 from ..errors import PatternError
 from ..ir.definitions import Definition
 from ..ir.expressions import cast, check_arithmetic, dtype_of, function_name, is_float, with_loads
-from ..ir.graph import MAX_ELEMENTS
 from ..ir.loops import Buffer, Expr, contains, find
 
 PROBE = 24
@@ -98,7 +97,7 @@ class _Reader:
                 _require(count and len(extents) - count in (0, 1) and _is_fixed(extents[count:]))
                 _require(tvm_ffi.structural_equal(extents[:count], self._leading))
                 shape = [PROBE, *(extents[count:] or [1])]
-            _require(0 < math.prod(map(int, shape)) <= MAX_ELEMENTS and not len(buffer.strides))
+            _require(math.prod(map(int, shape)) > 0 and not len(buffer.strides))
             self._arrays[buffer] = array(str(buffer.name), list(map(int, shape)), dtype_of(buffer))
             self.with_rows += [self._arrays[buffer]] * varies
         return self._arrays[buffer]

@@ -11,7 +11,7 @@ from tvm import tirx
 from ..codegen.stock.numerics import in_float32
 from ..dense.names import in_words
 from ..dense.partition import Part, partition
-from ..dense.recognition import stages_of
+from ..dense.recognition import stages_of, too_large
 from ..errors import PatternError
 from ..ir.definitions import Block, Definition, Opaque, function_of, shape_of, size_of
 from ..ir.expressions import cast, dtype_of, with_loads
@@ -52,9 +52,10 @@ def find_layers(translation: Translation, outputs: Sequence[Value], is_settled: 
     if not any(isinstance(block, Definition) and block.summed for block in graph.writers.values()):
         return []
     found, functions, made = [], dict[Any, tirx.PrimFunc](), set[Buffer]()
-    for part in partition(stages_of(graph), _stored_elements):
+    large = set(too_large(stages := stages_of(graph)))
+    for part in partition(stages, _stored_elements):
         blocks = [block for stage in part.stages for block in stage.blocks]
-        if isinstance(blocks[0], Opaque):
+        if isinstance(blocks[0], Opaque) or any(large & {*each.reads, *each.writes} for each in part.stages):
             continue
         products = [translation.products[b.writes[0]] for b in blocks if b.writes[0] in translation.products]
         ends = [*part.stages[0].reads, *part.stages[-1].writes]

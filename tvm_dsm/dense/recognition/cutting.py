@@ -17,14 +17,15 @@ import tvm_ffi
 from tvm import tirx
 
 from ...errors import PatternError
-from ...ir.definitions import Block, Definition, Opaque, Scatter
+from ...ir.definitions import Block, Definition, Opaque, Scatter, size_of
 from ...ir.expressions import cast, dtype_of, substitute, with_loads
-from ...ir.graph import Graph
+from ...ir.graph import MAX_ELEMENTS, Graph
 from ...ir.heads import WIDEST_HEAD
 from ...ir.layouts import count_of
 from ...ir.loops import Buffer, Expr, find
 from ...ir.reading import read_graph
 from ...ir.stages import Contraction, Coordinates, OtherStage, RowStage, Stage, StageGraph
+from ..attention import attention_into
 from .contractions import have_one_input, read_contraction
 from .factors import Factored, Factoring
 from .rows import read_rows, rows_of
@@ -35,7 +36,20 @@ _MOST_CHOICES = 16  # of experts by one token
 
 def read_stages(func: tirx.PrimFunc) -> StageGraph:
     """Raises PatternError, with the reason, for a function that is no graph of blocks."""
-    return stages_of(read_graph(func))
+    graph = stages_of(read_graph(func))
+    if large := too_large(graph):
+        raise PatternError(f"{large[0].name} has 2**31 elements or more")
+    return graph
+
+
+def too_large(graph: StageGraph) -> list[Buffer]:
+    """The arrays that no kernel can index. Attention's scores and weights are none, as they stay on the chip."""
+    used = [*graph.params, *(each for stage in graph.stages for each in stage.writes)]
+    if not (large := [each for each in used if size_of(each) > MAX_ELEMENTS]):
+        return []
+    attentions = filter(None, (attention_into(graph, stage) for stage in graph.contractions))
+    on_chip = {buffer for each in attentions for buffer in (*each.dots.writes, *each.softmax.writes)}
+    return [each for each in large if each not in on_chip]
 
 
 def stages_of(graph: Graph) -> StageGraph:

@@ -96,9 +96,8 @@ class Factoring:
     def _with_operands(self, block: Definition, axes: tuple[Ranges, Ranges, Ranges], a: Expr, b: Expr) -> Factored:
         before = len(self._made)
         batch, rows, cols, depth = map(count_of, (*axes, block.summed))
-        if max(batch * rows, batch * cols) * round_up(depth, 64) > MAX_ELEMENTS and not all(
-            map(self._is_input, (a, b))
-        ):
+        operands = ((a, batch * rows), (b, batch * cols))
+        if any(n * round_up(depth, 64) > MAX_ELEMENTS and not isinstance(e, tvm.ir.TensorLoad) for e, n in operands):
             raise PatternError(f"an operand of block {block.name} has 2**31 elements or more")
 
         seen = functools.partial(self._seen, block, axes[0])
@@ -309,9 +308,6 @@ class Factoring:
     def _is_image(self, element: Expr, rows: int, depth: int) -> bool:
         patches = read_patches(element, self._at.row, self._at.term, rows, depth)
         return patches is not None and self._matrix(element, (1, rows, depth)) is None
-
-    def _is_input(self, element: Expr) -> bool:
-        return isinstance(element, tvm.ir.TensorLoad) and element.source not in self._graph.writers
 
 
 def _factors(block: Definition) -> tuple[Expr, Expr] | None:
