@@ -19,6 +19,7 @@ from ..runtime.signature import Param
 from ..runtime.target import HOPPER, gpu_architecture
 from ..search.problem import TOLERANCES, Case, random_array
 from .attention import attention_of
+from .canonical import CANONICAL
 from .recognition import read_stages
 from .reference import reference
 
@@ -56,7 +57,8 @@ class StagesProblem:
             _fill_codes(matrix, dict(zip(graph.params, arrays, strict=True)))
         cold = scales.keys() or {max(graph.stages[0].reads, key=size_of, default=None)}
         positions = {i for i, param in enumerate(graph.params) if param in cold}
-        return Case(arrays, reference(graph, arrays), positions, tolerance=_tolerance(graph))
+        expected, is_part = reference(graph, arrays), CANONICAL in entry(self.mod).attrs
+        return Case(arrays, expected, positions, tolerance=_tolerance(graph), follows_ours=is_part)
 
 
 def _tolerance(graph: StageGraph) -> float | None:

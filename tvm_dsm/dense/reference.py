@@ -50,7 +50,7 @@ def _some_rows(attention: Attention, values: Values) -> np.ndarray:
     drawn = np.random.default_rng(0).integers(dots.rows, size=_MOST_SCORES // (dots.batch * dots.cols))
     rows = np.union1d(drawn, [0, dots.rows - 1])
     sums = _product(_view(dots.x, values)[:, rows].astype(np.float64), dots.weights[0].parts[0], batch, values)
-    at = dict(zip(dots.at[:3], np.ix_(batch, rows, range(dots.cols)), strict=True))
+    at = dict(zip(dots.at[:3], np.ix_(np.arange(dots.batch), rows, np.arange(dots.cols)), strict=True))
     scores = evaluate(dots.stores[0].value, values | at | {dots.sums[0]: sums})
     with np.errstate(all="ignore"):
         powers = np.exp(scores - scores.max(2, keepdims=True, initial=attention.least_peak))

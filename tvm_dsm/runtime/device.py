@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from . import driver
-from .nvrtc import compile_cubin
+from .nvrtc import EMPTY_KERNEL, compile_cubin
 
 _Result = TypeVar("_Result")
 
@@ -125,6 +125,6 @@ def ask(index: int) -> Device:
     )
     if not driver.can_run(driver.HOPPER, index):  # only Hopper's plans have clusters
         return gpu
-    cubin = compile_cubin('extern "C" __global__ void empty() {}', driver.HOPPER)
+    cubin = compile_cubin(EMPTY_KERNEL, driver.HOPPER)
     counts = driver.clusters_at_once(index, cubin, "empty", gpu.shared_per_cta, range(2, H100.max_cluster + 1))
     return replace(gpu, clusters_at_once=(sms, *counts))

@@ -12,6 +12,7 @@ from ..errors import BuildError
 from .cudart import wheel_folders
 from .folders import cache_folder, trim
 
+EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 _SEAL_BYTES = hashlib.sha256().digest_size
 _PRELUDE = """
 struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };

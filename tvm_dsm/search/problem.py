@@ -31,6 +31,8 @@ class Case:
     """Where the arithmetic is coarser than the output's type."""
     prepare: Callable[[Sequence[Signature], Executor], None] = lambda signatures, threads: None
     """May make the constants of the next candidates side by side."""
+    follows_ours: bool = False
+    """Whether the launch before it will be one of our kernels, as for a model's layer or a function's part."""
 
 
 class Problem(Protocol):

@@ -19,6 +19,7 @@ from ...ir.arithmetic import ceil_div
 from ...runtime.arrays import upload
 from ...runtime.binary import Binary
 from ...runtime.driver import api, attribute, checked, gpu_that_runs, uuid
+from ...runtime.nvrtc import EMPTY_KERNEL, compile_cubin
 from ...runtime.timing import cpu_time_us, gpu_time_us
 from ...search.problem import Case, Problem, random_array
 from .difference import DTYPES, GpuDifference
@@ -30,6 +31,8 @@ _LONGEST_WAIT = 8  # seconds
 _GPU_US = 3000
 _CLOSE, _BARELY = 1.05, 0.98
 _LEADER_GRAPHS = 3
+_CALLS_TO_A_REPEAT = 4
+_LEAST_SHARE = 0.25  # of a graph's time, whatever noise has made the ordinary kernels seem to take
 _HOPELESS = (1.8, 1.3, 1.1, 1.0, 1.0, 1.0, 1.0)  # after each turn, in times the leader's
 _TURN_SECONDS, _LONGEST_COMPARED_US = 0.002, 5e4
 _SMALL_OUTPUT = 1 << 20  # bytes
@@ -91,7 +94,10 @@ class Bench:
 
 
 class GpuBench(Bench):
-    """Times calls back to back in a CUDA graph, over enough copies of the cold arrays to flush L2."""
+    """Times calls in a CUDA graph, over enough copies of the cold arrays to flush L2.
+
+    A function that stands alone follows an ordinary kernel, behind which dependent launch hides less than behind ours.
+    """
 
     def __init__(self, case: Case, gpu: int) -> None:
         super().__init__(case, tvm.cuda(gpu))
@@ -109,6 +115,7 @@ class GpuBench(Bench):
             if case.arrays[i].nbytes > _SMALL_OUTPUT and case.arrays[i].dtype.name in DTYPES
         }
         self._stream = checked(api().cuStreamCreate(0))
+        self._ordinary = None if case.follows_ours else _ordinary_launch(gpu, self._stream)
 
     def _squares(self, output: int) -> float:
         return self._differences[output].squares() if output in self._differences else super()._squares(output)
@@ -132,15 +139,30 @@ class GpuBench(Bench):
                 once_us = gpu_time_us(lambda: function(*self._arrays, *scratch), stream, 1)
                 calls = calls[: max(2, int(_GPU_US / 4 / once_us))]
         launches = [functools.partial(function, *arrays, *scratch) for arrays in calls]
-        time_us = self._graph_us(binary, launches)
+        time_us = self._call_us(binary, launches)
         if time_us < _CLOSE * self._leader_us:  # some plans are fast in one graph and slow in the next
-            time_us = max(time_us, *(self._graph_us(binary, launches) for _ in range(_LEADER_GRAPHS - 1)))
+            time_us = max(time_us, *(self._call_us(binary, launches) for _ in range(_LEADER_GRAPHS - 1)))
         if all(param.role != "inout" for param in binary.signature.params):
             self._verify(binary)  # launches overlap only in a graph, so a race between them shows only now
         self._leader_us = min(self._leader_us, time_us)
         return time_us
 
-    def _graph_us(self, binary: Binary, launches: Sequence[Callable[[], Any]]) -> float:
+    def _call_us(self, binary: Binary, calls: Sequence[Callable[[], Any]]) -> float:
+        """A few calls follow one another all the same, so that those knobs count which matter only then."""
+        launches: list[Callable[[], Any]] = []
+        for i, call in enumerate(calls, 1):
+            launches += [self._ordinary, call] if self._ordinary and i % _CALLS_TO_A_REPEAT else [call]
+        others_us = self._ordinary_us * (len(launches) - len(calls)) if self._ordinary else 0
+        self._poison(binary)
+        total_us = self._graph_us(launches)
+        return max(total_us - others_us, _LEAST_SHARE * total_us) / len(calls)
+
+    @functools.cached_property
+    def _ordinary_us(self) -> float:
+        assert self._ordinary
+        return self._graph_us([self._ordinary] * _MOST_CALLS) / _MOST_CALLS
+
+    def _graph_us(self, launches: Sequence[Callable[[], Any]]) -> float:
         cuda = api()
         with tvm_ffi.use_raw_stream(self._device, stream := int(self._stream)):
             checked(cuda.cuStreamBeginCapture(self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
@@ -151,13 +173,20 @@ class GpuBench(Bench):
                 graph = checked(cuda.cuStreamEndCapture(self._stream))
         replay = checked(cuda.cuGraphInstantiate(graph, 0))
         try:
-            self._poison(binary)
             timed = functools.partial(gpu_time_us, lambda: checked(cuda.cuGraphLaunch(replay, self._stream)), stream)
             affordable = int(_GPU_US / (1 if self.case.cold else 3) / timed(1))  # which also warms the graph
-            return timed(min(max(affordable, 1), _REPLAYS)) / len(launches)
+            return timed(min(max(affordable, 1), _REPLAYS))
         finally:
             cuda.cuGraphExecDestroy(replay)
             cuda.cuGraphDestroy(graph)
+
+
+def _ordinary_launch(gpu: int, stream: Any) -> Callable[[], Any]:
+    """Of a kernel that does nothing, and lets no other start early."""
+    cuda, architecture = api(), "sm_" + tvm.cuda(gpu).compute_version.replace(".", "")
+    module = checked(cuda.cuModuleLoadData(compile_cubin(EMPTY_KERNEL, architecture)))
+    function = checked(cuda.cuModuleGetFunction(module, b"empty"))
+    return lambda: checked(cuda.cuLaunchKernel(function, 1, 1, 1, 128, 1, 1, 0, stream, 0, 0))
 
 
 def new_bench(problem: Problem, gpu: int | None) -> Bench:
