@@ -1,12 +1,15 @@
 """A sparse product in float64 with NumPy, straight from its expression."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse
+
+from tvm_dsm.runtime.target import usable_cores
 
 from .formats.pattern import Rows
 from .notation.operations import IDENTITIES, IN_NUMPY
@@ -14,6 +17,7 @@ from .notation.parser import Access, Apply, Node, Number, children, free_indices
 from .workload import Workload
 
 _ELEMENTS_AT_ONCE = 1 << 18
+_Result = TypeVar("_Result")
 
 
 def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -62,10 +66,14 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     reduction, owner = product.reduction, rows.owners()
 
     def at_entries(node: Node) -> Iterator[tuple[slice, np.ndarray]]:
-        for piece in (slice(i, i + step) for i in range(0, len(owner), step)):
+        def terms(piece: slice) -> tuple[slice, np.ndarray]:
             cols = dict(zip(product.coordinates, rows.cols, strict=True)) | {None: rows.positions}
             stored = column(values[rows.positions[piece]].astype(np.float64))
-            yield piece, evaluated(node, owner[piece], {index: each[piece] for index, each in cols.items()}, stored)
+            with np.errstate(all="ignore"):
+                own = {index: each[piece] for index, each in cols.items()}
+                return piece, evaluated(node, owner[piece], own, stored)
+
+        return _on_all_cores(terms, len(owner), step)
 
     def reduced(op: str, pieces: Iterable[tuple[slice, np.ndarray]], width: int = 0) -> np.ndarray:
         found = np.full((rows.count, *outer[:-1], width) if width else (rows.count, *outer), IDENTITIES[op])
@@ -86,7 +94,9 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
         elif plain:  # many times faster
             parts = values[rows.positions].astype(np.float64), rows.cols[0], rows.starts
             matrix = scipy.sparse.csr_array(parts, shape=(rows.count, extents[plain.indices[0]]))
-            totals = matrix @ dense[plain.name].astype(np.float64)
+            operand, share = dense[plain.name].astype(np.float64), 1 + rows.count // usable_cores()
+            pieces = _on_all_cores(lambda piece: matrix[piece] @ operand, max(1, rows.count), share)
+            totals = np.concatenate(list(pieces))
         elif reduction is None:
             for piece, terms in at_entries(product.value):
                 totals[rows.positions[piece]] = terms
@@ -108,6 +118,13 @@ def reference(workload: Workload, dense: Mapping[str, np.ndarray]) -> np.ndarray
     totals = totals.reshape([*(len(owner) if index is None else extents[index] for index in leading), *outer])
     order = [*leading, *shown]
     return totals.transpose([order.index(index) for index in product.output_axes()])
+
+
+def _on_all_cores(work: Callable[[slice], _Result], count: int, step: int) -> Iterator[_Result]:
+    """For each piece of a range, in order. Only a few results are held at once."""
+    with ThreadPoolExecutor(cores := usable_cores()) as threads:
+        for first in range(0, count, batch := 4 * cores * step):
+            yield from threads.map(work, (slice(i, i + step) for i in range(first, min(first + batch, count), step)))
 
 
 def _by_row(op: str, terms: np.ndarray, firsts: np.ndarray) -> np.ndarray:
