@@ -15,6 +15,7 @@ import dataclasses
 import functools
 import os
 import statistics
+import time
 from unittest import mock
 
 import torch
@@ -35,6 +36,7 @@ from tvm_dsm.runtime.timing import replayed_us
 from tvm_dsm.tuner.settings import Settings
 
 PCIE, NO_LINK = 5e4, 1e8  # bytes for each microsecond
+REST_SECONDS = 0.1
 DTYPE, HEAD = "bfloat16", 128
 
 
@@ -93,15 +95,18 @@ def product_alone(workspace, plan, signals=True):
     call(*inputs, out)
     verify(out, expected(workspace.operation, 0, out.device))
     kernel = kernels_of(workspace.order)["product"]
-    return functools.partial(
-        built(kernel if signals else WithNoSignals(kernel), workspace.ranks.target), *watched.call_args.args
-    )
+    launch = built(kernel if signals else WithNoSignals(kernel), workspace.ranks.target)
+    return functools.partial(launch, *watched.call_args.args)
 
 
 def in_turns(*calls):
-    """The GPU's clock falls as it warms, so the contenders take turns."""
-    rounds = [[replayed_us([call] * 4, 5) for call in calls] for _ in range(3)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    """The GPU's clock falls under load, so the contenders take turns, each after the same rest."""
+
+    def rested_us(call):
+        time.sleep(REST_SECONDS)
+        return replayed_us([call] * 4, 5)
+
+    return [statistics.median(times) for times in zip(*[list(map(rested_us, calls)) for _ in range(3)], strict=True)]
 
 
 def in_chunks(workspace, work, out, side):
@@ -135,6 +140,7 @@ def phases(operation):
 
 def across_pcie(workspace, plan):
     operation, side = workspace.operation, torch.cuda.Stream()
+    (alone,) = in_turns(product_alone(workspace, plan))
     call, inputs, out = prepared(workspace, plan)
     call(*inputs, out)
     workspace.ranks.check()
@@ -145,9 +151,9 @@ def across_pcie(workspace, plan):
     works = (steps(operation, 0, theirs, moved, out, pieces) for pieces in (1, 2, 4, 8))
     chunked = [functools.partial(in_chunks, workspace, work, out, side) for work in works]
     ours, moving, computing, *chunks = in_turns(lambda: call(*inputs, out), *phases(operation), *chunked)
-    hidden = (moving + computing - ours) / min(moving, computing)
-    times = f"copy {moving:.0f}, PyTorch {computing:.0f}, in chunks {min(chunks):.0f}, ours {ours:.0f} us"
-    return f"{times}: {hidden:.0%} hidden"
+    hidden = (moving + (fastest := min(computing, alone)) - ours) / min(moving, fastest)
+    times = f"copy {moving:.0f}, PyTorch {computing:.0f}, our product {alone:.0f}, in chunks {min(chunks):.0f}"
+    return f"{times}, ours {ours:.0f} us: {hidden:.0%} hidden"
 
 
 def balanced(kind, tokens, moved_width):

@@ -1,10 +1,12 @@
 """Ranks that overlap their products with communication: real processes, threads, and the GPU's code."""
 
+import dataclasses
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from programs import HOPPER
 
@@ -15,10 +17,14 @@ from tvm_dsm.runtime.target import parse_target
 
 pytest.importorskip("torch")
 
+import torch
 from on_ranks import SAMPLED, random_order
 
 from tvm_dsm.overlap import Ranks
 from tvm_dsm.overlap.executor import kernels_of
+from tvm_dsm.overlap.kernels import built
+from tvm_dsm.overlap.layout import Field
+from tvm_dsm.overlap.routing import Route, Tables
 
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -97,6 +103,39 @@ def test_the_runs_cover_each_remote_tile_once_and_stay_within_a_shard(seed):
     order = random_order(seed)
     assert [first + i for first, length in order.runs for i in range(length)] == list(range(order.remote))
     assert all(order.split(first)[0] == order.split(first + length - 1)[0] for first, length in order.runs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", [2, 3, 7, 8, 12, 13, 17, 18])
+def test_routing_gives_each_choice_a_row_in_a_block_of_its_expert_and_the_blocks_in_their_turn(seed, device):
+    order, rng = random_order(seed), np.random.default_rng(seed)
+    operation, size = dataclasses.replace(order.operation, on_gpu=device == "cuda"), order.plan.block
+    route = Route.of(dataclasses.replace(order, operation=operation))
+    (region, offset), rank = operation.layout.region("routing"), seed % operation.ranks
+    tables = Tables(*(torch.zeros(n, dtype=torch.int32, device=device) for n in route.sizes))
+    token = np.arange(operation.tokens).repeat(operation.top_k)
+    places = {
+        order.tile(order.sender(rank, p) if operation.gathers else order.receiver(rank, p), p): p
+        for p in range(order.count)
+    }
+    place = np.array(
+        [places[t // operation.shard * order.per_shard + t % operation.shard // order.plan.tile] for t in token]
+    )
+    for low, high in ((-1, 5), (2, 3), (7, 8), (0, 4)):
+        routing = torch.tensor(rng.integers(low, high, (region.rows, region.cols)), dtype=torch.int32, device=device)
+        table = torch.zeros(int(Field.PEERS) + operation.ranks, dtype=torch.int64, device=device)
+        table[Field.RANK], table[Field.OWN] = rank, routing.data_ptr() - offset
+        built(route, parse_target(HOPPER if device == "cuda" else "llvm"))(table, *tables)
+        blocks, sources, rows, needed = (each.cpu().numpy() for each in tables[:4])
+        expert = routing[:: 2 - operation.gathers, : len(token) // operation.ranks].cpu().numpy().ravel()
+        real, (starts, filled, _, first, count, owner) = (expert >= 0) & (expert < 4), blocks.reshape(-1, 6).T
+        block, remote = rows[real] // size, place[real] < (order.remote if operation.gathers else order.count)
+        assert (rows[~real] == operation.rows).all() and (starts == size * np.arange(len(starts))).all()
+        assert sorted(rows[real]) == [start + i for start, n in zip(starts, filled, strict=True) for i in range(n)]
+        assert (sources[rows[real]] == (token if operation.gathers else np.arange(len(token)))[real]).all()
+        assert (owner[block] == expert[real]).all() and (np.diff(first + count * operation.gathers) >= 0).all()
+        assert ((first[block] <= place[real]) & (place[real] < (first + count)[block]))[remote].all()
+        assert operation.gathers or (block < needed[place[real] + 1]).all()
 
 
 @pytest.mark.parametrize("seed", range(5))

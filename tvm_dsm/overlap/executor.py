@@ -10,14 +10,14 @@ import torch
 from ..runtime.kernel import Kernel
 from ..tuning import tune
 from .attending import Attending, OverlappedAttention
-from .dispatch import EXPERT, BlockSignal, Combine, Dispatch
+from .dispatch import BlockSignal, Combine, Dispatch, blocks_ahead
 from .exchange import Exchange
 from .kernels import Finish, KernelSpec, built
 from .plan import Operation, TileOrder
 from .products import OverlappedGemm
 from .reduction import ReduceParts
 from .relay import Relay
-from .routing import Router, Tables
+from .routing import EXPERT, TABLE_COLUMNS, Route, Tables
 from .transfers import AwaitMovers, Mover, Publish, Signal, Transfer
 from .workspace import Workspace, rank_copy_data
 
@@ -36,7 +36,8 @@ def kernels_of(order: TileOrder) -> dict[str, KernelSpec]:
         "arrived": (not on_gpu and gathers, BlockSignal(order) if mixes else Signal(order, "arrived")),
         "computed": (not on_gpu and not gathers, BlockSignal(order) if mixes else Signal(order, "computed")),
         "reduce": (not gathers, ReduceParts(order)),
-        "dispatch": (mixes and gathers, Dispatch(order)),
+        "route": (mixes, Route.of(order)),
+        "dispatch": (mixes and (gathers or on_gpu), Dispatch(order)),
         "combine": (mixes and not gathers, Combine(order, False)),
         "combine own": (mixes and not gathers, Combine(order, True)),
         "finish": (True, Finish(layout, operation.dtype)),
@@ -137,7 +138,8 @@ class _Product(Executor):
 class _Mixture(Executor):
     def __init__(self, workspace: Workspace, order: TileOrder) -> None:
         super().__init__(workspace, order)
-        self._router, self._exchange = Router(order, self._rank, workspace.ranks.device), Exchange(workspace, "routing")
+        self._exchange, device = Exchange(workspace, "routing"), workspace.ranks.device
+        self._tables = Tables(*(torch.zeros(n, dtype=torch.int32, device=device) for n in Route.of(order).sizes))
         if order.operation.gathers:  # with a last row of zeros, for the choices of no expert
             self._matrices["results"] = self._shard.new_zeros(order.operation.rows + 1, order.operation.out_width)
 
@@ -147,28 +149,30 @@ class _Mixture(Executor):
         for row, each in zip(self._exchange.mine, shared, strict=True):
             row[: each.numel()].copy_(each.view(torch.int32).view(-1))
         self._exchange()
-        tables = self._router(self._matrices["routing"][:: len(shared), : shared[0].numel()].reshape(-1))
+        self._run("route", *(tables := self._tables))
+        source = self._matrices["gathered"] if self._operation.gathers else x.flatten(0, 1)
+        blocks = tables.blocks.view(-1, TABLE_COLUMNS)
+        dispatch = functools.partial(self._run, "dispatch", blocks, tables.sources, source.data_ptr())
         if self._operation.gathers:
             self._shard.copy_(x)
-            with self._moving(lambda: self._run("dispatch", tables.blocks, tables.sources)):
-                self._multiply(tables, weights)
+            with self._moving(dispatch):
+                self._multiply(blocks, weights)
             torch.index_select(self._matrices["results"], 0, tables.rows, out=out.flatten(0, 1))
             return
-        torch.index_select(x.flatten(0, 1), 0, tables.sources, out=self._matrices["sorted"][: len(tables.sources)])
-        needed = self._router.needed(tables)
-        with self._moving(lambda: self._run("combine", tables.rows, needed)):
-            self._multiply(tables, weights)
-            self._run("combine own", tables.rows, needed)
+        ahead = blocks_ahead(self._order) * self._order.plan.block
+        torch.index_select(source, 0, tables.sources[:ahead], out=self._matrices["sorted"][:ahead])
+        with self._moving(lambda: self._run("combine", tables.rows, tables.needed)):
+            with self._workspace.beside([dispatch], "dispatch"):
+                self._multiply(blocks, weights)
+            self._run("combine own", tables.rows, tables.needed)
             self._run("reduce", out.view(-1))
 
-    def _multiply(self, tables: Tables, stacks: Sequence[torch.Tensor]) -> None:
+    def _multiply(self, blocks: torch.Tensor, stacks: Sequence[torch.Tensor]) -> None:
         x, y = self._matrices["sorted"], self._matrices["results"][: self._operation.rows]
         if self._product is None:
-            self._kernels["product"](
-                x, *(each.flatten(0, 1) for each in stacks), y, self._table, tables.blocks.view(-1)
-            )
+            self._kernels["product"](x, *(each.flatten(0, 1) for each in stacks), y, self._table, blocks.view(-1))
             return
-        for block, entry in enumerate(tables.blocks.tolist()):
+        for block, entry in enumerate(blocks.tolist()):
             rows = slice(entry[0], entry[0] + entry[1])
             self._run("arrived", block)
             self._product(x[rows], *(each[entry[EXPERT]] for each in stacks), y[rows])

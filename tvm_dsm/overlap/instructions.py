@@ -74,13 +74,13 @@ class Instructions:
         else:
             self._code.do(tirx.call_extern("uint32", "signal_add", pointer(address), u32(1)))
 
-    def count(self, address: Expr) -> Expr:
-        """Adds one, and gives what was there."""
+    def count(self, cell: Expr) -> Expr:
+        """Adds one at a pointer, and gives what was there."""
         before = self._code.registers("before", 1, "uint32")
         if self._on_gpu:
-            self._code.ptx(f"atom.acq_rel.{self._scope}.global.add.u32", before[0], pointer(address), u32(1))
+            self._code.ptx(f"atom.acq_rel.{self._scope}.global.add.u32", before[0], cell, u32(1))
         else:
-            self._code.store(before, 0, tirx.call_extern("uint32", "signal_add", pointer(address), u32(1)))
+            self._code.store(before, 0, tirx.call_extern("uint32", "signal_add", cell, u32(1)))
         return before[0]
 
     def nanoseconds(self) -> Expr:

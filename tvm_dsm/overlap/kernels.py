@@ -14,7 +14,7 @@ from tvm.script import tirx as T
 from tvm.target import Target
 
 from ..codegen.cta import Cta
-from ..codegen.emit import Code, new_buffer, tiles_of, u32
+from ..codegen.emit import Code, new_buffer, sequence, tiles_of, u32
 from ..codegen.host import VECTOR_PIPELINE, Program
 from ..ir.expressions import cast
 from ..ir.loops import Buffer, Expr
@@ -66,7 +66,7 @@ def _build(kernel: KernelSpec, target: str, gpu: Device) -> None:
 
 
 class KernelBuilder:
-    """One kernel that takes the table and then `params`. On a CPU it is one CTA of one thread."""
+    """A function that takes the table and then `params`. On a CPU each of its launches is one CTA of one thread."""
 
     def __init__(
         self,
@@ -77,16 +77,28 @@ class KernelBuilder:
         paired: bool = False,
     ) -> None:
         self._params = [new_buffer("table", [int(Field.PEERS) + layout.ranks], "int64", data_alignment=8), *params]
-        self.ctas, self.threads = (ctas, threads) if layout.on_gpu else (1, 1)
+        self._layout, self._launches = layout, list[tirx.Stmt]()
+        self._start(ctas, threads, paired)
+
+    def next_launch(self, ctas: int, threads: int) -> None:
+        """What follows runs once all that came before has ended."""
+        self._end()
+        self._start(ctas, threads, False)
+
+    def _start(self, ctas: int, threads: int, paired: bool) -> None:
+        self.ctas, self.threads = (ctas, threads) if self._layout.on_gpu else (1, 1)
         self.code: Code = Code()
         self.cta: Expr = 0
         team = Team()
-        if layout.on_gpu:
+        if self._layout.on_gpu:
             pair = 2 - ctas % 2 if paired else 1
             self.code = cta = Cta({"pair": ctas // pair}, {"half": pair}, threads)
             self.cta = cta.in_grid["pair"] * pair + cta.rank
             team = Team(cta.thread, threads, lambda code: code.do(T.cuda.cta_sync()))
-        self.link = Link(layout, self._params[0], team, self.code)
+        self.link = Link(self._layout, self._params[0], team, self.code)
+
+    def _end(self) -> None:
+        self._launches.append(self.code.finish(1) if isinstance(self.code, Cta) else self.code.body())
 
     @property
     def all_ctas(self) -> Link:
@@ -108,9 +120,9 @@ class KernelBuilder:
                 primitive(self.link.by(Team()), rank, slot)
 
     def program(self, name: str) -> Program:
-        body = self.code.finish(1) if isinstance(self.code, Cta) else self.code.body()
-        signature = Signature((), (), HOPPER if self.link.layout.on_gpu else None, 16)
-        return Program(tirx.PrimFunc(self._params, body), VECTOR_PIPELINE, signature, name)
+        self._end()
+        signature = Signature((), (), HOPPER if self._layout.on_gpu else None, 16)
+        return Program(tirx.PrimFunc(self._params, sequence(self._launches)), VECTOR_PIPELINE, signature, name)
 
 
 def flat(name: str, elements: Any, dtype: str) -> Buffer:

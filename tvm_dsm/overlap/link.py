@@ -13,7 +13,7 @@ from ..codegen.emit import Code, equal, u32
 from ..errors import OptionError
 from ..ir.expressions import cast
 from ..ir.loops import Buffer, Expr
-from .instructions import Instructions
+from .instructions import Instructions, pointer
 from .layout import CELL, Awaited, Field, WorkspaceLayout
 
 
@@ -113,6 +113,6 @@ class Link:
     def _report(self, code: Code, words: tuple[Expr, ...]) -> None:
         """Only the first wait to time out says why. Its first word goes last, and tells the host that all are there."""
         do = Instructions(code, self.layout.on_gpu)
-        with code.when(tirx.EQ(do.count(self.table[int(Field.FAILED)]), u32(0))):
+        with code.when(tirx.EQ(do.count(pointer(self.table[int(Field.FAILED)])), u32(0))):
             for i in reversed(range(len(words))):
                 do.store(self.table[int(Field.REPORT)] + CELL * i, words[i])

@@ -85,7 +85,7 @@ class Operation:
         routing = Region("routing", self.ranks * (2 - self.gathers), round_up(self.shard * self.top_k, 4), "int32")
         regions += [routing, Region("sorted", self.rows, self.width, self.dtype)]
         regions += [] if self.gathers else [Region("results", self.rows, self.out_width, self.dtype)]
-        channels += self.blocks(SMALLEST_TILE) + self.experts
+        channels += (2 - self.gathers) * (self.blocks(SMALLEST_TILE) + self.experts)
         peer_tiles = exchanged_tiles(routing, self.ranks).tiles_per_rank
         return replace(layout, regions=tuple(regions), channels=channels, peer_tiles=peer_tiles)
 
@@ -99,7 +99,7 @@ class OverlapPlan:
     pull: bool
     by_copy_engine: bool
     movers: int
-    """The CTAs that move tiles, and as many again that sort a mixture's tokens or add up their results."""
+    """The CTAs that move tiles, as many that sort a mixture's tokens, and as many that add up their results."""
     gemm: GemmPlan | FusedPlan | None
     gemm_ctas: int
     taper: int = 0

@@ -76,13 +76,18 @@ def copy_rows(link: Link, source: Place, target: Place, count: Expr) -> None:
     widths = [link.layout.region(name)[0].row_bytes for name, _, _ in (source, target)]
     if widths[0] != widths[1]:
         raise OptionError(f"The rows of {source[0]} have {widths[0]} bytes, and those of {target[0]} {widths[1]}.")
-    origin, destination, team = link.row_address(*source), link.row_address(*target), link.team
+    copy_between(link, link.row_address(*source), link.row_address(*target), count, widths[0])
+
+
+def copy_between(link: Link, origin: Expr, destination: Expr, count: Expr, row_bytes: int) -> None:
+    """So many rows, from one address to another."""
+    team = link.team
     with link.writing() as (code, _):
         if not link.layout.on_gpu:
-            nbytes = cast("int64", count) * widths[0]
+            nbytes = cast("int64", count) * row_bytes
             code.do(tirx.call_extern("handle", "memmove", pointer(destination), pointer(origin), nbytes))
             return
-        vectors, size = code.let("vectors", cast("int32", count) * (widths[0] // VECTOR)), code.let("team", team.size)
+        vectors, size = code.let("vectors", cast("int32", count) * (row_bytes // VECTOR)), code.let("team", team.size)
         starts = [code.let("start", address) for address in (origin, destination)]
         registers = code.registers("held", _WORDS * _IN_FLIGHT, "uint32")
         held = [[registers[n * _WORDS + i] for i in range(_WORDS)] for n in range(_IN_FLIGHT)]

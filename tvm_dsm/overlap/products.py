@@ -20,11 +20,12 @@ from ..ir.arithmetic import ceil_div
 from ..ir.expressions import cast
 from ..ir.loops import Buffer, Expr, entry
 from ..ir.operands import Matrix, Window
-from .dispatch import EXPERT, TABLE_COLUMNS, sorted_blocks
+from .dispatch import blocks_ahead, finished_blocks, sorted_blocks
 from .layout import Field
 from .link import Link, Team
 from .plan import TileOrder
 from .primitives import consumer_tile_wait, producer_tile_notify
+from .routing import EXPERT, TABLE_COLUMNS
 from .transfers import announce_computed
 
 
@@ -153,6 +154,8 @@ class _Scatter(_InBands):
 
 
 class _Mixture(_InBands):
+    waits = True
+
     def rows(self, cta: Cta, band: Expr) -> tuple[Expr, Expr]:
         return sorted_blocks(self.order).rows(band)
 
@@ -160,28 +163,24 @@ class _Mixture(_InBands):
         expert = self.tables[1][self.band(cta, turn) * TABLE_COLUMNS + EXPERT]
         return replace(super().work_tile(cta, turn), weights_offset=expert * self.order.operation.out_width)
 
-
-class _GatheredMixture(_Mixture):
-    waits = True
-
     def before_loads(self, cta: Cta, turn: Expr) -> None:
-        consumer_tile_wait(
-            self.link(cta).within_gpu(), sorted_blocks(self.order, self.link(cta).rank), self.band(cta, turn)
-        )
-        cta.ptx("fence.proxy.async.global")
+        link, block, ahead = self.link(cta), self.band(cta, turn), blocks_ahead(self.order)
+        with cta.when(not ahead or block >= ahead):
+            consumer_tile_wait(link.within_gpu(), sorted_blocks(self.order, link.rank), block)
+            cta.ptx("fence.proxy.async.global")
 
 
 class _ScatteredMixture(_Mixture):
     def after_stores(self, consumers: Consumers, turn: Expr) -> None:
         cta, link = consumers.cta, self.link_of(consumers).within_gpu()
         with consumers.holding(), cta.when(self.is_real(cta, turn)):
-            producer_tile_notify(link, sorted_blocks(self.order), self.band(cta, turn))
+            producer_tile_notify(link, finished_blocks(self.order), self.band(cta, turn))
 
 
 _SCHEDULERS: dict[tuple[bool, bool], type[_InBands]] = {
     (False, True): _Gather,
     (False, False): _Scatter,
-    (True, True): _GatheredMixture,
+    (True, True): _Mixture,
     (True, False): _ScatteredMixture,
 }
 """By whether it has experts, and whether it gathers."""

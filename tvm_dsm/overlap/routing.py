@@ -1,65 +1,192 @@
-"""Turns a call's routing into tables, on its device and with no wait for the host, so that a graph can hold it."""
+"""Turns a call's routing into tables, on its device and with no wait for the host, so that a graph can hold it.
 
-from typing import NamedTuple
+It is a counting sort by expert, and then by the place of the token's tile. Choices that agree in both come in any
+order, which changes no bit of the result, as a row's sums depend on no other row.
+"""
 
-import torch
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from .plan import TileOrder
+from tvm import tirx
+from tvm.script import tirx as T
 
-_FIRST_PLACE = 3
+from ..codegen.emit import all_of, equal
+from ..codegen.host import Program
+from ..ir.arithmetic import ceil_div
+from ..ir.expressions import cast
+from ..ir.loops import Expr
+from .instructions import array_at
+from .kernels import KernelBuilder, flat
+from .plan import OverlapPlan, TileOrder
+
+EXPERT, TABLE_COLUMNS = 5, 6
+"""The table of blocks has the columns of a TableMapping, and then the block's expert."""
+_FIRST_PLACE, _PLACES = 3, 4
+_THREADS = 256
 
 
 class Tables(NamedTuple):
-    blocks: torch.Tensor
+    """Flat arrays of int32, which start as zeros. Those after `needed` are the sort's own."""
+
+    blocks: Any
     """For each block of the sorted tokens, in the order in which a gather can fill them, or a scatter needs them."""
-    sources: torch.Tensor
+    sources: Any
     """The row of the input that each sorted row is: a token's in a gather, and a choice's in a scatter."""
-    rows: torch.Tensor
+    rows: Any
     """The sorted row of each choice of each token. That of no expert is one past the last."""
+    needed: Any
+    """For each place of a scatter, how many blocks the places before it need."""
+    groups: Any
+    counts: Any
+    starts: Any
+    first_blocks: Any
+    by_expert: Any
+    """As `blocks`, in the experts' order."""
 
 
-class Router:
-    def __init__(self, order: TileOrder, rank: int, device: torch.device) -> None:
-        operation, self._order, choice = (
-            order.operation,
-            order,
-            torch.arange(order.operation.tokens * order.operation.top_k),
+@dataclass(frozen=True)
+class Route:
+    """It takes the tables, and reads every rank's choices in the workspace."""
+
+    order: TileOrder
+    block: int
+
+    @staticmethod
+    def of(order: TileOrder) -> "Route":
+        """With only the decisions that it depends on, so that plans share it."""
+        plan = order.plan
+        return Route(
+            replace(order, plan=OverlapPlan(plan.tile, plan.interleaved, False, False, 1, None, 1)), plan.block
         )
-        token = choice // operation.top_k
-        owner, tile = token // operation.shard, token % operation.shard // order.plan.tile
-        hop = ((rank - owner if operation.gathers else owner - rank) - 1) % operation.ranks
-        # Our own tokens are there from a gather's start, and are the last of a scatter.
-        place = torch.where(owner == rank, -1 if operation.gathers else order.remote + tile, order.place(hop, tile))
-        senders = torch.tensor([order.sender(rank, each) for each in range(order.count)])
-        self._source, self._place = (token if operation.gathers else choice).to(device), place.to(device)
-        self._senders, self._places = senders.to(device), torch.arange(order.count + 1, dtype=torch.int32).to(device)
 
-    def __call__(self, routing: torch.Tensor) -> Tables:
-        """`routing` has every rank's choices, flat."""
-        operation, size, places = self._order.operation, self._order.plan.block, self._order.count + 1
-        experts, count = operation.experts, operation.blocks(size)
-        expert = torch.where((routing >= 0) & (routing < experts), routing, experts).long()
-        by_expert = torch.argsort(expert * places + self._place + 1, stable=True)
-        expert, place = expert[by_expert], self._place[by_expert]
-        totals = expert.new_zeros(experts + 1).scatter_add_(0, expert, torch.ones_like(expert))
-        blocks_of = (totals + size - 1) // size
-        within = torch.arange(len(expert), device=expert.device) - (totals.cumsum(0) - totals)[expert]
-        block = torch.where(expert < experts, (blocks_of.cumsum(0) - blocks_of)[expert] + within // size, count)
+    @property
+    def sizes(self) -> Tables:
+        operation, groups = self.order.operation, self.order.operation.experts * (self.order.count + 2)
+        count, choices = operation.blocks(self.block), operation.tokens * operation.top_k
+        blocks, needed = count * TABLE_COLUMNS, self.order.count + 1
+        return Tables(blocks, count * self.block, choices, needed, choices, groups, groups, operation.experts, blocks)
 
-        def by_block(values: torch.Tensor, how: str, start: int) -> torch.Tensor:
-            return values.new_full((count + 1,), start).scatter_reduce_(0, block, values, how)[:count]
+    def lower(self) -> Program:
+        tables = Tables(*(flat(name, size, "int32") for name, size in self.sizes._asdict().items()))
+        sizes, blocks = self.sizes, self.order.operation.blocks(self.block)
+        launch = KernelBuilder(self.order.operation.layout, tables, ceil_div(sizes.rows, _THREADS), _THREADS)
+        (sort := _Sort(self, tables, launch)).count()
+        steps = (
+            (sort.add_up, sizes.starts),
+            (sort.cut, blocks),
+            (sort.put_in_turn, blocks),
+            (sort.place_rows, sizes.rows),
+        )
+        for step, items in steps:
+            launch.next_launch(ceil_div(items, _THREADS), _THREADS)
+            step()
+        return launch.program("route tokens")
 
-        last, filled = by_block(place, "amax", -1), by_block(torch.ones_like(place), "sum", 0)
-        first = by_block(torch.where(place < 0, places, place), "amin", places)
-        first = first.minimum(last + 1) if operation.gathers else first
-        turn = torch.argsort(last if operation.gathers else first, stable=True)
-        starts = torch.argsort(turn) * size
-        columns = [starts, filled, self._senders[last], first, last + 1 - first, by_block(expert, "amax", 0)]
-        row = torch.where(block < count, starts[block.clamp(max=count - 1)] + within % size, operation.rows)
-        sources = row.new_zeros(operation.rows + 1).scatter_(0, row, self._source[by_expert])[: count * size]
-        rows = torch.empty_like(row).scatter_(0, by_expert, row)
-        return Tables(torch.stack(columns, 1)[turn].int(), sources.int(), rows.int())
 
-    def needed(self, tables: Tables) -> torch.Tensor:
-        """For each place of a scatter, how many blocks the places before it need."""
-        return torch.searchsorted(tables.blocks[:, _FIRST_PLACE].contiguous(), self._places, out_int32=True)
+class _Sort:
+    """Each step is a launch. An expert has a group for each place, after one for the tokens that a gather has."""
+
+    def __init__(self, route: Route, tables: Tables, launch: KernelBuilder) -> None:
+        self._order, self._operation, self._size, self._tables = route.order, route.order.operation, route.block, tables
+        self._pitch, self._blocks, self._launch = route.order.count + 2, self._operation.blocks(route.block), launch
+
+    def count(self) -> None:
+        """Only this step reads the routing, which a peer that does not wait may change at any time."""
+        order, operation, tables = self._order, self._operation, self._tables
+        code, link, each_rank = self._launch.code, self._launch.link, operation.shard * operation.top_k
+        with self._launch.each("choice", operation.tokens * operation.top_k) as choice:
+            owner, tile = choice // each_rank, choice % each_rank // operation.top_k // order.plan.tile
+            choices = array_at(code, link.row_address("routing", owner * (2 - operation.gathers)), "int32")
+            expert, ranks = code.let("expert", choices[choice % each_rank]), operation.ranks
+            hop = ((link.rank - owner if operation.gathers else owner - link.rank) + ranks - 1) % ranks
+            # Our own tokens are there from a gather's start, and are the last of a scatter.
+            own = -1 if operation.gathers else order.remote + tile
+            place = code.choose(tirx.NE(owner, link.rank), order.place(hop, tile), own)
+            with code.when(all_of(expert >= 0, expert < operation.experts)), link.within_gpu().writing() as (_, do):
+                code.store(tables.groups, choice, group := code.let("group", expert * self._pitch + place + 1))
+                code.store(tables.rows, choice, do.count(T.address_of(tables.counts[group])))
+            with code.otherwise():
+                code.store(tables.groups, choice, -1)
+
+    def add_up(self) -> None:
+        counts, pitch = self._tables.counts, self._pitch
+        with self._launch.each("group", self._operation.experts * pitch) as group:
+            own = group % pitch
+            self._launch.code.store(
+                self._tables.starts, group, self._sum(pitch, lambda i: (i < own, counts[group - own + i]))
+            )
+
+    def cut(self) -> None:
+        tables, size, pitch, experts = self._tables, self._size, self._pitch, self._operation.experts
+
+        def total(expert: Expr) -> Expr:
+            return tables.starts[expert * pitch + pitch - 1]
+
+        with self._launch.each("block", self._blocks) as block:
+            code = self._launch.code
+            found = code.registers("found", 3, "int32")  # the blocks so far, and this one's expert and first row there
+            for i in range(3):
+                code.store(found, i, 0)
+            with code.loop("expert", experts) as expert:
+                with code.when(equal(block, 0)):
+                    code.store(tables.first_blocks, expert, found[0])
+                with code.when(found[0] <= block):
+                    code.store(found, 1, expert)
+                    code.store(found, 2, (block - found[0]) * size)
+                code.store(found, 0, found[0] + (total(expert) + (size - 1)) // size)
+            filled = code.let("filled", tirx.max(0, tirx.min(size, total(found[1]) - found[2])))
+            first, last = (
+                self._sum(pitch, lambda i, row=row: (tables.starts[found[1] * pitch + i] <= row, 1)) - 2  # type: ignore[misc]
+                for row in (found[2], found[2] + filled - 1)
+            )
+            if self._operation.gathers:
+                first, last = code.choose(filled > 0, tirx.max(first, 0), 0), code.choose(filled > 0, last, -1)
+            sender = self._order.sender(self._launch.link.rank, tirx.max(0, tirx.min(last, self._order.count - 1)))
+            for column, value in enumerate((filled, sender, first, last + 1 - first, found[1]), 1):
+                code.store(tables.by_expert, block * TABLE_COLUMNS + column, value)
+
+    def put_in_turn(self) -> None:
+        tables, size = self._tables, self._size
+
+        def at(block: Expr, column: int) -> Expr:
+            return tables.by_expert[block * TABLE_COLUMNS + column]
+
+        def key(block: Expr) -> Expr:
+            """A gather can start on a block after its last tile, and a scatter needs it by its first."""
+            return at(block, _FIRST_PLACE) + (at(block, _PLACES) if self._operation.gathers else 0)
+
+        with self._launch.each("block", self._blocks) as block:
+            code = self._launch.code
+            own = code.let("own", key(block))
+            turn = self._sum(self._blocks, lambda i: (key(i) < own + cast("int32", i < block), 1))
+            code.store(tables.by_expert, block * TABLE_COLUMNS, turn * size)
+            for column in range(TABLE_COLUMNS):
+                code.store(tables.blocks, turn * TABLE_COLUMNS + column, at(block, column))
+        with self._launch.each("place", self._order.count + 1) as place:
+            code.store(tables.needed, place, self._sum(self._blocks, lambda i: (at(i, _FIRST_PLACE) < place, 1)))
+
+    def place_rows(self) -> None:
+        tables, size, operation = self._tables, self._size, self._operation
+        with self._launch.each("choice", operation.tokens * operation.top_k) as choice:
+            code = self._launch.code
+            with code.when((group := code.let("group", tables.groups[choice])) >= 0):
+                within = code.let("within", tables.starts[group] + tables.rows[choice])
+                block = tables.first_blocks[group // self._pitch] + within // size
+                code.store(
+                    tables.rows, choice, row := code.let("row", tables.by_expert[block * TABLE_COLUMNS] + within % size)
+                )
+                code.store(tables.sources, row, choice // operation.top_k if operation.gathers else choice)
+                code.store(tables.counts, group, 0)  # for the next call
+            with code.otherwise():
+                code.store(tables.rows, choice, operation.rows)
+
+    def _sum(self, count: int, term: Callable[[Expr], tuple[Expr, Expr]]) -> Expr:
+        """Each term comes with whether it counts."""
+        code = self._launch.code
+        total = code.registers("total", 1, "int32")
+        code.store(total, 0, 0)
+        with code.loop("i", count) as i:
+            counts, value = term(cast("int32", i))
+            code.store(total, 0, total[0] + cast("int32", counts) * value)
+        return total[0]

@@ -36,7 +36,7 @@ _Knobs = dict[str, tuple[int, ...]]
 
 # Estimates, which the trials correct.
 _BYTES_PER_US_OF_A_MOVER = 2.5e4
-_BYTES_PER_US_OF_A_COMBINER = 5e4
+_BYTES_PER_US_OF_A_SORTER = 3e4  # or of a CTA that adds up results
 _NETWORK_BYTES_PER_US, _MESSAGE_US = 3e3, 100
 _TILE_US = {"sm": 2.0, "copy": 5.0}
 _SHARE_OF_LINK_FOR_SMS = 0.85
@@ -61,7 +61,7 @@ class OverlapSpace:
         # Between hosts only the sender knows when a tile is ready.
         knobs = {"move.tile": upto(_TILES, operation.shard), "move.interleaved": (0, 1)}
         knobs["move.pull"] = (0,) if operation.hosts else (0, 1)
-        movers: _Knobs = {"move.movers": (2, 4, 8, 16, 32)} if operation.on_gpu else {}
+        movers: _Knobs = {"move.movers": (2, 4, 6, 8, 16, 32)} if operation.on_gpu else {}
         self.sketches: Mapping[str, Knobs] = narrowed(self._sketches(movers, knobs), pins, "engine")
         self.searched: Mapping[str, Knobs] = self.sketches
 
@@ -81,7 +81,12 @@ class OverlapSpace:
         operation, v = self._operation, {name.rpartition(".")[2]: value for name, value in choice.values}
         copies, movers, gemm = choice.sketch == "copy", v.get("movers", 1), None
         signalling = _SIGNALLING_SMS if copies or operation.hosts else 0
-        ctas = self._sms - signalling - (0 if copies else movers) - (movers if operation.experts else 0)
+        ctas = (
+            self._sms
+            - signalling
+            - (0 if copies else movers)
+            - (movers * (2 - operation.gathers) if operation.experts else 0)
+        )
         if operation.on_gpu:
             tiles, sharers = (v["rows"], v["cols"], v["depth"]), v["cluster_rows"]
             gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipelining(prefetch=0))
@@ -116,6 +121,10 @@ class OverlapSpace:
             passes = min(product.turns, len(order.runs) * operation.ranks / max(1, operation.ranks - 1))
             streamed = size.weight_bytes * (passes if size.weight_bytes > current_gpu().l2_bytes / 2 else 1)
             computing = ((product.turns * turn) ** 4 + (streamed / current_gpu().dram_bytes_per_us) ** 4) ** 0.25
+        if operation.experts and isinstance(gemm, GemmPlan):  # a tile has tokens of every expert
+            turn *= ceil_div(
+                (operation.experts + plan.tile * operation.top_k // plan.block) * product.per_band, product.clusters
+            )
         exposed = _exposed_us(order, moving, computing, turn if plan.gemm else 0)
         time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
         return Estimate(time_us, {"moving": moving, "computing": computing})
@@ -131,8 +140,9 @@ class OverlapSpace:
         if operation.hosts:
             far = len(set(operation.hosts)) - 1 if operation.gathers else operation.ranks - operation.hosts.count(0)
             times.append(far * (shard / _NETWORK_BYTES_PER_US + order.per_shard * _MESSAGE_US))
-        if operation.experts and plan.gemm and not operation.gathers:
-            times.append((operation.ranks - 1) * shard * operation.top_k / (plan.movers * _BYTES_PER_US_OF_A_COMBINER))
+        if operation.experts and plan.gemm:
+            rows = operation.tokens * operation.top_k * numpy_dtype(operation.dtype).itemsize
+            times.append(rows * max(operation.width, operation.moved_width) / (plan.movers * _BYTES_PER_US_OF_A_SORTER))
         return max(times)
 
     def surroundings(self) -> Surroundings:

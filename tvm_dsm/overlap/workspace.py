@@ -124,13 +124,17 @@ class Workspace:
                 self._memory.free()
 
     @contextlib.contextmanager
-    def beside(self, tasks: Sequence[Callable[[], None]]) -> Iterator[None]:
-        """Each task runs beside the body, after all that came before: on a stream, or on a CPU in a thread."""
+    def beside(self, tasks: Sequence[Callable[[], None]], name: str = "") -> Iterator[None]:
+        """Each task runs beside the body, after all that came before: on a stream, or on a CPU in a thread.
+
+        One that is nested in another needs a `name`.
+        """
+        lanes = [self.lane(f"{name}{i}") for i in range(len(tasks))]
         if not self.ranks.on_gpu:
-            with awaiting([self.lane(i).submit(task) for i, task in enumerate(tasks)]):
+            with awaiting([lane.submit(task) for lane, task in zip(lanes, tasks, strict=True)]):
                 yield
             return
-        main, lanes = torch.cuda.current_stream(), [self.lane(i) for i in range(len(tasks))]
+        main = torch.cuda.current_stream()
         for lane in lanes:
             lane.wait_stream(main)
         yield  # first, as it takes the most SMs, and Python may be slow to enqueue the tasks
