@@ -1,15 +1,19 @@
 """Graphs that are new at each call, and PyTorch Geometric."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
 from tvm_dsm.errors import ArgumentError
 from tvm_dsm.meta_schedule_rules import sparse_space
+from tvm_dsm.sparse.gpu.sorting import edge_sorter
 
 torch = pytest.importorskip("torch")
 pyg = pytest.importorskip("torch_geometric")
 from tvm_dsm.pytorch.graphs import geometric, running  # noqa: E402
+from tvm_dsm.pytorch.graphs.edges import Edges, edges_of  # noqa: E402
 from tvm_dsm.torch import accelerate, spmm  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -53,6 +57,26 @@ def test_spmm_with_ties_no_edges_or_bad_ones():
         spmm(pyg.EdgeIndex([[0], [3]], sparse_size=(4, 3)), x)
     with pytest.raises(ArgumentError, match="Expected 3 rows"):
         spmm(index, x[:2])
+
+
+@pytest.mark.gpu
+@pytest.mark.digest(dtype=["int64"])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_few_edges_are_sorted_as_pytorch_sorts_them(dtype):
+    edge_sorter(dtype, "sm_90a")
+    for shape, count in (((1, 1), 1), ((33, 1024), 5000), ((70_000, 2049), 300_000), ((1 << 20, 3), 9000)):
+        ends = [edges(nodes, count, "cuda")[0].to(getattr(torch, dtype)) for nodes in shape]
+        for axis in range(2):
+            got, want = (kind(*ends, shape).sorted_by(axis) for kind in (edges_of, Edges))
+            assert all(map(torch.equal, got, want))
+
+
+@pytest.mark.gpu
+def test_an_edge_outside_the_graph_fails_an_assertion_on_the_gpu():
+    edge = "torch_geometric.EdgeIndex([[0], [2**32]], sparse_size=(4, 3), device='cuda')"
+    script = f"import torch, torch_geometric, tvm_dsm.torch; tvm_dsm.torch.spmm({edge}, torch.ones(3, 1).cuda()).cpu()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "An edge has an end outside the graph" in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("pins", [{"prefetch": 8}, {"strips_outside": 2, "repeat": 1}], ids=str)

@@ -1,5 +1,6 @@
 """PyTorch Geometric's layers, with their passes over the edges as our programs. Whatever else is asked stays PyG's."""
 
+import operator
 from typing import Any
 
 import torch
@@ -7,28 +8,29 @@ import torch_geometric.nn as pyg
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import operations
-from .edges import Edges
+from .edges import Edges, edges_of
 
 _HOOKED = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+_HOOKS = operator.attrgetter(*(f"_{name}_forward_{when}hooks" for name in _HOOKED for when in ("", "pre_")))
+_REDUCTIONS = {getattr(pyg, f"{name.title()}Aggregation"): name for name in operations.REDUCTIONS}
 _known = WeakIdKeyDictionary()
 
 
 def _edges(layer: Any, edge_index: Any, x: Any, size: Any = None, call: str = "propagate") -> Edges | None:
     """`x` has the features of the sources, and perhaps of the targets."""
     is_list = torch.is_tensor(edge_index) and edge_index.layout == torch.strided and not edge_index.is_floating_point()
-    has_hooks = any(getattr(layer, f"_{name}_forward_{when}hooks") for name in _HOOKED for when in ("", "pre_"))
-    if not is_list or has_hooks or layer.flow != "source_to_target" or edge_index.shape[:-1] != (2,):
+    if not is_list or any(_HOOKS(layer)) or layer.flow != "source_to_target" or edge_index.shape[:-1] != (2,):
         return None
     declared = size or (edge_index.sparse_size() if type(edge_index).__name__ == "EdgeIndex" else (None, None))
-    shape = len(x[1]) if x[1] is not None else declared[1] or len(x[0]), len(x[0])
+    shape = x[1].shape[0] if x[1] is not None else declared[1] or x[0].shape[0], x[0].shape[0]
     if any(each not in (None, own) for each, own in zip(declared, shape[::-1], strict=True)):
         return None
     plain = edge_index.as_tensor() if type(edge_index).__name__ == "EdgeIndex" else edge_index
     if plain.is_inference():  # which has no version to show a change
-        return Edges(plain[1], plain[0], shape)
+        return edges_of(plain[1], plain[0], shape)
     key, edges, users = _known.get(edge_index, (None, None, set()))
     if key != (edge_index._version, shape) or not _is_current(edges, plain, (id(layer), call) in users):
-        edges, users = Edges(plain[1], plain[0], shape), set()
+        edges, users = edges_of(plain[1], plain[0], shape), set()
     _known[edge_index] = (edge_index._version, shape), edges, users | {(id(layer), call)}
     return edges
 
@@ -40,8 +42,7 @@ def _is_current(edges: Edges, index: torch.Tensor, is_next_pass: bool) -> bool:
 
 
 def _reduction(layer: Any) -> str | None:
-    kinds = pyg.SumAggregation, pyg.MeanAggregation, pyg.MaxAggregation, pyg.MinAggregation
-    return dict(zip(kinds, operations.REDUCTIONS, strict=True)).get(type(layer.aggr_module))
+    return _REDUCTIONS.get(type(layer.aggr_module))
 
 
 class GCNConv(pyg.GCNConv):

@@ -6,7 +6,7 @@ import torch
 
 from ...errors import ArgumentError, OptionError
 from ...sparse.notation.product import ENTRIES
-from .edges import COLS, ROWS, Edges
+from .edges import COLS, ROWS, Edges, edges_of
 from .running import run_on
 
 REDUCTIONS = ("sum", "mean", "max", "min")
@@ -19,7 +19,7 @@ def spmm(a: Any, x: torch.Tensor, reduce: str = "sum") -> torch.Tensor:
         raise OptionError(f"reduce must be one of {', '.join(REDUCTIONS)}, not {reduce!r}.")
     if not (torch.is_tensor(x) and x.layout == torch.strided and x.ndim):
         raise ArgumentError("x must be a dense tensor, with a row for each column of the matrix.")
-    edges, values = _edges_of(a, len(x))
+    edges, values = _read(a, len(x))
     flat = x.reshape(len(x), x.shape[1:].numel())
     return aggregated(edges, flat, values, reduce).view(edges.shape[0], *x.shape[1:])
 
@@ -63,16 +63,16 @@ def _softmax(edges: Edges, score: str, inputs: dict[str, Any], then: str = "", *
     return run_on(edges, text, inputs, S=own, P=own, **shapes)
 
 
-def _edges_of(a: Any, cols: int) -> tuple[Edges, torch.Tensor | None]:
+def _read(a: Any, cols: int) -> tuple[Edges, torch.Tensor | None]:
     if type(a).__name__ == "EdgeIndex":
-        return Edges(a.as_tensor()[0], a.as_tensor()[1], (a.get_sparse_size(0), a.sparse_size(1) or cols)), None
+        return edges_of(a.as_tensor()[0], a.as_tensor()[1], (a.get_sparse_size(0), a.sparse_size(1) or cols)), None
     layouts = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
     if not (torch.is_tensor(a) and a.layout in layouts and a.ndim == 2 and not a.dense_dim()):
         raise ArgumentError("The matrix must be an EdgeIndex, or a PyTorch matrix in COO, CSR or CSC.")
     if a.layout == torch.sparse_coo:
         rows, cols = (a := a.coalesce()).indices()
-        return Edges(rows, cols, tuple(a.shape)), a.values()
+        return edges_of(rows, cols, tuple(a.shape)), a.values()
     is_csr = a.layout == torch.sparse_csr
     starts, inner = (a.crow_indices(), a.col_indices()) if is_csr else (a.ccol_indices(), a.row_indices())
     outer = torch.searchsorted(starts, torch.arange(len(inner), dtype=starts.dtype, device=a.device), right=True) - 1
-    return Edges(*((outer, inner) if is_csr else (inner, outer)), tuple(a.shape)), a.values()
+    return edges_of(*((outer, inner) if is_csr else (inner, outer)), tuple(a.shape)), a.values()

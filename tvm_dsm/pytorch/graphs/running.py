@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...errors import ArgumentError, DeviceError
+from ...errors import ArgumentError
 from ...ir.expressions import numpy_dtype
 from ...runtime import driver
 from ...runtime.arguments import sized
 from ...runtime.signature import Param, Shape
-from ...runtime.target import HOPPER, parse_target
+from ...runtime.target import parse_target
 from ...sparse.codegen.function import Recipe
 from ...sparse.formats.pattern import Pattern
 from ...sparse.logical import module_of
@@ -26,7 +25,7 @@ from ...sparse.notation.program import Program, Statement
 from ...sparse.workload import Workload
 from ...tuner.programs import ProgramUnit
 from ...tuner.settings import Settings
-from .edges import AXES, Edges, space_of
+from .edges import AXES, Edges, architecture_of, on_device, space_of
 
 _compiled: dict[Any, "_Compiled"] = {}
 _compiling = threading.Lock()
@@ -37,21 +36,40 @@ def run_on(edges: Edges, text: str, inputs: dict[str, tuple[str, torch.Tensor]],
 
     Each input comes with the name of its first axis. `shapes` has those of the statements' left sides.
     """
-    dtype = functools.reduce(torch.promote_types, (each.dtype for _, each in inputs.values()))
+    tensors = [each for _, each in inputs.values()]
+    dtype = functools.reduce(torch.promote_types, {each.dtype for each in tensors})
     if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
         raise ArgumentError(f"The features must be one of {', '.join(DTYPES)}, not {name}.")
-    sizes = edges.sizes
-    for axis, each in inputs.values():
-        if len(each) != sizes[axis] or each.device != edges.device:
-            raise ArgumentError(f"Expected {sizes[axis]} rows on {edges.device}, not {len(each)} on {each.device}.")
-    given = tuple((own, (axis, *each.shape[1:])) for own, (axis, each) in inputs.items())
-    source = text, name, given, tuple(shapes.items())
-    return _Differentiated.apply(
-        edges, source, (), *(each if each.dtype == dtype else each.to(dtype) for _, each in inputs.values())
-    )[0]
+    given = []
+    for own, (axis, each) in inputs.items():
+        (rows, *rest), wanted = each.shape, edges.sizes[axis]
+        if rows != wanted or each.device != edges.device:
+            raise ArgumentError(f"Expected {wanted} rows on {edges.device}, not {rows} on {each.device}.")
+        given.append((own, (axis, *rest)))
+    source = text, name, tuple(given), tuple(shapes.items())
+    return _apply(edges, source, (), *(each if each.dtype == dtype else each.to(dtype) for each in tensors))[0]
+
+
+def _apply(*args: Any) -> tuple[Any, ...]:
+    return (_Transformed if torch._C._are_functorch_transforms_active() else _Differentiated).apply(*args)
 
 
 class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Any, ...]:
+        _Transformed.setup_context(ctx, args, None)
+        return _Transformed.forward(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        wanted = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[3:]) if is_needed)
+        found = iter(_apply(ctx.edges, ctx.source, (*ctx.path, wanted), *ctx.saved_tensors, *gradients))
+        return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
+
+
+class _Transformed(_Differentiated):
+    """In the form that `torch.func` needs, for which PyTorch takes longer at each call than a minibatch's kernels."""
+
     @staticmethod
     def forward(edges: Edges, source: tuple[Any, ...], path: Path, *inputs: Any) -> tuple[Any, ...]:
         return tuple(_run(edges, source, path, inputs))
@@ -60,16 +78,6 @@ class _Differentiated(torch.autograd.Function):
     def setup_context(ctx: Any, args: Sequence[Any], results: Any) -> None:
         ctx.edges, ctx.source, ctx.path, *inputs = args
         ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        wanted = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[3:]) if is_needed)
-        found = iter(_Differentiated.apply(ctx.edges, ctx.source, (*ctx.path, wanted), *ctx.saved_tensors, *gradients))
-        return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
-
-
-# PyTorch would work this out at every call, which takes longer than a minibatch's kernels.
-_Differentiated.forward.__signature__ = inspect.signature(_Differentiated.forward)  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -94,9 +102,10 @@ def _run(edges: Edges, source: tuple[Any, ...], path: Path, inputs: Sequence[tor
     if not edges.count or any(not each.numel() for each in inputs):
         return [inputs[0].new_zeros(shape) for shape in shapes]
     key = source, path, edges.device, (edges.count // edges.shape[0]).bit_length() // 3
-    with torch.cuda.device_of(inputs[0]):
-        with _compiling:
-            compiled = _compiled[key] = _compiled.get(key) or _Compiled(_program(*source, path), edges)
+    with on_device(edges.device):
+        if not (compiled := _compiled.get(key)):
+            with _compiling:
+                compiled = _compiled[key] = _compiled.get(key) or _Compiled(_program(*source, path), edges)
         outputs = [inputs[0].new_empty(shape) for shape in shapes]
         compiled(edges, inputs, outputs)
     return outputs
@@ -104,8 +113,9 @@ def _run(edges: Edges, source: tuple[Any, ...], path: Path, inputs: Sequence[tor
 
 class _Compiled:
     def __init__(self, program: Program, edges: Edges) -> None:
-        on_gpu, pattern = edges.device.type != "cpu", Pattern(edges.shape, tuple(x.cpu().numpy() for x in edges.ends))
-        target = parse_target(f"cuda -arch={_architecture(edges.device)}" if on_gpu else "llvm")
+        on_gpu, rows = edges.device.type != "cpu", edges.sorted_by(0)
+        pattern = Pattern(edges.shape, (rows.own.cpu().numpy(), rows.other.cpu().numpy()))
+        target = parse_target(f"cuda -arch={architecture_of(edges.device)}" if on_gpu else "llvm")
         workload = Workload(
             program.with_sparse_shape(edges.shape), pattern, np.ones(edges.count, numpy_dtype(program.dtype))
         )
@@ -118,16 +128,12 @@ class _Compiled:
     def __call__(self, edges: Edges, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         signature, sizes, values = self._binary.signature, edges.sizes, outputs[0].new_empty(edges.count + 1)
         hidden = [x for step in self._steps for x in (*edges.hidden(*step), values)]  # no step reads its values
-        dense = (each.detach().resolve_neg().contiguous() for each in inputs)
-        aligned = [each.clone() if each.data_ptr() % signature.alignment else each for each in dense]
         scratch = [outputs[0].new_empty(sized(x, sizes), dtype=getattr(torch, x.dtype)) for x in signature.scratch]
         with driver.first_launch if self._is_first else contextlib.nullcontext():
-            self._main(*sizes.values(), *hidden, *aligned, *outputs, *scratch)
+            self._main(*sizes.values(), *hidden, *map(self._passed, inputs), *outputs, *scratch)
         self._is_first = False
 
-
-def _architecture(device: torch.device) -> str:
-    version = driver.compute_version(device.index) if device.type == "cuda" else None
-    if not version or version < (8, 0):
-        raise DeviceError(f"Sparse kernels run on a CPU, or on a GPU from sm_80 on, and not on {device}.")
-    return HOPPER if version == (9, 0) else f"sm_{version[0]}{version[1]}"
+    def _passed(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_neg() or not tensor.is_contiguous() or tensor.data_ptr() % self._binary.signature.alignment:
+            return tensor.detach().clone(memory_format=torch.contiguous_format)
+        return tensor.detach() if tensor.requires_grad else tensor
