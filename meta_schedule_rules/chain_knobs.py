@@ -16,7 +16,7 @@ Options = dict[str, tuple[int, ...]]
 
 _SHARED_KB = (56, 75, 113, 151, 227)  # a quarter, a third, a half, two thirds, and all of an SM
 _PREFETCH = (0, 2, 4, 8, 16, 32)
-_MANY_ROWS, _LARGE_WEIGHTS = 256, 6 << 20
+_FEW_ROWS, _MANY_ROWS, _LARGE_WEIGHTS = 16, 256, 6 << 20
 
 
 def pipeline_knobs(deterministic: bool) -> Options:
@@ -47,11 +47,13 @@ def gemm_knobs(size: GemmSize, named: Collection[str] = ()) -> Options:
         "swapped": (1,) if size.codes else (0, 1) if can_swap else (0,),
         "evict": (0, 1) if (size.weight_bytes >= _LARGE_WEIGHTS and not is_tall) or "evict" in named else (0,),
     }
-    return knobs | ({"warpgroups": (1, 2, 4)} if size.codes else {}) | _transform_knob(size)
+    return knobs | ({"warpgroups": (1, 2, 4)} if size.codes else {}) | _transform_knob(size, named)
 
 
-def _transform_knob(size: GemmSize) -> Options:
-    return {"transform": (0, 1) if can_transform(size) else (0,)} if size.transform else {}
+def _transform_knob(size: GemmSize, named: Collection[str] = ()) -> Options:
+    """In a step of generation, a launch for the norm before the heads' projections gains nothing."""
+    ways = (1,) if size.head > 1 and size.rows <= _FEW_ROWS and "transform" not in named else (0, 1)
+    return {"transform": ways if can_transform(size) else (0,)} if size.transform else {}
 
 
 def persistent_knobs(up: GemmSize, down: GemmSize, named: Collection[str]) -> Options:

@@ -1,6 +1,7 @@
 """One thread's work on a chunk of entries that each have an output of their own, as in SDDMM."""
 
 from tvm import tirx
+from tvm.script import tirx as T
 
 from tvm_dsm.codegen.emit import Code, all_of, equal
 from tvm_dsm.ir.arithmetic import ceil_div
@@ -66,9 +67,12 @@ class Chunk:
         return [let("total", total) for group in groups for total in self._in_step(group, ahead)]
 
     def stored(self, position: Expr) -> Expr:
-        value = self._code.registers("stored", 1, self._product.sum_dtype)
-        self._code.store(value, 0, self._function.values[self._function.number("values") + position])
-        return value[0]
+        return self._code.let("stored", cast(self._product.sum_dtype, self._value_at(position)))
+
+    def prefetch(self) -> None:
+        """As `RowTile.prefetch`. A chunk has an entry."""
+        for each in (self._at("col0", self.start), self._value_at(self.start)):
+            self._code.ptx("prefetch.global.L1", T.address_of(each))
 
     def finish(self, position: Expr, stored: Expr, total: Expr) -> None:
         product = self._product
@@ -123,6 +127,9 @@ class Chunk:
         if not function.architecture and product.width % vector:
             add(self._steps, 0, product.width % vector, {})
         return list(map(folded, sums))
+
+    def _value_at(self, position: Expr) -> Expr:
+        return self._function.values[self._function.number("values") + position]
 
     def _at(self, array: str, i: Expr) -> Expr:
         return self._function.index[self._function.number(array) + i]

@@ -85,7 +85,11 @@ class RowTile:
         return self.function.values[self.noted(array) + i]
 
     def prefetch(self, share: Share) -> None:
-        """May load more of the packed matrix, while the launch ahead is still running."""
+        """On a GPU, while the launch ahead still runs. ptxas would move a load whose value is not yet used."""
+        if slots := self.plan.level.first_slots(self, first := self.start + share.me):
+            with self.code.when(first < self.end):
+                for each in slots:
+                    self.code.ptx("prefetch.global.L1", T.address_of(each))
 
     def prefetch_operands(self, p: Expr) -> None:
         """A CPU's own prefetcher cannot foresee a row, but follows one whose first lines have been asked for."""

@@ -70,6 +70,9 @@ class Blocks(Level):
             work += 2 * rest.reshape(-1, height).sum(1)
         return work
 
+    def first_slots(self, tile: RowTile, step: Expr) -> list[Expr]:
+        return [tile.at("col0", step)]
+
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
         cols = tile.plan.cols
         for p, _ in tile.steps(tile.start, tile.end, share):

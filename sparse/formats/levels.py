@@ -52,6 +52,10 @@ class Level:
         """Where the tile's steps start and end."""
         return [tile.code.let("bound", tile.at("starts", tile.number + i)) for i in (0, 1)] if self.loops else [0, 0]
 
+    def first_slots(self, tile: RowTile, step: Expr) -> list[Expr]:
+        """What this step loads first of the packed matrix, where that is simple to say."""
+        return []
+
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
         """Emits the loops that add each slot to the tile. Unless `exact`, they add the padding too."""
 
@@ -79,6 +83,9 @@ class Entries(Level):
         if entries.height > 1:
             out.add("row", entries.owners[order] % entries.height)
         out.add_entries(tuple(axis[order] for axis in entries.cols), entries.positions[order])
+
+    def first_slots(self, tile: RowTile, step: Expr) -> list[Expr]:
+        return [*tile.cols_at(step), tile.stored("values", step)]
 
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
         is_along = tile.fills_lanes and tile.plan.rows == 1 and tile.reduction.op == "sum"
@@ -165,6 +172,10 @@ class Slices(Level):
 
     def bounds(self, tile: RowTile) -> list[Expr]:
         return [tile.noted("width") * (tile.number + i) for i in (0, 1)] if self._is_fixed else super().bounds(tile)
+
+    def first_slots(self, tile: RowTile, step: Expr) -> list[Expr]:
+        first = step * tile.plan.rows
+        return [*([] if tile.plan.has_offsets else tile.cols_at(first)), tile.stored("values", first)]
 
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
         if not tile.plan.has_offsets:

@@ -192,6 +192,7 @@ def _walk_chunk(function: Function, cta: Cta, chunk: Chunk, end: Expr) -> None:
     steps = cta.registers("steps", 1, "int32")
     cta.store(steps, 0, tiles_of(end - chunk.start, plan.sharers * plan.unroll))
     across_warp(cta, steps, tirx.max, group, WARP)
+    chunk.prefetch()
     _start_on_operands(function, cta)
     chunk.hold_row()
     with cta.loop_of(tirx.ForKind.SERIAL, "step", cta.let("count", steps[0])) as step:
