@@ -1,7 +1,7 @@
 """A task's name, and its module and space.
 
 A name is `gpu chain G4`, or a device, a product, a type, a width and a pattern, as in `cpu SpMM float32 256 cora`.
-`cpu` is Intel's. layers.py has those that start with `gpu layer`.
+`cpu` is two of Intel's cores, and `cpu16` sixteen. layers.py has those that start with `gpu layer`.
 """
 
 import pathlib
@@ -26,7 +26,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "benchmarks"))
 import chain_cases
 from sparse_cases import PRODUCTS, dense_shapes
 
-TARGETS = {"gpu": "cuda -arch=sm_90a", "cpu": "llvm", "amd": "llvm"}
+TARGETS = {"gpu": "cuda -arch=sm_90a", "cpu": "llvm", "cpu16": "llvm", "amd": "llvm"}
 DENSE = ("chain", "layer")
 
 
