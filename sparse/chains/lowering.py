@@ -26,7 +26,6 @@ from tvm_dsm.runtime.target import gpu_architecture
 from ..codegen.function import Function
 from ..codegen.row_tiles import ALONE, RowTile
 from ..cpu.lowering import copied, strips_of
-from ..cpu.threads import on_each_thread
 from ..formats.arrays import Packed
 from ..formats.plan import parts
 from ..gpu.lowering import strip_of
@@ -83,7 +82,7 @@ def packed_steps(signature: Signature, workloads: Sequence[Workload]) -> Iterato
 
 def _run_on_cpu(chain: SparseChain, plan: StripPlan, functions: Sequence[Function]) -> None:
     code, threads, (part,) = functions[0].host, plan.loops.threads, parts(plan.loops, on_gpu=False)
-    with on_each_thread(code, threads) as thread:
+    with code.loop_of(tirx.ForKind.PARALLEL, "thread", threads) as thread:
         code.add(tirx.AllocBuffer(held := new_buffer("held", [chain.up.row_count * plan.width], chain.up.dtype)))
         for strip in strips_of(functions[0]):
             with code.when(equal(strip.first // plan.width % threads, thread)), copied(functions[0], strip):

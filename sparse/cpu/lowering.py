@@ -22,7 +22,7 @@ from ..codegen.softmax_tiles import SoftmaxTile
 from ..formats.plan import Part, parts, strip_team
 from ..notation.parser import accesses
 from . import amx
-from .threads import Sums, on_each_thread
+from .sums import Sums
 
 _SERIAL = tirx.ForKind.SERIAL
 
@@ -70,7 +70,7 @@ def lower_for_cpu(function: Function, checks_overlap: bool, dots: Dots | None = 
         if checks_overlap:
             _refuse_overlap(function)
         has_amx = amx.permission(code) if plan.uses_amx else False
-        with on_each_thread(code, plan.threads) as thread, amx.configured(code, has_amx):
+        with code.loop_of(tirx.ForKind.PARALLEL, "thread", plan.threads) as thread, amx.configured(code, has_amx):
             sums = dots and dots.attach(function, code, lambda arrays: Sums(code, arrays, plan.rows))
             if function.product.reduction is None:
                 _run_chunks(function, thread)

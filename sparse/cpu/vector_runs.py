@@ -12,7 +12,7 @@ from ..notation import program as notation
 from ..notation.operations import ON_CPU
 from ..notation.parser import Access, accesses
 from ..notation.vector_runs import VectorRun
-from .threads import Sums, on_each_thread, total_of_parts
+from .sums import Sums, total_of_parts
 
 _LANES = 8
 _FOR_A_THREAD = 1024  # elements; fewer take less time than a thread's start
@@ -46,7 +46,7 @@ def lower_vector_run_for_cpu(program: notation.Program, run: VectorRun, cores: i
     if run.extent is not None:
         size, count = program.sizes.get(run.extent, run.extent), cast("int64", host.elements((run.extent,)))  # type: ignore[arg-type]
         threads = cores if isinstance(size, str) else max(1, min(cores, size // _FOR_A_THREAD))
-        with on_each_thread(code, threads) as thread:
+        with code.loop_of(tirx.ForKind.PARALLEL, "thread", threads) as thread:
             sums = Sums(code, [arrays[each.output.name] for each in run.sums], _LANES)
             start, end = (code.let("bound", count // _LANES * cast("int64", thread + i) // threads) for i in (0, 1))
             with code.loop_of(tirx.ForKind.SERIAL, "step", end - start) as step:

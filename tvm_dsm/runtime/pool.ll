@@ -1,7 +1,7 @@
 ; A pool of threads with the interface of TVMBackendParallelLaunch. threads.py says why it is not TVM's own.
 ; Thread 0 is the caller, and thread i takes share i of a loop, so that its data stays in that core's cache.
 
-%Line = type [128 x i8]  ; a claim, or a counter of TVM's barrier, on cache lines of its own
+%Line = type [128 x i8]  ; a ticket, or a counter of TVM's barrier, on cache lines of its own
 %Group = type { ptr, i32 }  ; TVMParallelGroupEnv: the barrier's counters, and the number of shares
 %Loop = type { i64, ptr, ptr, %Group }  ; its ticket, task, data and group, which one cache line brings to a worker
 %Bed = type { i64, i32, [14 x i64] }  ; the last ticket before a worker started, whether it sleeps, and a semaphore
@@ -11,12 +11,16 @@
 @busy = internal global i32 0
 @error = internal global ptr null, align 128
 @loop = internal global %Loop zeroinitializer, align 128
-@unfinished = internal global i32 0, align 128
 @beds = internal global [1024 x %Bed] zeroinitializer, align 128
 @claims = internal global [1024 x %Line] zeroinitializer, align 128  ; for each share, the last ticket taken
+@ends = internal global [1024 x %Line] zeroinitializer, align 128  ; and the last finished
+@cores = internal global [1024 x %Line] zeroinitializer, align 128  ; for each core, the last ticket seen there
 @launch_name = internal constant [27 x i8] c"__TVMBackendParallelLaunch\00"
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @sched_getaffinity(i32, i64, ptr)
+declare i32 @sched_getcpu()
+declare i32 @sched_setaffinity(i32, i64, ptr)
 declare i32 @sched_yield()
 declare i32 @sem_init(ptr, i32, i32)
 declare i32 @sem_post(ptr)
@@ -64,7 +68,6 @@ alone:
   ret i32 %status
 together:
   %threads = call i32 @grow()
-  store i32 %threads, ptr @unfinished
   %barrier = alloca %Line, i32 %threads
   %lines = zext i32 %threads to i64
   %bytes = mul i64 %lines, 128
@@ -73,6 +76,7 @@ together:
   store ptr %task, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 1)
   store ptr %data, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 2)
   call void @describe(ptr getelementptr (%Loop, ptr @loop, i32 0, i32 3), ptr %barrier, i32 %threads)
+  call i1 @shares_core(i64 %ticket)
   store atomic i64 %ticket, ptr @loop seq_cst, align 8
   br label %next
 next:
@@ -84,15 +88,14 @@ wake:
   %after = add i32 %i, 1
   br label %next
 own:
-  call void @run_share(i32 0)
+  call void @run_share(i32 0, i64 %ticket)
   br label %check
 check:
   %spins = phi i32 [0, %own], [%more, %wait], [%more, %help]
-  %left = load atomic i32, ptr @unfinished acquire, align 4
-  %is_done = icmp eq i32 %left, 0
+  %is_done = call i1 @have_ended(i64 %ticket, i32 %threads)
   br i1 %is_done, label %done, label %wait
 wait:
-  %more = call i32 @spin(i32 %spins)
+  %more = call i32 @spin(i32 %spins, i32 0)
   %is_late = icmp eq i32 %more, 64  ; after one yield, for a worker on this very core
   br i1 %is_late, label %help, label %check
 help:
@@ -109,6 +112,76 @@ wrong:
   call void @TVMFFIErrorSetRaised(ptr %error)
   call i32 @TVMFFIObjectDecRef(ptr %error)
   ret i32 -1
+}
+
+; The shares' lines arrive together, where each worker would wait its turn at one counter.
+define internal i1 @have_ended(i64 %ticket, i32 %threads) {
+entry:
+  br label %next
+next:
+  %i = phi i32 [0, %entry], [%after, %next]
+  %so_far = phi i1 [true, %entry], [%all, %next]
+  %end = getelementptr %Line, ptr @ends, i32 %i
+  %last = load atomic i64, ptr %end acquire, align 8
+  %has_ended = icmp eq i64 %last, %ticket
+  %all = and i1 %so_far, %has_ended
+  %after = add i32 %i, 1
+  %is_share = icmp slt i32 %after, %threads
+  br i1 %is_share, label %next, label %leave
+leave:
+  ret i1 %all
+}
+
+; Notes this thread's core, and says whether another thread of the loop has been there.
+define internal i1 @shares_core(i64 %ticket) {
+  %core = call i32 @sched_getcpu()
+  %known = and i32 %core, 1023
+  %line = getelementptr %Line, ptr @cores, i32 %known
+  %last = atomicrmw xchg ptr %line, i64 %ticket monotonic
+  %is_shared = icmp eq i64 %last, %ticket
+  ret i1 %is_shared
+}
+
+; Linux may leave two spinning threads on one core. This one goes to any that neither this loop nor the last has used,
+; which fails if there is none, and is then as free as before.
+define internal void @move_away(i64 %ticket) {
+entry:
+  %allowed = alloca i1024
+  %unused = alloca i1024
+  %status = call i32 @sched_getaffinity(i32 0, i64 128, ptr %allowed)
+  %is_known = icmp eq i32 %status, 0
+  br i1 %is_known, label %next, label %leave
+next:
+  %i = phi i64 [0, %entry], [%after, %next]
+  %line = getelementptr %Line, ptr @cores, i64 %i
+  %last = load atomic i64, ptr %line monotonic, align 8
+  %age = sub i64 %ticket, %last
+  %is_recent = icmp slt i64 %age, 98304  ; a loop and a half
+  %was_seen = icmp ne i64 %last, 0
+  %is_used = and i1 %is_recent, %was_seen
+  %used = zext i1 %is_used to i8
+  %bit = trunc i64 %i to i8
+  %place = and i8 %bit, 7
+  %mask = shl i8 %used, %place
+  %others = xor i8 %mask, -1
+  %byte = lshr i64 %i, 3
+  %is_first = icmp eq i8 %place, 0
+  %source = select i1 %is_first, ptr %allowed, ptr %unused
+  %from = getelementptr i8, ptr %source, i64 %byte
+  %to = getelementptr i8, ptr %unused, i64 %byte
+  %before = load i8, ptr %from
+  %kept = and i8 %before, %others
+  store i8 %kept, ptr %to
+  %after = add i64 %i, 1
+  %is_core = icmp ult i64 %after, 1024
+  br i1 %is_core, label %next, label %move
+move:
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %unused)
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %allowed)
+  call i1 @shares_core(i64 %ticket)
+  br label %leave
+leave:
+  ret void
 }
 
 ; A worker whose core is taken, as by OpenMP's spinning threads, would start milliseconds late, so the caller runs what
@@ -135,7 +208,7 @@ entry:
   %is_ours = icmp ult i64 %last, %ticket
   br i1 %is_ours, label %run, label %leave
 run:
-  call void @run_share(i32 %i)
+  call void @run_share(i32 %i, i64 %ticket)
   br label %leave
 leave:
   ret void
@@ -152,11 +225,13 @@ define internal i64 @next_ticket(i32 %threads) {
 }
 
 ; A yield takes longer than a cache line does to arrive, but the thread that is awaited may need this core.
-define internal i32 @spin(i32 %spins) {
+define internal i32 @spin(i32 %spins, i32 %patience) {
 entry:
   %more = add i32 %spins, 1
   %phase = and i32 %more, 63
-  %is_turn = icmp eq i32 %phase, 0
+  %is_due = icmp eq i32 %phase, 0
+  %is_long = icmp ugt i32 %more, %patience
+  %is_turn = and i1 %is_due, %is_long
   br i1 %is_turn, label %yield, label %stay
 yield:
   call i32 @sched_yield()
@@ -236,9 +311,9 @@ poll:
   %spins = phi i32 [0, %entry], [%more, %spin], [0, %rise], [0, %run]
   %ticket = load atomic i64, ptr @loop acquire, align 8
   %is_called = call i1 @calls(i64 %ticket, i64 %served, i32 %i)
-  br i1 %is_called, label %run, label %spin
+  br i1 %is_called, label %look, label %spin
 spin:
-  %more = call i32 @spin(i32 %spins)
+  %more = call i32 @spin(i32 %spins, i32 256)
   %is_idle = icmp eq i32 %more, 262144
   br i1 %is_idle, label %lie_down, label %poll
 lie_down:
@@ -252,6 +327,12 @@ sleep:
 rise:
   store atomic i32 0, ptr %flag seq_cst, align 4
   br label %poll
+look:
+  %is_shared = call i1 @shares_core(i64 %ticket)
+  br i1 %is_shared, label %move, label %run
+move:
+  call void @move_away(i64 %ticket)
+  br label %run
 run:
   call void @run_unclaimed(i32 %i, i64 %ticket)
   br label %poll
@@ -267,7 +348,7 @@ define internal i1 @calls(i64 %ticket, i64 %served, i32 %i) {
 }
 
 ; An error belongs to the thread that raised it, so one of them is kept for the caller.
-define internal void @run_share(i32 %i) {
+define internal void @run_share(i32 %i, i64 %ticket) {
 entry:
   %slot = alloca ptr
   %task = load ptr, ptr getelementptr (%Loop, ptr @loop, i32 0, i32 1)
@@ -282,6 +363,7 @@ keep:
   call i32 @TVMFFIObjectDecRef(ptr %earlier)
   br label %finish
 finish:
-  atomicrmw sub ptr @unfinished, i32 1 release
+  %end = getelementptr %Line, ptr @ends, i32 %i
+  store atomic i64 %ticket, ptr %end release, align 8
   ret void
 }

@@ -1,38 +1,14 @@
-"""A CPU kernel's threads, and the sums that they share."""
+"""The sums that a CPU kernel's threads share."""
 
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from tvm import tirx
-from tvm.script import tirx as T
 
 from tvm_dsm.codegen.emit import Code, equal
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 
 from ..codegen.dots import Lanes
-
-_MASK_WORDS = 32  # of a cpu_set_t
-
-
-@contextmanager
-def on_each_thread(code: Code, threads: int) -> Iterator[Expr]:
-    """Some Linux schedulers leave a spinning worker on its caller's core. A worker that finds itself there leaves;
-    the caller's own affinity is never touched."""
-    moves = threads > 1 and sys.platform == "linux"
-    whereabouts = (("int32", "sched_getcpu"), ("int64", "pthread_self"))
-    core, caller = (code.let("caller", tirx.call_extern(*each) if moves else 0) for each in whereabouts)
-    with code.loop_of(tirx.ForKind.PARALLEL, "thread", threads) as thread:
-        if moves:
-            here, me = (code.let("worker", tirx.call_extern(*each)) for each in whereabouts)
-            with code.when(tirx.all(tirx.EQ(here, core), tirx.NE(me, caller), core >= 0, core < 32 * _MASK_WORDS)):
-                mask, size = code.registers("cores", _MASK_WORDS, "int32"), cast("int64", 4 * _MASK_WORDS)
-                process, address = tirx.call_extern("int32", "getpid"), T.address_of(mask[0])
-                with code.when(equal(tirx.call_extern("int32", "sched_getaffinity", process, size, address), 0)):
-                    code.store(mask, core // 32, mask[core // 32] & ~(1 << core % 32))
-                    code.do(tirx.call_extern("int32", "sched_setaffinity", 0, size, address))
-        yield thread
 
 
 class Sums:
