@@ -58,6 +58,9 @@ def check(ranks, layer, calls=2, **options):
 def every_way_of_a_block(ranks):
     for way in ways_of(ranks):
         check(ranks, whole_layers.block, space={"tile": 32} | way)
+    # A GPU stores whole tiles by TMA, and a trial checks its result.
+    op = overlap.all_gather_gemm(ranks, 256 * ranks.count, 64, 328, activation="relu", max_trials=1)
+    assert op.time_us and (not ranks.on_gpu or op.plan.gemm.staging)
 
 
 def a_whole_mixture(ranks):

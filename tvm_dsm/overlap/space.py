@@ -4,12 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 from tvm.s_tir import Schedule
 
+from ..codegen.sm90.resources import MMA_ROWS, PANEL_COLS
 from ..dense.cost import predict_us
 from ..dense.footprint import footprints
 from ..dense.plan import FusedPlan, GemmPlan, Pipelining
@@ -30,6 +32,7 @@ _TILES = tuple(SMALLEST_TILE << n for n in range(10))
 _TAPERS = (0, 1, 2, 4, 8)
 _MOST_COPIES = 256
 _SIGNALLING_SMS = 4  # left free for the small kernels around the copy engine's copies
+_STAGED_PANELS = 2
 _STARTS = 400
 _PREFIX = "overlap."
 _Knobs = dict[str, tuple[int, ...]]
@@ -38,7 +41,7 @@ _Knobs = dict[str, tuple[int, ...]]
 _BYTES_PER_US_OF_A_MOVER = 2.5e4
 _BYTES_PER_US_OF_A_SORTER = 3e4  # or of a CTA that adds up results
 _NETWORK_BYTES_PER_US, _MESSAGE_US = 3e3, 100
-_TILE_US = {"sm": 2.0, "copy": 5.0}
+_TILE_US = {"sm": 2.0, "copy": 2.5}
 _SHARE_OF_LINK_FOR_SMS = 0.85
 _EPILOGUE_US, _L2_BYTES_PER_US = 1.0, 8e6
 _CPU_FLOPS_PER_US, _CPU_TILE_US = 2e4, 100
@@ -90,6 +93,8 @@ class OverlapSpace:
         if operation.on_gpu:
             tiles, sharers = (v["rows"], v["cols"], v["depth"]), v["cluster_rows"]
             gemm = GemmPlan(*tiles, sharers, multicast_weights=sharers > 1, pipeline=Pipelining(prefetch=0))
+            if operation.gathers and not operation.experts and operation.shard % v["tile"] == 0:
+                gemm = replace(gemm, staging=min(_STAGED_PANELS, gemm.cols // PANEL_COLS))
         plan = OverlapPlan(
             v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas, v.get("taper", 0)
         )
@@ -112,19 +117,8 @@ class OverlapSpace:
         order, size = TileOrder(operation, plan), operation.size
         moving = self._moving_us(order)
         turn = computing = size.rows * size.weight_bytes / _CPU_FLOPS_PER_US
-        if isinstance(gemm := plan.gemm, GemmPlan):
-            product, cols = OverlappedGemm(order), gemm.cols * size.branches
-            flops = 2 * max(64, gemm.rows) * cols * size.depth * current_gpu().sms / current_gpu().flops_per_us
-            loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
-            stalls = 0.1 * (gemm.depth < 64) + 0.5 / product.footprint().rings[0].stages ** 3
-            turn = (flops**8 + loads**8) ** 0.125 * (1 + stalls) + _EPILOGUE_US
-            passes = min(product.turns, len(order.runs) * operation.ranks / max(1, operation.ranks - 1))
-            streamed = size.weight_bytes * (passes if size.weight_bytes > current_gpu().l2_bytes / 2 else 1)
-            computing = ((product.turns * turn) ** 4 + (streamed / current_gpu().dram_bytes_per_us) ** 4) ** 0.25
-        if operation.experts and isinstance(gemm, GemmPlan):  # a tile has tokens of every expert
-            turn *= ceil_div(
-                (operation.experts + plan.tile * operation.top_k // plan.block) * product.per_band, product.clusters
-            )
+        if isinstance(plan.gemm, GemmPlan):
+            turn, computing = _product_us(OverlappedGemm(order))
         exposed = _exposed_us(order, moving, computing, turn if plan.gemm else 0)
         time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
         return Estimate(time_us, {"moving": moving, "computing": computing})
@@ -236,6 +230,26 @@ class _AttentionSpace(OverlapSpace):
         return Estimate(
             max(moving, computing) + 0.1 * min(moving, computing), {"moving": moving, "computing": computing}
         )
+
+
+def _product_us(product: OverlappedGemm) -> tuple[float, float]:
+    """The time until a first tile can be done, and that of them all."""
+    order, gemm, gpu = product.order, product.gemm, current_gpu()
+    operation, plan, size = order.operation, order.plan, order.operation.size
+    cols, rows = gemm.cols * size.branches, max(MMA_ROWS, gemm.rows)
+    flops = 2 * rows * cols * size.depth * gpu.sms / gpu.flops_per_us
+    # Shared memory gives each wgmma its operands, and takes them in, which keeps pace with only the largest tile.
+    flops *= max(1, (MMA_ROWS + cols + (rows + cols) * MMA_ROWS / rows) / (2 * cols))
+    loads = 2 * (gemm.rows + cols / gemm.cluster) * size.depth * plan.gemm_ctas / _L2_BYTES_PER_US
+    stalls = 0.1 * (gemm.depth < 64) + 0.5 / product.footprint().rings[0].stages ** 3
+    turn = first = (flops**8 + loads**8) ** 0.125 * (1 + stalls) + _EPILOGUE_US
+    passes = min(product.turns, len(order.runs) * operation.ranks / max(1, operation.ranks - 1))
+    if operation.experts:  # a tile has tokens of every expert, and few neighbouring blocks share theirs
+        blocks = plan.tile * operation.top_k / plan.block
+        passes = operation.blocks(plan.block) / max(1, blocks / operation.experts)
+        first *= math.ceil((operation.experts + blocks / 2) * product.per_band / product.clusters)
+    streamed = size.weight_bytes * (passes if size.weight_bytes * max(1, operation.experts) > gpu.l2_bytes / 2 else 1)
+    return first, ((product.turns * turn) ** 4 + (streamed / gpu.dram_bytes_per_us) ** 4) ** 0.25
 
 
 def _exposed_us(order: TileOrder, moving: float, computing: float, turn: float) -> float:

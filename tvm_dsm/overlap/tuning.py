@@ -29,7 +29,7 @@ from .plan import Operation, OverlapPlan, TileOrder
 from .space import space_of
 from .workspace import Workspace
 
-_REPEATS = 5
+_REPEATS, _GPU_REPEATS = 5, 15  # under load, a GPU's clock takes some calls to fall
 
 
 class Tuner:
@@ -123,7 +123,7 @@ class Tuner:
                     call()
         with ranks.together():
             if in_graph:
-                time_us = gpu_time_us(graph.replay, torch.cuda.current_stream().cuda_stream, _REPEATS)
+                time_us = gpu_time_us(graph.replay, torch.cuda.current_stream().cuda_stream, _GPU_REPEATS)
             else:
                 time_us = 1e6 * statistics.median(timeit.repeat(to_its_end, number=1, repeat=_REPEATS + 1)[1:])
             ranks.check()
