@@ -19,13 +19,14 @@ from torch_geometric.nn import GAT, GraphSAGE
 import tvm_dsm.torch
 
 FEATURES, HIDDEN, HEADS, CLASSES = 128, 128, 4, 40
-SEEDS, FAN_OUTS, BATCHES = 1024, (15, 10), 8
+SEEDS, BATCHES, TURNS = 1024, 8, 5
+SAMPLINGS = {(15, 10): HIDDEN, (10, 10, 10): 256}  # the fan-outs, and the hidden width
 
 
-def minibatch(a, rng):
+def minibatch(a, fan_outs, rng):
     """Its nodes, and its edges among them."""
     frontier, hops = rng.choice(a.shape[0], min(SEEDS, a.shape[0]), replace=False), []
-    for count in FAN_OUTS:
+    for count in fan_outs:
         targets = np.repeat(frontier[np.diff(a.indptr)[frontier] > 0], count)
         hops.append(np.stack([a.indices[rng.integers(a.indptr[targets], a.indptr[targets + 1])], targets]))
         frontier = np.unique(hops[-1][0])
@@ -58,12 +59,15 @@ def main():
     parser.add_argument("--compile", action="store_true", help="also times PyG under torch.compile")
     parser.add_argument("--steps", type=int, default=9)
     options, rng = parser.parse_args(), np.random.default_rng(0)
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
     a = tvm_dsm.sparse.load(options.graph).tocsr()
-    x, labels = torch.randn(a.shape[0], FEATURES), torch.randint(CLASSES, a.shape[:1])
-    whole = [(x, torch.tensor(np.array(a.tocoo().coords[::-1], np.int64)), labels)]
-    sampled = [(x[nodes], edges, labels[nodes]) for nodes, edges in (minibatch(a, rng) for _ in range(BATCHES))]
-    models = (GAT(FEATURES, HIDDEN, 2, CLASSES, heads=HEADS), whole), (GraphSAGE(FEATURES, HIDDEN, 2, CLASSES), sampled)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        x, labels = torch.randn(a.shape[0], FEATURES), torch.randint(CLASSES, a.shape[:1])
+        whole = [(x, torch.tensor(np.array(a.tocoo().coords[::-1], np.int64)), labels)]
+        models = {"GAT": (GAT(FEATURES, HIDDEN, 2, CLASSES, heads=HEADS), whole)}
+        for fan_outs, hidden in SAMPLINGS.items():
+            batches = (minibatch(a, fan_outs, rng) for _ in range(BATCHES))
+            sampled = [(x[nodes], edges, labels[nodes]) for nodes, edges in batches]
+            models[f"GraphSAGE {fan_outs}"] = GraphSAGE(FEATURES, hidden, len(fan_outs), CLASSES), sampled
     ways = {"PyG": lambda model: model, "tvm_dsm": tvm_dsm.torch.accelerate}
     ways |= (
         {"PyG, compiled": lambda model: torch.compile(model, dynamic=isinstance(model, GraphSAGE))}
@@ -71,13 +75,13 @@ def main():
         else {}
     )
     print("| Model | By | ms | MB | Gradient's distance from PyG's |")
-    for model, graphs in models:
-        want = None
-        for label, way in ways.items():
-            got, ms, megabytes = measured(way(copy.deepcopy(model)), graphs, options.steps)
-            want = got if want is None else want
-            error = torch.dist(got, want) / want.norm()
-            print(f"| {type(model).__name__} | {label} | {ms:.1f} | {megabytes} | {error:.0e} |", flush=True)
+    for name, (model, graphs) in models.items():
+        versions = [way(copy.deepcopy(model)) for way in ways.values()]
+        turns = [[measured(each, graphs, options.steps) for each in versions] for _ in range(TURNS)]
+        want = turns[0][0][0]
+        for label, own in zip(ways, zip(*turns, strict=True), strict=True):
+            ms, error = statistics.median(each[1] for each in own), torch.dist(own[0][0], want) / want.norm()
+            print(f"| {name} | {label} | {ms:.2f} | {own[-1][2]} | {error:.0e} |", flush=True)
 
 
 if __name__ == "__main__":

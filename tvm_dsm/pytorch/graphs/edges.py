@@ -40,6 +40,7 @@ class Edges:
         self.shape, self.count, self.device = shape, rows.shape[0], rows.device
         self.sizes = {ROWS: shape[0], COLS: shape[1], ENTRIES: self.count}
         self._sorted, self._packed = dict[int, DeviceRows](), dict[Any, Packing]()
+        self._values: dict[torch.dtype, torch.Tensor] = {}
         self._take(rows, cols)
 
     def hidden(self, product: SparseProduct, recipe: Recipe) -> list[Any]:
@@ -50,6 +51,12 @@ class Edges:
             self._packed[key] = numbers | self.sizes, index
         numbers, index = self._packed[key]
         return [*map(numbers.__getitem__, recipe.numbers), index]
+
+    def values(self, dtype: torch.dtype) -> torch.Tensor:
+        """Each step takes the matrix's, and none reads them."""
+        if dtype not in self._values:
+            self._values[dtype] = torch.empty(self.count + 1, dtype=dtype, device=self.device)
+        return self._values[dtype]
 
     def sorted_by(self, axis: int) -> DeviceRows:
         if axis not in self._sorted:

@@ -126,8 +126,8 @@ class _Compiled:
         self._steps = [(product, Recipe.from_json(own.recipe)) for product, own in kernel._steps.sparse]
 
     def __call__(self, edges: Edges, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        signature, sizes, values = self._binary.signature, edges.sizes, outputs[0].new_empty(edges.count + 1)
-        hidden = [x for step in self._steps for x in (*edges.hidden(*step), values)]  # no step reads its values
+        signature, sizes, values = self._binary.signature, edges.sizes, edges.values(outputs[0].dtype)
+        hidden = [x for step in self._steps for x in (*edges.hidden(*step), values)]
         scratch = [outputs[0].new_empty(sized(x, sizes), dtype=getattr(torch, x.dtype)) for x in signature.scratch]
         with driver.first_launch if self._is_first else contextlib.nullcontext():
             self._main(*sizes.values(), *hidden, *map(self._passed, inputs), *outputs, *scratch)

@@ -24,7 +24,7 @@ class VerifyingRunner(ms.runner.PyRunner):
     def __init__(self, problem: Problem, gpu: int | None, timeout: float) -> None:
         super().__init__()
         self.workers = Workers(1, _prepare, problem, gpu)
-        self._on_gpu, self._timeout = gpu is not None, timeout
+        self._timeout = timeout
 
     def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
         # A failed candidate may have broken the CUDA context, or written over the inputs.
@@ -32,8 +32,7 @@ class VerifyingRunner(ms.runner.PyRunner):
         found = []
         for first in range(0, len(paths), _PREPARED):
             group = paths[first : first + _PREPARED]
-            if self._on_gpu:  # whose host has cores to spare
-                self.workers.submit(_prepare_constants, group, timeout=self._timeout * len(group), restart=True)
+            self.workers.submit(_prepare_constants, group, timeout=self._timeout * len(group), restart=True)
             found += [Pending(self.workers.submit(_run, path, timeout=self._timeout, restart=True)) for path in group]
         return found
 
