@@ -93,6 +93,8 @@ MODELS = {
     "gcn": lambda: pyg.nn.GCN(6, 8, 2),
     "sage": lambda: pyg.nn.GraphSAGE(6, 6, 2, aggr="max", act="tanh"),
     "gat": lambda: pyg.nn.GAT(6, 8, 2, heads=2),
+    "gat averaged": lambda: pyg.nn.GATConv(6, 4, heads=3, concat=False, residual=True, add_self_loops=False),
+    "gat with dropout": lambda: pyg.nn.GATConv(6, 4, heads=2, dropout=0.3),
     "transformer": lambda: pyg.nn.TransformerConv(6, 4, heads=3),
     "with dropout": lambda: pyg.nn.TransformerConv(6, 4, heads=2, dropout=0.3),
 }

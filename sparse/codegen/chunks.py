@@ -22,7 +22,7 @@ class Chunk:
     def __init__(self, function: Function, code: Code, chunk: Expr, batch: Expr, lane: Expr = 0) -> None:
         """Loads only the packed matrix, which no other launch writes."""
         self._function, self._code, self._product, self._plan = function, code, function.product, function.plan
-        self._lane, self._batch = lane, function.unflatten(batch, self._product.batch_indices)
+        self._lane, self._batch = lane, batch
         self.start, self.end = (code.let("bound", self._at("ranges", 2 * chunk + i)) for i in (0, 1))
         self._row = None if self._plan.level.lists_rows else code.let("row", self._at("rows", chunk))
         self._vector = min(self._plan.vector, self._product.width)
@@ -67,7 +67,7 @@ class Chunk:
         return [let("total", total) for group in groups for total in self._in_step(group, ahead)]
 
     def stored(self, position: Expr) -> Expr:
-        return self._code.let("stored", cast(self._product.sum_dtype, self._value_at(position)))
+        return self._code.let("stored", cast(self._product.sum_dtype, self._value_at(self._item(position)[0])))
 
     def prefetch(self) -> None:
         """As `RowTile.prefetch`. A chunk has an entry."""
@@ -79,7 +79,7 @@ class Chunk:
         known: dict[Node, Expr] = {product.sparse: stored} | ({product.inner_sum: total} if product.inner_sum else {})
         at = self._place(position)
         if product.scatters and not product.reads_entries:
-            at = {**at, None: self._code.let("position", self._at("positions", position))}
+            at = {**at, None: self._code.let("position", self._at("positions", at[None]))}
         self._function.store_entry(self._code, at, known)
 
     def _ahead_of(self, p: Expr) -> At:
@@ -134,10 +134,19 @@ class Chunk:
     def _at(self, array: str, i: Expr) -> Expr:
         return self._function.index[self._function.number(array) + i]
 
+    def _item(self, p: Expr | None) -> tuple[Expr | None, Expr]:
+        """Its entry, and its head. Where no row is held, a GPU's neighbouring lanes take the heads of one entry."""
+        product, heads = self._product, self._function.batches
+        are_heads_inside = product.batch_indices and product.output_axes()[0] is None
+        if not (self._function.architecture and are_heads_inside and self._row is None):
+            return p, self._batch
+        item = self._code.let("item", p - self.start + self._batch * (self.end - self.start))
+        return self.start + tirx.truncdiv(item, heads), tirx.truncmod(item, heads)
+
     def _place(self, p: Expr | None) -> At:
-        product, let = self._product, self._code.let
+        product, let, (p, batch) = self._product, self._code.let, self._item(p)
         at = {
-            **self._batch,
+            **self._function.unflatten(batch, product.batch_indices),
             product.row_indices[0]: let("row", self._at("rows", p)) if self._row is None else self._row,
         }
         if p is not None:

@@ -113,7 +113,7 @@ class _InBands(TileScheduler):
         band, within = block // self.product.blocks_per_band, block % self.product.blocks_per_band
         row = (within * self.plan.cluster_rows + cta.in_cluster["row"]) * self.plan.rows
         (first, count), is_real = self.rows(cta, band), self.is_real(cta, turn)
-        if self.plan.staging:  # all tiles are whole, and one that is repeated stores the same values again
+        if self.product.gemm.staging:  # all tiles are whole, and one that is repeated stores the same values again
             return WorkTile(first + row, col * self.plan.cols)
         window = Window(
             first, count if is_real is True else tirx.Select(is_real, cast("int32", count), cast("int32", 0))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch_geometric.nn as pyg
 from torch.utils.weak import WeakIdKeyDictionary
+from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from . import operations
 from .edges import Edges, edges_of
@@ -16,22 +17,31 @@ _REDUCTIONS = {getattr(pyg, f"{name.title()}Aggregation"): name for name in oper
 _known = WeakIdKeyDictionary()
 
 
-def _edges(layer: Any, edge_index: Any, x: Any, size: Any = None, call: str = "propagate") -> Edges | None:
-    """`x` has the features of the sources, and perhaps of the targets."""
+def _edges(
+    layer: Any, edge_index: Any, x: Any, size: Any = None, call: str = "propagate", with_loops: bool = False
+) -> Edges | None:
+    """`x` has the features of the sources, and perhaps of the targets. `with_loops` gives each node one to itself."""
     is_list = torch.is_tensor(edge_index) and edge_index.layout == torch.strided and not edge_index.is_floating_point()
-    if not is_list or any(_HOOKS(layer)) or layer.flow != "source_to_target" or edge_index.shape[:-1] != (2,):
+    if not is_list or edge_index.shape[:-1] != (2,):
+        return None
+    if any(_HOOKS(layer)) or layer.explain or layer.flow != "source_to_target":
         return None
     declared = size or (edge_index.sparse_size() if type(edge_index).__name__ == "EdgeIndex" else (None, None))
     shape = x[1].shape[0] if x[1] is not None else declared[1] or x[0].shape[0], x[0].shape[0]
     if any(each not in (None, own) for each, own in zip(declared, shape[::-1], strict=True)):
         return None
     plain = edge_index.as_tensor() if type(edge_index).__name__ == "EdgeIndex" else edge_index
+
+    def packed() -> Edges:
+        index = add_self_loops(remove_self_loops(plain)[0], num_nodes=shape[0])[0] if with_loops else plain
+        return edges_of(index[1], index[0], shape)
+
     if plain.is_inference():  # which has no version to show a change
-        return edges_of(plain[1], plain[0], shape)
-    key, edges, users = _known.get(edge_index, (None, None, set()))
-    if key != (edge_index._version, shape) or not _is_current(edges, plain, (id(layer), call) in users):
-        edges, users = edges_of(plain[1], plain[0], shape), set()
-    _known[edge_index] = (edge_index._version, shape), edges, users | {(id(layer), call)}
+        return packed()
+    (key, edges, users), wanted = _known.get(edge_index, (None, None, set())), (edge_index._version, shape, with_loops)
+    if key != wanted or not _is_current(edges, plain, (id(layer), call) in users):
+        edges, users = packed(), set()
+    _known[edge_index] = wanted, edges, users | {(id(layer), call)}
     return edges
 
 
@@ -62,6 +72,29 @@ class SAGEConv(pyg.SAGEConv):
 
 
 class GATConv(pyg.GATConv):
+    @torch.compiler.disable
+    def forward(
+        self, x: Any, edge_index: Any, edge_attr: Any = None, size: Any = None, return_attention_weights: Any = None
+    ) -> Any:
+        """Where nothing needs the weights of the edges, the softmax is inside the sum."""
+        is_plain = torch.is_tensor(x) and x.ndim == 2 and self.lin is not None and _reduction(self) == "sum"
+        is_plain &= edge_attr is size is return_attention_weights is None and not (self.training and self.dropout)
+        if not (is_plain and (edges := _edges(self, edge_index, (x, x), with_loops=self.add_self_loops))):
+            return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
+        features = self.lin(x).view(-1, self.heads, self.out_channels)
+        targets, sources = self._scores(features)
+        out = operations.additive_attention(edges, features, targets, sources, self.negative_slope)
+        out = out.flatten(1) if self.concat else out.mean(1)
+        out = out if self.res is None else out + self.res(x)
+        return out if self.bias is None else out + self.bias
+
+    def _scores(self, features: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Those of the targets and of the sources, by one product where PyG makes four passes over the features."""
+        vectors = torch.cat([self.att_dst, self.att_src])
+        with torch.autocast(features.device.type, enabled=False):
+            every = features.to(vectors.dtype) @ vectors.flatten(0, 1).T  # each head's features by all heads' vectors
+        return every.unflatten(2, (2, self.heads)).diagonal(dim1=1, dim2=3).unbind(1)
+
     @torch.compiler.disable
     def edge_updater(self, edge_index: Any, alpha: Any, edge_attr: Any, size: Any = None) -> Any:
         is_plain = alpha[1] is not None and (edge_attr is None or self.lin_edge is None)

@@ -10,6 +10,7 @@ from .edges import COLS, ROWS, Edges, edges_of
 from .running import run_on
 
 REDUCTIONS = ("sum", "mean", "max", "min")
+_MIX = "Y[i,h,j] = sum(on(A[i,k], P[i,k,h]) * V[k,h,j]; k)"
 
 
 @torch.compiler.disable
@@ -38,8 +39,12 @@ def by_heads(edges: Edges, x: torch.Tensor, weights: torch.Tensor) -> torch.Tens
 
 def additive_weights(edges: Edges, targets: torch.Tensor, sources: torch.Tensor, slope: float) -> torch.Tensor:
     """GAT's."""
-    score = f"leaky_relu(T[i,h] + U[k,h], {float(slope)!r})"
-    return _softmax(edges, score, {"T": (ROWS, targets), "U": (COLS, sources)})
+    return _softmax(edges, _additive(slope), {"T": (ROWS, targets), "U": (COLS, sources)})
+
+
+def additive_attention(edges: Edges, v: torch.Tensor, targets: Any, sources: Any, slope: float) -> torch.Tensor:
+    inputs = {"T": (ROWS, targets), "U": (COLS, sources), "V": (COLS, v)}
+    return _softmax(edges, _additive(slope), inputs, _MIX, Y=(ROWS, *v.shape[1:]))
 
 
 def dot_weights(edges: Edges, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
@@ -48,9 +53,11 @@ def dot_weights(edges: Edges, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
 
 def attention(edges: Edges, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     inputs = {"Q": (ROWS, q), "K": (COLS, k), "V": (COLS, v)}
-    return _softmax(
-        edges, _dot(q), inputs, "Y[i,h,j] = sum(on(A[i,k], P[i,k,h]) * V[k,h,j]; k)", Y=(ROWS, *v.shape[1:])
-    )
+    return _softmax(edges, _dot(q), inputs, _MIX, Y=(ROWS, *v.shape[1:]))
+
+
+def _additive(slope: float) -> str:
+    return f"leaky_relu(T[i,h] + U[k,h], {float(slope)!r})"
 
 
 def _dot(q: torch.Tensor) -> str:
