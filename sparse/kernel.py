@@ -77,7 +77,7 @@ class MatrixKernel(Kernel):
             return self._with(with_other_values(self.workload, values))
         if gpu not in self._structures:
             with driver.launching(), driver.allocating():
-                hidden = self._bound(tvm.cuda(gpu)).args  # type: ignore[attr-defined]
+                hidden = list(self._bound(tvm.cuda(gpu)).args)
                 routes = upload([each.sources for each in self._all_packed], tvm.cuda(gpu))
             self._structures[gpu] = hidden, dict(zip(places_of_values(hidden), routes, strict=True))
         structure = Structure(self._binary, gpu, dtype, entries, *self._structures[gpu], lambda: self, self)

@@ -113,5 +113,5 @@ class ResidentKernel(Kernel):
     def __reduce__(self) -> tuple[Any, ...]:
         return self.on_host.__reduce__()
 
-    def _bound(self, device: tvm.runtime.Device) -> Callable[..., Any]:
+    def _bound(self, device: tvm.runtime.Device) -> functools.partial[Any]:
         return super()._bound(device) if device.index == self._structure.gpu else self.on_host._bound(device)

@@ -234,6 +234,18 @@ def test_scores_beyond_32_bits_stay_on_the_chip():
     assert set(re.findall(r"\bdsm_\w+", source)) == {"dsm_batched_gemm_softmax_batched_gemm_4194336x64x131073x64"}
 
 
+def test_any_other_array_beyond_32_bits_is_left_to_stock_kernels():
+    torch = pytest.importorskip("torch")
+
+    class Wide(torch.nn.Module):
+        def forward(self, x, w):
+            return (x @ x.T).relu() @ x, x @ w
+
+    mod = tvm_dsm.relax.from_torch(Wide(), (torch.zeros(50_000, 64).half(), torch.zeros(64, 64).half()))
+    result = tvm_dsm.tune(mod, HOPPER, max_trials=0)
+    assert len([task for task in result.tasks if task.plan]) == 1 and result.build()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [8192, 70_001])
 def test_scores_beyond_32_bits_give_the_right_rows(length):

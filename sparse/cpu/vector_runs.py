@@ -21,7 +21,7 @@ _FOR_A_THREAD = 1024  # elements; fewer take less time than a thread's start
 def lower_vector_run_for_cpu(program: notation.Program, run: VectorRun, cores: int) -> Program:
     host = Host([program.param(name) for name in run.arrays], bytes_of(program.dtype))
     code, arrays = host.code, dict(zip(run.arrays, host.arrays, strict=True))
-    dtype = "float64" if program.dtype == "float64" else "float32"
+    dtype = program.sum_dtype
     known = {name: total_of_parts(code, arrays[name]) for name in run.totals}
 
     def evaluator(first: Expr, lanes: int) -> Evaluator:

@@ -25,10 +25,7 @@ _THREADS = 1024
 
 
 def lower_vector_run_for_gpu(program: notation.Program, run: VectorRun) -> Program:
-    host, dtype = (
-        Host([program.param(name) for name in run.arrays]),
-        "float64" if program.dtype == "float64" else "float32",
-    )
+    host, dtype = Host([program.param(name) for name in run.arrays]), program.sum_dtype
     arrays, count = dict(zip(run.arrays, host.arrays, strict=True)), host.elements((run.extent or 1,))
     ctas = cast("int32", tirx.max(1, tirx.min(tiles_of(cast("int64", count), _THREADS), current_gpu().sms)))
     with host.launch("vectors" if run.updates else "scalars", {"all": ctas}, {}, _THREADS) as cta:

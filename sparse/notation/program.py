@@ -68,6 +68,10 @@ class Program:
         return {f"axis{i}": extent for i, extent in enumerate(self.sparse_shape)}
 
     @property
+    def sum_dtype(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
+
+    @property
     def shows_entries(self) -> bool:
         return any(name in self.entry_axes for name, _ in self.params)
 

@@ -52,10 +52,10 @@ def find_layers(translation: Translation, outputs: Sequence[Value], is_settled: 
     if not any(isinstance(block, Definition) and block.summed for block in graph.writers.values()):
         return []
     found, functions, made = [], dict[Any, tirx.PrimFunc](), set[Buffer]()
-    large = set(too_large(stages := stages_of(graph)))
+    large = too_large(stages := stages_of(graph))
     for part in partition(stages, _stored_elements):
         blocks = [block for stage in part.stages for block in stage.blocks]
-        if isinstance(blocks[0], Opaque) or any(large & {*each.reads, *each.writes} for each in part.stages):
+        if isinstance(blocks[0], Opaque) or any(each in large for each in part.stages):
             continue
         products = [translation.products[b.writes[0]] for b in blocks if b.writes[0] in translation.products]
         ends = [*part.stages[0].reads, *part.stages[-1].writes]

@@ -23,7 +23,7 @@ _REMEMBERED = 1024  # sets of addresses
 
 
 def fast_path_for(
-    signature: Signature, call: Call, function: Callable[..., Any], of_thread: threading.local
+    signature: Signature, call: Call, function: functools.partial[Any], of_thread: threading.local
 ) -> FastPath | None:
     """For later calls with PyTorch's, NumPy's or TVM's arrays, as in this one, where the outputs come last.
 
@@ -32,7 +32,7 @@ def fast_path_for(
     torch: Any = sys.modules.get("torch")
     is_numpy = type(call.values[-1]) is np.ndarray
     if is_numpy and signature.recipe.startswith("{"):  # that of one sparse product
-        return functools.partial(_unchecked, function)
+        return _unchecked(function)
     kind = tvm.runtime.Tensor if is_numpy else type(call.values[-1])
     is_torch = torch is not None and kind is torch.Tensor
     roles = [param.role for param in signature.params if param.shape is not None]
@@ -99,15 +99,20 @@ def fast_path_for(
     return from_numpy if is_numpy else fast_path
 
 
-def _unchecked(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def _unchecked(bound: functools.partial[Any]) -> FastPath:
     """A sparse product's function checks the overlap of its arrays too."""
-    for each in args:
-        if type(each) is not np.ndarray:
+    function, constants, ndarray = bound.func, bound.args, np.ndarray
+
+    def fast_path(args: tuple[Any, ...]) -> bool:
+        for each in args:
+            if type(each) is not ndarray:
+                return False
+        try:
+            return args[-1].flags.writeable and function(*(constants + args)) is None
+        except (TypeError, ValueError, BufferError, IndexError):
             return False
-    try:
-        return args[-1].flags.writeable and function(*args) is None
-    except (TypeError, ValueError, BufferError, IndexError):
-        return False
+
+    return fast_path
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,8 @@ class Kernel(lifetimes.Owner):
         self._binary, self._constants = built, constants
         self._is_for_gpu = bool(built.signature.architecture)
         self._outputs = [i for i, param in enumerate(built.signature.params) if param.role != "input"]
-        self._functions: dict[int, Callable[..., Any]] = {}
+        self._last: Any = slice(-len(self._outputs), None) if self._outputs[1:] else -1
+        self._functions: dict[int, functools.partial[Any]] = {}
         self._launched: set[tuple[int, ...]] = set()
         self._of_thread = threading.local()
         """Launches that can overlap never share scratch: each thread, stream and captured graph has its own."""
@@ -60,7 +61,7 @@ class Kernel(lifetimes.Owner):
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         if self._fast_path and not named and self._fast_path(args):
-            return args[-len(self._outputs) :] if self._outputs[1:] else args[-1]
+            return args[self._last]
         signature = self._binary.signature
         call = bind(signature, args, named)
         (passed, copies), is_captured = call.passed(signature.alignment), False
@@ -91,7 +92,7 @@ class Kernel(lifetimes.Owner):
     def _export(self, path: Path) -> None:
         binary.export(self._binary, path)
 
-    def _bound(self, device: tvm.runtime.Device) -> Callable[..., Any]:
+    def _bound(self, device: tvm.runtime.Device) -> functools.partial[Any]:
         """The compiled function, with its constants on this device."""
         if device.index not in self._functions:
             with driver.allocating() if self._binary.signature.architecture else contextlib.nullcontext():

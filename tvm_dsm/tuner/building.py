@@ -50,7 +50,7 @@ def build(sch: Schedule | tvm.IRModule, target: str | dict[str, Any] | Target) -
         raise OptionError("A sparse program is built from its steps' plans. Use tune(mod, target).build().")
     parsed = parse_target(target)
     built = generate(lower(entry(mod), parsed), parsed)
-    return lowering_of(entry(mod)).kernel(built, mod)
+    return finished(lowering_of(entry(mod)).kernel(built, mod), parsed)
 
 
 def finished(built: Any, target: Target) -> Any:

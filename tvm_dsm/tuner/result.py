@@ -60,7 +60,7 @@ class Result:
 
     def build(self) -> Any:
         """It needs no GPU; calling the kernel does."""
-        return finished(build(self.schedule, self.target), self.target)
+        return build(self.schedule, self.target)
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained page that shows the reasons for each task's plan."""

@@ -9,7 +9,7 @@ import functools
 import graphlib
 import heapq
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import tvm
@@ -22,7 +22,7 @@ from ...ir.expressions import cast, dtype_of, substitute, with_loads
 from ...ir.graph import MAX_ELEMENTS, Graph
 from ...ir.heads import WIDEST_HEAD
 from ...ir.layouts import count_of
-from ...ir.loops import Buffer, Expr, find
+from ...ir.loops import Buffer, Expr, contains, find
 from ...ir.reading import read_graph
 from ...ir.stages import Contraction, Coordinates, OtherStage, RowStage, Stage, StageGraph
 from ..attention import attention_into
@@ -38,18 +38,24 @@ def read_stages(func: tirx.PrimFunc) -> StageGraph:
     """Raises PatternError, with the reason, for a function that is no graph of blocks."""
     graph = stages_of(read_graph(func))
     if large := too_large(graph):
-        raise PatternError(f"{large[0].name} has 2**31 elements or more")
+        raise PatternError(f"{next(iter(large.values())).name} has 2**31 elements or more")
     return graph
 
 
-def too_large(graph: StageGraph) -> list[Buffer]:
-    """The arrays that no kernel can index. Attention's scores and weights are none, as they stay on the chip."""
-    used = [*graph.params, *(each for stage in graph.stages for each in stage.writes)]
-    if not (large := [each for each in used if size_of(each) > MAX_ELEMENTS]):
-        return []
-    attentions = filter(None, (attention_into(graph, stage) for stage in graph.contractions))
-    on_chip = {buffer for each in attentions for buffer in (*each.dots.writes, *each.softmax.writes)}
-    return [each for each in large if each not in on_chip]
+def too_large(graph: StageGraph) -> dict[Stage, Buffer]:
+    """The stages with an array that no kernel can index. Attention's scores and weights need no index."""
+
+    def first_large(stage: Stage, exempt: Collection[Buffer] = ()) -> Buffer | None:
+        inner = () if exempt else (each for block in stage.blocks for each in block.writes)
+        arrays = (each for each in (*stage.reads, *stage.writes, *inner) if not contains(exempt, each))
+        return next((each for each in arrays if size_of(each) > MAX_ELEMENTS), None)
+
+    found = {stage: first_large(stage) for stage in graph.stages}
+    for stage in (each for each in graph.contractions if found[each] is not None):
+        if attention := attention_into(graph, stage):
+            on_chip = (*attention.dots.writes, *attention.softmax.writes)
+            found |= {each: first_large(each, on_chip) for each in (attention.dots, attention.softmax, stage)}
+    return {stage: array for stage, array in found.items() if array is not None}
 
 
 def stages_of(graph: Graph) -> StageGraph:
