@@ -121,6 +121,13 @@ def test_a_model_keeps_pygs_numbers_and_gradients(name, device, monkeypatch):
         index[0, 0] = 7
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_torch_func_gives_pygs_gradient(device):
+    theirs, x = pyg.nn.SAGEConv(6, 4).double().to(device), torch.randn(30, 6).double().to(device)
+    index, layers = edges(30, 80, device), (accelerate(copy.deepcopy(theirs)), theirs)
+    torch.testing.assert_close(*(torch.func.grad(lambda x, f=f: f(x, index).square().sum())(x) for f in layers))
+
+
 def test_edges_that_a_sampler_refills_through_numpy_are_seen():
     torch.manual_seed(0)
     theirs, index, x = pyg.nn.GraphSAGE(6, 6, 2, aggr="max").double(), edges(30, 80, "cpu"), torch.randn(30, 6).double()

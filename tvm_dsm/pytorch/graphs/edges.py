@@ -30,7 +30,9 @@ def edges_of(rows: torch.Tensor, cols: torch.Tensor, shape: tuple[int, int]) -> 
     if count and not all(shape):
         raise ArgumentError(f"An edge has an end outside the shape {shape}.")
     is_small = rows.is_cuda and count and max(count, *shape) <= MOST_SORTED
-    return (_FewEdges if is_small and rows.dtype == cols.dtype in _SORTED_TYPES else Edges)(rows, cols, shape)
+    # Under torch.func a tensor is a wrapper, which only PyTorch's own operators take.
+    is_plain = rows.dtype == cols.dtype in _SORTED_TYPES and not torch._C._are_functorch_transforms_active()
+    return (_FewEdges if is_small and is_plain else Edges)(rows, cols, shape)
 
 
 class Edges:
