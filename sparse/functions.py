@@ -62,7 +62,7 @@ def dense_function(program: Program, step: Step) -> tirx.PrimFunc:
         for index, extent in zip(each.indices, program.shapes[arrays[each.name]], strict=True)
     }
     inputs = {each: program.dtype_of(arrays[name]) for name, each in uses.items() if name != output.name}
-    writer = _Writer(extents, inputs, "float64" if program.dtype == "float64" else "float32")
+    writer = _Writer(extents, inputs, program.sum_dtype)
     return writer.function(output, program.dtype_of(output.name), functools.partial(writer.value, value))
 
 

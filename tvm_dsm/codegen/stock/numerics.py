@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 
 from ...ir.expressions import FUNCTIONS, NARROW, cast, dtype_of, function_name
 from ...ir.loops import Buffer, Expr, find
-from ..emit import widened
+from ..emit import u32, widened
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.FloorDiv, tirx.FloorMod, tirx.Mod, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
@@ -125,7 +125,7 @@ def with_bfloat16_as_bits(body: tirx.Stmt, temporaries: list[Buffer]) -> tirx.St
         if op.source not in wider.values():
             return op
         bits = tirx.reinterpret("uint32", tirx.BufferLoad(op.source, op.indices))
-        return tirx.reinterpret("bfloat16", tirx.Cast("uint16", bits >> _u32(16)))
+        return tirx.reinterpret("bfloat16", tirx.Cast("uint16", bits >> u32(16)))
 
     def store(op: tirx.BufferStore) -> tirx.Stmt:
         value = op.value
@@ -149,13 +149,9 @@ def _rounded(value: Expr) -> Expr:
     """To the nearest even. It names the value once, as TVM takes exponential time over nested lets."""
     # The two bounds keep a NaN of either sign from carrying over.
     bits = tirx.min(tirx.reinterpret("int32", value), tirx.const(0x7FFF0000))
-    bits = tirx.min(tirx.reinterpret("uint32", bits), _u32(0xFFFF0000))
+    bits = tirx.min(tirx.reinterpret("uint32", bits), u32(0xFFFF0000))
     upper = tirx.nearbyint(tirx.Cast("float64", bits) * tirx.const(2**-16, "float64"))
     return tirx.reinterpret("bfloat16", tirx.Cast("uint16", upper))
-
-
-def _u32(value: int) -> Expr:
-    return tirx.const(value, "uint32")
 
 
 def _negated(condition: Expr) -> Expr:
