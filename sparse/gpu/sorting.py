@@ -13,16 +13,17 @@ from tvm.script import tirx as T
 
 from tvm_dsm.codegen.compiler import generate
 from tvm_dsm.codegen.cta import Cta
-from tvm_dsm.codegen.emit import Code, new_buffer, tiles_of, u32
+from tvm_dsm.codegen.emit import Code, all_of, equal, new_buffer, tiles_of, u32
 from tvm_dsm.codegen.host import VECTOR_PIPELINE, Program
 from tvm_dsm.ir.expressions import cast
 from tvm_dsm.ir.loops import Buffer, Expr
 from tvm_dsm.runtime.signature import Signature
 from tvm_dsm.runtime.target import parse_target
 
-MOST_SORTED = 1 << 20
-"""Edges, and nodes. Putting a row in order takes the square of its length."""
 _FAN, _THREADS = 32, 256
+_RUN = _FAN**2  # edges of the list; a row with more is long
+MOST_SORTED = _RUN**2
+"""Edges, and nodes. A long row then has a place for each run, and no thread reads over twice a run."""
 _SPARE = 8
 _ASSERT = '__device__ void require_inside(bool inside) { assert(inside && "An edge has an end outside the graph."); }\n'
 
@@ -35,6 +36,7 @@ class Arrays(NamedTuple):
     other: Any
     positions: Any
     unordered: Any
+    """A row's edges in any order, or for a long row how many it has in each run."""
     lengths: Any
     of_32_rows: Any
     of_1024_rows: Any
@@ -89,40 +91,55 @@ class _Sort:
         with self._each(tirx.max(*self._shape) + 1) as (code, row):
             for extent, at in zip(self._shape, self._axes, strict=True):
                 with code.when(row <= extent):
-                    total = code.registers("total", 1, "int32")
-                    code.store(total, 0, 0)
-                    for first, count in (
-                        (at.of_1024_rows, row // _FAN**2),
-                        (at.of_32_rows + row // _FAN**2 * _FAN, row // _FAN % _FAN),
-                        (at.lengths + row // _FAN * _FAN, row % _FAN),
-                    ):
-                        with code.loop_of(tirx.ForKind.SERIAL, "i", count) as i:
-                            code.store(total, 0, total[0] + self._index[first + i])
-                    code.store(self._index, at.starts + row, total[0])
+                    start = self._sum(code, at.of_1024_rows, row // _FAN**2)
+                    start += self._sum(code, at.of_32_rows + row // _FAN**2 * _FAN, row // _FAN % _FAN)
+                    start += self._sum(code, at.lengths + row // _FAN * _FAN, row % _FAN)
+                    code.store(self._index, at.starts + row, start)
 
     def scatter(self) -> None:
         index = self._index
         with self._each(self._count) as (code, edge):
             for ends, at in zip(self._ends, self._axes, strict=True):
-                slot = index[at.starts + cast("int32", ends[edge])] + index[at.positions + edge]
-                code.store(index, at.unordered + slot, edge)
+                _, start, length = self._row(code, ends, at, edge)
+                with code.when(length <= _RUN):
+                    code.store(index, at.unordered + start + index[at.positions + edge], edge)
+                with code.otherwise():
+                    code.ptx("red.global.add.u32", T.address_of(index[at.unordered + start + edge // _RUN]), u32(1))
 
     def put_in_order(self) -> None:
-        index = self._index
-        with self._each(self._count) as (code, slot):
+        with self._each(self._count) as (code, item):
             for ends, others, at in zip(self._ends, self._ends[::-1], self._axes, strict=True):
-                edge = code.let("edge", index[at.unordered + slot])
-                row, place = code.let("row", cast("int32", ends[edge])), code.registers("place", 1, "int32")
-                code.store(place, 0, start := code.let("start", index[at.starts + row]))
-                with code.loop_of(tirx.ForKind.SERIAL, "i", code.let("length", index[at.lengths + row])) as i:
-                    code.store(place, 0, place[0] + cast("int32", index[at.unordered + start + i] < edge))
-                for array, value in ((at.own, row), (at.other, others[edge]), (at.positions, edge)):
-                    code.store(index, array + place[0], value)
+                self._place(code, ends, others, at, item)
+
+    def _place(self, code: Code, ends: Buffer, others: Buffer, at: Arrays, item: Expr) -> None:
+        """Of the short row's edge in this slot, and of this edge if its row is long. Neighbours then read alike."""
+        index = self._index
+
+        def put(place: Expr, row: Expr, edge: Expr) -> None:
+            for array, value in ((at.own, row), (at.other, others[edge]), (at.positions, edge)):
+                code.store(index, array + place, value)
+
+        edge = code.let("edge", index[at.unordered + item])
+        row, start, length = self._row(code, ends, at, edge)
+        with code.when(all_of(length <= _RUN, start <= item, item < start + length)):
+            put(start + code.sum_of(length, lambda i: index[at.unordered + start + i] < edge), row, edge)
+        row, start, length = self._row(code, ends, at, item)
+        with code.when(length > _RUN):
+            in_own_run = code.sum_of(item % _RUN, lambda i: equal(ends[item // _RUN * _RUN + i], row))
+            put(start + self._sum(code, at.unordered + start, item // _RUN) + in_own_run, row, item)
 
     def settle(self) -> None:
         """A kernel reads its index before it waits for the launch ahead, which must not be the writer."""
         with self._each(1) as (code, _):
             code.store(self._index, self._size - 1, 0)
+
+    def _row(self, code: Code, ends: Buffer, at: Arrays, edge: Expr) -> tuple[Expr, Expr, Expr]:
+        """With its start and its length."""
+        row = code.let("row", cast("int32", ends[edge]))
+        return row, code.let("start", self._index[at.starts + row]), code.let("length", self._index[at.lengths + row])
+
+    def _sum(self, code: Code, first: Expr, count: Expr) -> Expr:
+        return code.sum_of(count, lambda i: self._index[first + i])
 
     @contextmanager
     def _each(self, count: Expr) -> Iterator[tuple[Code, Expr]]:

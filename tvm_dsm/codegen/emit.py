@@ -1,6 +1,6 @@
 """Writes TIRx statements from plain Python, so that the parts of a kernel can be ordinary objects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,6 +74,14 @@ class Code:
         # Without this, TVM would take it from the heap on a CPU.
         self.add(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.const(1)}))
         return buffer
+
+    def sum_of(self, count: Expr | int, term: Callable[[Expr], Expr]) -> Expr:
+        """Of so many integers or truth values, by one thread."""
+        total = self.registers("total", 1, "int32")
+        self.store(total, 0, 0)
+        with self.loop_of(tirx.ForKind.SERIAL, "i", count) as i:
+            self.store(total, 0, total[0] + cast("int32", term(cast("int32", i))))
+        return total[0]
 
     def touch(self, register: Expr) -> None:
         """The compiler may move no use of this register across this point."""

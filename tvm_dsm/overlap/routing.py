@@ -4,7 +4,6 @@ It is a counting sort by expert, and then by the place of the token's tile. Choi
 order, which changes no bit of the result, as a row's sums depend on no other row.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -110,12 +109,11 @@ class _Sort:
                 code.store(tables.groups, choice, -1)
 
     def add_up(self) -> None:
-        counts, pitch = self._tables.counts, self._pitch
+        code, counts, pitch = self._launch.code, self._tables.counts, self._pitch
         with self._launch.each("group", self._operation.experts * pitch) as group:
             own = group % pitch
-            self._launch.code.store(
-                self._tables.starts, group, self._sum(pitch, lambda i: (i < own, counts[group - own + i]))
-            )
+            before = code.sum_of(pitch, lambda i: cast("int32", i < own) * counts[group - own + i])
+            code.store(self._tables.starts, group, before)
 
     def cut(self) -> None:
         tables, size, pitch, experts = self._tables, self._size, self._pitch, self._operation.experts
@@ -137,7 +135,7 @@ class _Sort:
                 code.store(found, 0, found[0] + (total(expert) + (size - 1)) // size)
             filled = code.let("filled", tirx.max(0, tirx.min(size, total(found[1]) - found[2])))
             first, last = (
-                self._sum(pitch, lambda i, row=row: (tables.starts[found[1] * pitch + i] <= row, 1)) - 2  # type: ignore[misc]
+                code.sum_of(pitch, lambda i, row=row: tables.starts[found[1] * pitch + i] <= row) - 2  # type: ignore[misc]
                 for row in (found[2], found[2] + filled - 1)
             )
             if self._operation.gathers:
@@ -159,12 +157,12 @@ class _Sort:
         with self._launch.each("block", self._blocks) as block:
             code = self._launch.code
             own = code.let("own", key(block))
-            turn = self._sum(self._blocks, lambda i: (key(i) < own + cast("int32", i < block), 1))
+            turn = code.sum_of(self._blocks, lambda i: key(i) < own + cast("int32", i < block))
             code.store(tables.by_expert, block * TABLE_COLUMNS, turn * size)
             for column in range(TABLE_COLUMNS):
                 code.store(tables.blocks, turn * TABLE_COLUMNS + column, at(block, column))
         with self._launch.each("place", self._order.count + 1) as place:
-            code.store(tables.needed, place, self._sum(self._blocks, lambda i: (at(i, _FIRST_PLACE) < place, 1)))
+            code.store(tables.needed, place, code.sum_of(self._blocks, lambda i: at(i, _FIRST_PLACE) < place))
 
     def place_rows(self) -> None:
         tables, size, operation = self._tables, self._size, self._operation
@@ -180,13 +178,3 @@ class _Sort:
                 code.store(tables.counts, group, 0)  # for the next call
             with code.otherwise():
                 code.store(tables.rows, choice, operation.rows)
-
-    def _sum(self, count: int, term: Callable[[Expr], tuple[Expr, Expr]]) -> Expr:
-        """Each term comes with whether it counts."""
-        code = self._launch.code
-        total = code.registers("total", 1, "int32")
-        code.store(total, 0, 0)
-        with code.loop("i", count) as i:
-            counts, value = term(cast("int32", i))
-            code.store(total, 0, total[0] + cast("int32", counts) * value)
-        return total[0]
