@@ -64,7 +64,7 @@ def link(
             calls.append((own, step.arrays))
         elif step.product:
             dots = _dots_after(program, step, own, waiting)
-            function = lower_plan(step.product, own, architecture, is_step=True, dots=dots)
+            function = lower_plan(step.product, own, architecture, dots)
             calls.append((function, step.arrays + (dots.arrays if dots else ())))
             sparse.append((step.product, function.signature))
     recipe = Steps(sparse, len(sparse) < len(steps), any(is_fixed(program, step) for step in steps)).to_recipe()

@@ -22,20 +22,12 @@ def lower_sparse(func: tirx.PrimFunc, target: Target) -> Program:
     return lower_plan(product_of(func), read_plan(func), gpu_architecture(target))
 
 
-def lower_plan(
-    product: SparseProduct,
-    plan: SparsePlan,
-    architecture: str | None,
-    *,
-    is_step: bool = False,
-    dots: Dots | None = None,
-) -> Program:
-    """A step of a program may write what it reads."""
+def lower_plan(product: SparseProduct, plan: SparsePlan, architecture: str | None, dots: Dots | None = None) -> Program:
     check(product, plan, architecture)
     function = Function(product, plan, architecture)
     if plan.is_dense:
         return lower_dense_format(function)
-    return lower_for_gpu(function, dots) if architecture else lower_for_cpu(function, not is_step, dots)
+    return lower_for_gpu(function, dots) if architecture else lower_for_cpu(function, dots)
 
 
 def plan_identity(product: SparseProduct, plan: SparsePlan) -> str:

@@ -137,11 +137,33 @@ def test_the_quick_path_refuses_what_the_first_call_does():
         "shape": (x[:7], x.copy()),
         "float64": (x.astype(float), x.copy()),
         "read-only": (x, frozen),
+        "must have the shape": (x, np.ones((8, 1), "float32")),
+        "takes 2": (x, x.copy(), x.copy()),
+        "y overlaps": ((both := np.ones(15, "float32"))[:8], both[7:]),
     }
     for message, args in wrong.items():
         with pytest.raises(ArgumentError, match=message):
             kernel(*args)
     assert (frozen == 1).all()
+
+
+def test_the_quick_path_leaves_awkward_arrays_to_the_long_one():
+    a, x = random_matrix(8, 8), np.arange(16, dtype="float32")
+    kernel = picked(SPMV, "llvm", A=a, x=(8,))
+    misaligned = np.frombuffer(bytearray(33), "float32", offset=1)
+    for awkward in (x[::2], x[:8].astype(">f4"), misaligned, np.frombuffer(x[:8].tobytes(), "float32")):
+        kernel(x[:8], x[8:].copy())
+        np.testing.assert_allclose(kernel(awkward, np.ones(8, "float32")), a @ awkward.astype("float32"), rtol=1e-5)
+
+
+@pytest.mark.parametrize("pins", [{"format": "csr"}, {"format": "bcsr", "fill": 30}], ids=str)
+def test_each_row_is_updated_once_when_threads_steal_work(pins):
+    a = scipy.sparse.random_array((3000, 3000), density=0.02, format="csr", dtype="float32", rng=0)
+    pins, b = pins | {"threads": 8, "strips_outside": 0}, np.ones((3000, 128), "float32")
+    kernel, c = picked("C[i,j] = C[i,j] + A[i,k] * B[k,j]", "llvm -num-cores=8", pins, A=a, B=b.shape, C=b.shape), 0 * b
+    for _ in range(20):
+        kernel(b, c)
+    np.testing.assert_allclose(c, 20 * (a @ b), rtol=1e-4)
 
 
 def test_repeats_are_summed_zeros_stay_and_the_matrix_is_untouched():

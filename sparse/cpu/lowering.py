@@ -1,7 +1,6 @@
-"""A sparse product on a CPU: each thread takes an equal share of the entries, a register tile at a time."""
+"""A sparse product on a CPU: each thread starts on an equal share of the entries, a register tile at a time."""
 
 import functools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +21,7 @@ from ..codegen.softmax_tiles import SoftmaxTile
 from ..formats.plan import Part, parts, strip_team
 from ..notation.parser import accesses
 from . import amx
+from .shares import CLAIM, Shares
 from .sums import Sums
 
 _SERIAL = tirx.ForKind.SERIAL
@@ -64,19 +64,19 @@ define linkonce_odr void @stream_fence() alwaysinline {{
 """
 
 
-def lower_for_cpu(function: Function, checks_overlap: bool, dots: Dots | None = None) -> Program:
-    code, plan = function.host, function.plan
+def lower_for_cpu(function: Function, dots: Dots | None = None) -> Program:
+    code, plan, has_rows = function.host, function.plan, function.product.reduction is not None
     with code.scope() as body:
-        if checks_overlap:
-            _refuse_overlap(function)
         has_amx = amx.permission(code) if plan.uses_amx else False
+        # A thread's dot products and its copies of a strip are for tiles that are known beforehand.
+        may_steal, own_parts = not (dots or plan.strips_outside), parts(plan, on_gpu=False) if has_rows else []
+        shares = [Shares(function, prefix, may_steal) for prefix in [f"{n}." for n in range(len(own_parts))] or [""]]
         with code.loop_of(tirx.ForKind.PARALLEL, "thread", plan.threads) as thread, amx.configured(code, has_amx):
             sums = dots and dots.attach(function, code, lambda arrays: Sums(code, arrays, plan.rows))
-            if function.product.reduction is None:
-                _run_chunks(function, thread)
-            else:
-                for number, part in enumerate(parts(plan, on_gpu=False)):
-                    _run_part(function, part, number, thread, has_amx)
+            if not has_rows:
+                _run_chunks(function, shares[0], thread)
+            for number, part in enumerate(own_parts):
+                _run_part(function, part, number, shares[number], thread, has_amx)
             if sums:
                 sums.store(thread, plan.threads)
             if plan.stream:
@@ -91,40 +91,15 @@ def lower_for_cpu(function: Function, checks_overlap: bool, dots: Dots | None = 
         "all": ", ".join(["i1 true"] * plan.rows),
     }
     source = tvm.ir.StringImm(
-        _INSTRUCTIONS.format(words=size // 4, size=size, **gather) + amx.INTERLEAVE * plan.uses_amx
+        _INSTRUCTIONS.format(words=size // 4, size=size, **gather) + CLAIM + amx.INTERLEAVE * plan.uses_amx
     )
     code.add(tirx.AttrStmt(0, "pragma_import_llvm", source, sequence(body)))
     return function.program({})
 
 
-def _as_number(pointer: Expr) -> Expr:
-    return tirx.call_pure_extern("int64", "as_number", pointer)
-
-
-def _refuse_overlap(function: Function) -> None:
-    """This lets a call on NumPy arrays skip the same check in Python, which would outlast a small product."""
-    spans = []
-    for buffer in function.buffers:
-        size = math.prod(
-            (cast("int64", extent) for extent in buffer.shape), start=cast("int64", function.product.itemsize)
-        )
-        spans.append((start := _as_number(buffer.data), start + size))
-    for start, end in spans[:-1]:
-        apart = tirx.any(end <= spans[-1][0], spans[-1][1] <= start)
-        # The Python constructor names its first two arguments the other way round.
-        function.host.add(tirx.AssertStmt(apart, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm("overlap")]))
-
-
-def _my_tiles(function: Function, prefix: str, thread: Expr, team: int = 1) -> tuple[Expr, Expr]:
-    """Their count and the first. Each `team` of threads pools its tiles."""
-    bounds = function.number(f"{prefix}bounds") + thread // team * team
-    first, last = (function.host.let("bound", function.index[bounds + i]) for i in (0, team))
-    return last - first, first
-
-
-def _run_chunks(function: Function, thread: Expr) -> None:
-    code, mine = function.host, _my_tiles(function, "", thread)
-    with code.loop("batch", function.batches) as batch, code.loop_of(_SERIAL, "piece", *mine) as number:
+def _run_chunks(function: Function, shares: Shares, thread: Expr) -> None:
+    code = function.host
+    with shares.tiles(thread) as number, code.loop("batch", function.batches) as batch:
         chunk = Chunk(function, code, number, batch)
         chunk.hold_row()
         first = chunk.start
@@ -137,9 +112,8 @@ def _run_chunks(function: Function, thread: Expr) -> None:
             first = code.let("first", first + groups * size)
 
 
-def _run_part(function: Function, part: Part, number: int, thread: Expr, has_amx: Expr) -> None:
+def _run_part(function: Function, part: Part, number: int, shares: Shares, thread: Expr, has_amx: Expr) -> None:
     code, team = function.host, strip_team(function.product, function.plan)
-    mine = _my_tiles(function, f"{number}.", thread, team)
 
     def run(tile: Expr, strip: Strip) -> None:
         if part.plan.uses_amx and strip.vector == part.plan.vector:
@@ -151,13 +125,14 @@ def _run_part(function: Function, part: Part, number: int, thread: Expr, has_amx
         work.finish((lambda vector, offset: _stream(function, vector, offset)) if streams else None)
 
     if part.plan.strips_outside:
+        mine = shares.own(thread, team)
         for strip in strips_of(function):
             is_mine = team == 1 or equal(strip.first // (part.plan.repeat * part.plan.vector) % team, thread % team)
             with code.when(all_of(mine[0] > 0, is_mine)), copied(function, strip):
                 with code.loop_of(_SERIAL, "tile", *mine) as tile:
                     run(tile, strip)
     else:
-        with code.loop_of(_SERIAL, "tile", *mine) as tile:
+        with shares.tiles(thread) as tile:
             for strip in strips_of(function):
                 run(tile, strip)
 
@@ -212,7 +187,8 @@ def strips_of(function: Function) -> Iterator[Strip]:
 def _stream(function: Function, vector: Buffer, offset: Expr) -> None:
     code, out, width = function.host, function.arrays[function.product.output.name], int(vector.shape[0])
     address = T.address_of(out[offset])
-    misalignment = cast("int32", _as_number(address) % (width * function.product.itemsize))
+    as_number = tirx.call_pure_extern("int64", "as_number", address)
+    misalignment = cast("int32", as_number % (width * function.product.itemsize))
     with code.when(equal(misalignment, 0)):
         code.do(
             tirx.call_extern(

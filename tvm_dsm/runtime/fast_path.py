@@ -15,6 +15,7 @@ import tvm_ffi
 from . import driver
 from .arguments import Call
 from .autograd import is_guarded, note_writes
+from .numpy_call import numpy_call
 from .signature import Signature
 
 FastPath = Callable[[tuple[Any, ...]], bool]
@@ -30,16 +31,16 @@ def fast_path_for(
     `of_thread` has the scratch, by device and stream. Nothing here may refer to the kernel, which would be a cycle.
     """
     torch: Any = sys.modules.get("torch")
-    is_numpy = type(call.values[-1]) is np.ndarray
-    if is_numpy and signature.recipe.startswith("{"):  # that of one sparse product
-        return _unchecked(function)
-    kind = tvm.runtime.Tensor if is_numpy else type(call.values[-1])
+    kind = type(call.values[-1])
     is_torch = torch is not None and kind is torch.Tensor
     roles = [param.role for param in signature.params if param.shape is not None]
     named = any(isinstance(extent, str) for param in signature.scratch for extent in param.shape or ())
     outputs = len(roles) - roles.count("input")
     if not outputs or len(roles) < len(call.values) or "input" in roles[-outputs:] or named:
         return None
+    if kind is np.ndarray:
+        is_plain = all(type(each.value) is kind and each.layout.direct for each in call.arrays.values())
+        return numpy_call(signature, function) if is_plain else None
     if not is_torch and (call.extents or not issubclass(kind, tvm_ffi.Tensor)):
         return None
     kinds = frozenset((kind, torch.nn.Parameter) if is_torch else (kind,))
@@ -87,32 +88,7 @@ def fast_path_for(
         names |= {"forward_ad": torch.autograd.forward_ad, "is_recording": torch.is_grad_enabled}
         names |= {"count_version": torch._C._increment_version}
     exec(_compiled(len(sizes), outputs, is_torch, on_gpu, "inout" in roles), names)
-    fast_path: FastPath = names.pop("fast_path")  # these are its globals, and would close a cycle
-
-    def from_numpy(args: tuple[Any, ...]) -> bool:
-        try:
-            is_plain = set(map(type, args)) == {np.ndarray} and all(each.flags.writeable for each in args[-outputs:])
-            return is_plain and fast_path(tuple(map(tvm_ffi.from_dlpack, args)))
-        except (TypeError, ValueError, BufferError):
-            return False
-
-    return from_numpy if is_numpy else fast_path
-
-
-def _unchecked(bound: functools.partial[Any]) -> FastPath:
-    """A sparse product's function checks the overlap of its arrays too."""
-    function, constants, ndarray = bound.func, bound.args, np.ndarray
-
-    def fast_path(args: tuple[Any, ...]) -> bool:
-        for each in args:
-            if type(each) is not ndarray:
-                return False
-        try:
-            return args[-1].flags.writeable and function(*(constants + args)) is None
-        except (TypeError, ValueError, BufferError, IndexError):
-            return False
-
-    return fast_path
+    return names.pop("fast_path")  # these are its globals, and would close a cycle
 
 
 @functools.cache

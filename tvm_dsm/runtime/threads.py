@@ -8,12 +8,10 @@ pointer that is set when it is loaded, so pool.ll takes its place.
 import functools
 import os
 import platform
-import tempfile
-from pathlib import Path
 
-import tvm
 import tvm_ffi
 
+from .native import load_llvm
 from .target import usable_cores
 
 _MOST_THREADS = 1024  # the length of @beds
@@ -27,13 +25,9 @@ def use_pool() -> None:
 
 @functools.cache
 def _pool() -> tvm_ffi.Module:
-    # An empty module says which machine the code is for.
-    empty = tvm.get_global_func("codegen.LLVMModuleCreate")("llvm", "pool")
     instruction = _PAUSE.get(platform.machine(), "")
     pause = f'define internal void @pause() {{\n  call void asm sideeffect "{instruction}", ""()\n  ret void\n}}'
-    with tempfile.NamedTemporaryFile("w", suffix=".ll") as file:
-        print(empty.inspect_source("ll"), Path(__file__).with_name("pool.ll").read_text(), pause, file=file, flush=True)
-        pool = tvm_ffi.load_module(file.name)
+    pool = load_llvm("pool.ll", pause)
     pool["register"]()
     os.register_at_fork(after_in_child=pool["forget"])
     return pool
