@@ -58,6 +58,10 @@ def check(ranks, layer, calls=2, **options):
 def every_way_of_a_block(ranks):
     for way in ways_of(ranks):
         check(ranks, whole_layers.block, space={"tile": 32} | way)
+    for pull in (0, 1) * (ranks.on_gpu and not any(ranks.hosts)):
+        pins = {"lead": 2, "tile": 64, "pull": pull}
+        op = overlap.gemm_reduce_scatter(ranks, 200 * ranks.count, 64, 328, max_trials=2, space=pins)
+        assert op.trials == 2 and op.plan.lead == 2
     # A GPU stores whole tiles by TMA, and a trial checks its result.
     op = overlap.all_gather_gemm(ranks, 256 * ranks.count, 64, 328, activation="relu", max_trials=1)
     assert op.time_us and (not ranks.on_gpu or op.plan.gemm.staging)
@@ -117,7 +121,8 @@ def random_order(seed, ranks=None):
 def sampled_plans(ranks):
     for seed in SAMPLED:
         operation, choice, plan = random_choice(seed, ranks.count, ranks.on_gpu)
-        op = Operator(ranks, operation, Settings(max_trials=0, space={"engine": choice.sketch, **dict(choice.values)}))
+        pins = {"engine": choice.sketch.partition("+")[0], **dict(choice.values)}
+        op = Operator(ranks, operation, Settings(max_trials=0, space=pins))
         assert op.plan == plan or ranks.sms != H100.sms
         got = op(*example(operation, ranks.rank, ranks.device))
         ranks.check()

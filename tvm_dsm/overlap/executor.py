@@ -32,6 +32,7 @@ def kernels_of(order: TileOrder) -> dict[str, KernelSpec]:
         "started": (on_gpu and operation.fills_gpu, AwaitMovers(order)),
         "ready": (host_waits, Signal(order, "ready")),
         "moved": (plan.by_copy_engine, Signal(order, "moved")),
+        "lead": (bool(plan.lead), OverlappedGemm(order, leads=True)),
         "product": (on_gpu, (OverlappedAttention if isinstance(operation, Attending) else OverlappedGemm)(order)),
         "arrived": (not on_gpu and gathers, BlockSignal(order) if mixes else Signal(order, "arrived")),
         "computed": (not on_gpu and not gathers, BlockSignal(order) if mixes else Signal(order, "computed")),
@@ -122,7 +123,8 @@ class _Product(Executor):
         order, gathers = self._order, self._operation.gathers
         x, y = (self._matrices["gathered"], out) if gathers else (x, self._matrices["partial"])
         if self._product is None:
-            self._kernels["product"](x, *weights, y, self._table)
+            for name in filter(self._kernels.__contains__, ("lead", "product")):
+                self._kernels[name](x, *weights, y, self._table)
             return
         for turn in range(order.count):
             place = (turn + order.remote) % order.count if gathers else turn

@@ -1,7 +1,7 @@
 """What an operator computes, its plan, and the order in which tiles pass between the ranks."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import tvm
@@ -104,6 +104,14 @@ class OverlapPlan:
     gemm_ctas: int
     taper: int = 0
     """With one, a copy takes a run of tiles, whose length doubles after each so many runs from the exposed end."""
+    lead: int = 0
+    """A scatter's first tiles, which a launch of their own spreads over all SMs, so that the link starts sooner."""
+    lead_cols: int = 0
+
+    @property
+    def lead_gemm(self) -> GemmPlan:
+        assert isinstance(self.gemm, GemmPlan)
+        return replace(self.gemm, cols=self.lead_cols)
 
     @property
     def block(self) -> int:
@@ -125,6 +133,7 @@ class OverlapPlan:
         order = "the peers in turn" if self.interleaved else "shard by shard"
         tiles = f"{'tapered runs of ' * bool(self.taper)}tiles of {self.tile} rows"
         moves = f"{tiles}, {'pulled' if self.pull else 'pushed'} by {engine}, {order}"
+        moves += f", the first {self.lead} by a launch of their own" * bool(self.lead)
         return f"{moves}; the product on {self.gemm_ctas} SMs: {self.gemm}" if self.gemm else moves
 
 
@@ -142,7 +151,7 @@ class TileOrder:
     def shards(self) -> AffineMapping:
         return AffineMapping(self.operation.shard, self.plan.tile)
 
-    @property
+    @cached_property
     def per_shard(self) -> int:
         return self.shards.tiles_per_rank
 
@@ -159,17 +168,13 @@ class TileOrder:
 
         Nothing hides a gather's last copy or a scatter's first, so the runs are shortest there.
         """
-        distance, length = self.count - 1 - band if self.operation.gathers else band, 1
-        for power in range((self.per_shard & -self.per_shard).bit_length() - 1 if self.plan.taper else 0):
-            is_far = distance >= self.plan.taper << power + 1
-            length = length + (cast("int32", is_far) if isinstance(is_far, tvm.ir.Expr) else is_far) * (1 << power)
-        return length
+        distance = self.count - 1 - band if self.operation.gathers else band
+        return _run_length(distance, self.per_shard, self.plan.taper)
 
-    @cached_property
+    @property
     def runs(self) -> list[tuple[int, int]]:
         """The first place and the length of each copy."""
-        lengths = (self.run_length(place + self.per_shard * self.operation.gathers) for place in range(self.remote))
-        return [(place, length) for place, length in enumerate(lengths) if place % length == 0]
+        return _runs(self.remote, self.operation.gathers, self.per_shard, self.plan.taper)
 
     def split(self, place: Any) -> tuple[Any, Any]:
         """How many ranks on the tile's receiver is from its sender, less one, and which tile of the shard it is."""
@@ -198,11 +203,25 @@ class TileOrder:
     def arrived(self, receiver: Expr) -> "Signals":
         return Signals(self, receiver, True, self.plan.arrivals, 0)
 
-    def computed(self, rank: Expr) -> "Signals":
+    def computed(self, rank: Expr, leads: bool = False) -> "Signals":
         """For a scatter. They are on the rank that moves the tile."""
-        gemm, columns = self.plan.gemm, self.operation.out_width
+        gemm, columns = self.plan.lead_gemm if leads else self.plan.gemm, self.operation.out_width
         arrivals = self.plan.tile // gemm.rows * ceil_div(columns, gemm.cols) if gemm else 1
         return Signals(self, rank, self.plan.pull, self.plan.movers if self.operation.experts else arrivals, self.count)
+
+
+def _run_length(distance: Any, per_shard: int, taper: int) -> Any:
+    length = 1
+    for power in range((per_shard & -per_shard).bit_length() - 1 if taper else 0):
+        is_far = distance >= taper << power + 1
+        length = length + (cast("int32", is_far) if isinstance(is_far, tvm.ir.Expr) else is_far) * (1 << power)
+    return length
+
+
+@lru_cache
+def _runs(remote: int, gathers: bool, per_shard: int, taper: int) -> list[tuple[int, int]]:
+    lengths = (_run_length(remote - 1 - place if gathers else place, per_shard, taper) for place in range(remote))
+    return [(place, length) for place, length in enumerate(lengths) if place % length == 0]
 
 
 @dataclass(frozen=True)

@@ -34,11 +34,20 @@ class OverlappedGemm:
     """It takes X, the weights and Y, then the ranks' table, and for a mixture the table of blocks."""
 
     order: TileOrder
+    leads: bool = False
+    """Whether it is the launch for a scatter's first bands."""
 
     @property
     def gemm(self) -> GemmPlan:
         assert isinstance(self.order.plan.gemm, GemmPlan)
-        return self.order.plan.gemm
+        return self.order.plan.lead_gemm if self.leads else self.order.plan.gemm
+
+    @property
+    def bands(self) -> range:
+        operation, plan = self.order.operation, self.order.plan
+        if operation.experts:
+            return range(operation.blocks(plan.block))
+        return range(plan.lead) if self.leads else range(plan.lead, self.order.count)
 
     @property
     def blocks_per_band(self) -> int:
@@ -52,8 +61,7 @@ class OverlappedGemm:
     @property
     def tiles(self) -> int:
         """Each is a cluster's work for a turn."""
-        operation = self.order.operation
-        return self.per_band * (operation.blocks(self.order.plan.block) if operation.experts else self.order.count)
+        return self.per_band * len(self.bands)
 
     @property
     def clusters(self) -> int:
@@ -124,6 +132,7 @@ class _InBands(TileScheduler):
         """Within a run of bands the rows go fastest, so that its weights are read once."""
         product = self.product
         tile = tirx.min(turn * product.clusters + cta.in_grid["cluster"], product.tiles - 1)
+        tile += product.bands.start * product.per_band
         length = cta.let("run_length", self.order.run_length(tile // product.per_band))
         first = cta.let("first_band", tirx.truncdiv(tile // product.per_band, length) * length)
         within, blocks = tile - first * product.per_band, length * product.blocks_per_band
@@ -152,7 +161,7 @@ class _Scatter(_InBands):
     def after_stores(self, consumers: Consumers, turn: Expr) -> None:
         cta, band, link = consumers.cta, self.band(consumers.cta, turn), self.link_of(consumers)
         with consumers.holding(), cta.when(all_of(self.is_real(cta, turn), band < self.order.remote)):
-            announce_computed(link, self.order, band)
+            announce_computed(link, self.order, band, self.product.leads)
 
 
 class _Mixture(_InBands):

@@ -17,7 +17,7 @@ from ..dense.footprint import footprints
 from ..dense.plan import FusedPlan, GemmPlan, Pipelining
 from ..dense.sizes import score_depth
 from ..errors import OptionError, ScheduleError
-from ..ir.arithmetic import ceil_div
+from ..ir.arithmetic import ceil_div, round_up
 from ..ir.expressions import numpy_dtype
 from ..ir.loops import Expr
 from ..meta_schedule_rules.chain_knobs import attention_knobs
@@ -29,7 +29,7 @@ from .plan import SMALLEST_TILE, Operation, OverlapPlan, TileOrder
 from .products import OverlappedGemm
 
 _TILES = tuple(SMALLEST_TILE << n for n in range(10))
-_TAPERS = (0, 1, 2, 4, 8)
+_TAPERS, _LEADS = (0, 1, 2, 4, 8), (1, 2, 4)
 _MOST_COPIES = 256
 _SIGNALLING_SMS = 4  # left free for the small kernels around the copy engine's copies
 _STAGED_PANELS = 2
@@ -43,7 +43,7 @@ _BYTES_PER_US_OF_A_SORTER = 3e4  # or of a CTA that adds up results
 _NETWORK_BYTES_PER_US, _MESSAGE_US = 3e3, 100
 _TILE_US = {"sm": 2.0, "copy": 2.5}
 _SHARE_OF_LINK_FOR_SMS = 0.85
-_EPILOGUE_US, _L2_BYTES_PER_US = 1.0, 8e6
+_EPILOGUE_US, _LAUNCH_US, _L2_BYTES_PER_US = 1.0, 4.0, 8e6
 _CPU_FLOPS_PER_US, _CPU_TILE_US = 2e4, 100
 
 
@@ -54,7 +54,7 @@ def space_of(operation: Operation, sms: int, link_bytes_per_us: float, pins: Map
 
 
 class OverlapSpace:
-    """The sketch is the engine: "sm" or "copy"."""
+    """The sketch is the engine, "sm" or "copy", and whether a scatter has a lead."""
 
     version = "overlap1"
     uncertainty = 0.05
@@ -78,11 +78,13 @@ class OverlapSpace:
                 "gemm.depth": upto((32, 64, 128), operation.width),
                 "gemm.cluster_rows": (1, 2),
             }
-        return {"sm": movers | knobs, "copy": (movers if operation.experts else {"move.taper": _TAPERS}) | knobs}
+        copy = (movers if operation.experts else {"move.taper": _TAPERS}) | knobs
+        leads = operation.on_gpu and not (operation.gathers or operation.experts)
+        return {"sm": movers | knobs, "copy": copy} | ({"copy+lead": copy | {"move.lead": _LEADS}} if leads else {})
 
     def plan(self, choice: Choice) -> OverlapPlan:
         operation, v = self._operation, {name.rpartition(".")[2]: value for name, value in choice.values}
-        copies, movers, gemm = choice.sketch == "copy", v.get("movers", 1), None
+        copies, movers, gemm = choice.sketch != "sm", v.get("movers", 1), None
         signalling = _SIGNALLING_SMS if copies or operation.hosts else 0
         ctas = (
             self._sms
@@ -98,7 +100,7 @@ class OverlapSpace:
         plan = OverlapPlan(
             v["tile"], bool(v["interleaved"]), bool(v["pull"]), copies, movers, gemm, ctas, v.get("taper", 0)
         )
-        order = TileOrder(operation, plan)
+        order = TileOrder(operation, plan := self._with_lead(plan, v["lead"]) if "lead" in v else plan)
         if plan.interleaved and (operation.ranks < 3 or order.per_shard == 1) and self._has_another_order(choice):
             raise ScheduleError("It is the same as shard by shard.")
         if plan.taper and plan.interleaved:
@@ -112,6 +114,16 @@ class OverlapSpace:
             OverlappedGemm(order).footprint()
         return plan
 
+    def _with_lead(self, plan: OverlapPlan, lead: int) -> OverlapPlan:
+        """Its tiles are the narrowest of which a band is one wave."""
+        assert isinstance(plan.gemm, GemmPlan)
+        across = plan.gemm_ctas // ceil_div(plan.tile, plan.gemm.rows)
+        cols = round_up(ceil_div(self._operation.out_width, max(1, across)), PANEL_COLS)
+        singles = itertools.takewhile(lambda run: run[1] == 1, TileOrder(self._operation, plan).runs)
+        if cols >= plan.gemm.cols or lead > len(list(singles)):
+            raise ScheduleError("A lead needs narrower tiles than the product's, and a copy for each of its bands.")
+        return replace(plan, lead=lead, lead_cols=cols)
+
     def estimate(self, choice: Choice) -> Estimate:
         operation, plan = self._operation, self.plan(choice)
         order, size = TileOrder(operation, plan), operation.size
@@ -120,6 +132,10 @@ class OverlapSpace:
         if isinstance(plan.gemm, GemmPlan):
             turn, computing = _product_us(OverlappedGemm(order))
         exposed = _exposed_us(order, moving, computing, turn if plan.gemm else 0)
+        if plan.lead:  # the product proper starts after it, while the link has its bands
+            first, leading = _product_us(OverlappedGemm(order, leads=True))
+            computing += leading + _LAUNCH_US
+            exposed = max(first, exposed + leading + _LAUNCH_US - moving * plan.lead / order.remote)
         time_us = max(computing, moving + exposed) + 0.1 * min(computing, moving) + 0.01 * plan.interleaved
         return Estimate(time_us, {"moving": moving, "computing": computing})
 

@@ -46,9 +46,11 @@ class Transfer:
 
     def wait_until_ready(self, link: Link) -> None:
         if not self.order.operation.gathers:
-            consumer_tile_wait(
-                link if self.order.plan.pull else link.within_gpu(), self.order.computed(self.me), self.place
-            )
+            link, lead = link if self.order.plan.pull else link.within_gpu(), self.order.plan.lead
+            assert link.code
+            for leads in (False, True)[: 1 + bool(lead)]:
+                with link.code.when(self.place < lead if leads else not lead or self.place >= lead):
+                    consumer_tile_wait(link, self.order.computed(self.me, leads), self.place)
         elif self.order.plan.pull:
             rank_wait(link, self.sender)
 
@@ -128,9 +130,9 @@ class Signal:
             announce_computed(link, self.order, place)
 
 
-def announce_computed(link: Link, order: TileOrder, place: Expr) -> None:
+def announce_computed(link: Link, order: TileOrder, place: Expr, leads: bool = False) -> None:
     mover = order.receiver(link.rank, place) if order.plan.pull else None
-    producer_tile_notify(link if order.plan.pull else link.within_gpu(), order.computed(link.rank), place, mover)
+    producer_tile_notify(link if order.plan.pull else link.within_gpu(), order.computed(link.rank, leads), place, mover)
 
 
 @dataclass(frozen=True)
