@@ -32,7 +32,7 @@ def chain_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
     except StockScheduleError:
         raise PatternError("TVM cannot inline its elementwise blocks, or flatten its batch axes") from None
     space = ChainSpace(graph, options.pins, options.deterministic)
-    return Family(space, StagesProblem(mod), floor_us(space.size), _describe)
+    return Family(space, StagesProblem(mod), floor_us(space.size), _describe, floor_holds=True)
 
 
 def _has_plain_loops(graph: StageGraph) -> bool:

@@ -175,3 +175,25 @@ def test_no_builder_opens_the_gpu():
     assert not built.error_msg
     assert any("libnvrtc" in path for path in mapped)
     assert not [path for path in mapped if path.startswith("/dev/nvidia")]
+
+
+@fake_gpus.needs_no_driver
+def test_a_plan_that_wins_between_its_neighbours_is_picked_and_recorded(tmp_path):
+    code = """
+import tvm_dsm
+from tvm import te
+from tvm_dsm.tuner import neighbours
+def second_wins(jobs, leaders, order, timed=neighbours._timed):
+    seen.append([order, len(timed(jobs, leaders, order)), str(leaders[0][1].mod)])
+    return [(1, 1e-3), (0, 0)]
+seen, neighbours._timed, neighbours._CLOSE = [], second_wins, 1e9
+def product(rows):
+    x, w, k = te.placeholder((rows, 64), "float16"), te.placeholder((64, 64), "float16"), te.reduce_axis((0, 64))
+    return x, w, te.compute((rows, 64), lambda i, j: te.sum(x[i, k].astype("float32") * w[j, k].astype("float32"), k))
+func = te.create_prim_func([*product(16), *product(64)])
+both = [tvm_dsm.tune(func, "cuda -arch=sm_90a", max_trials=6) for _ in range(2)]
+((order, timed, winner),) = seen
+print(json.dumps([order, timed, *([each.trials, str(each.tasks[0].schedule.mod) == winner] for each in both)]))
+"""
+    env = fake_gpus.environment(tmp_path, fake_gpus.H100)
+    assert printed(fake_gpus.UNCHECKED + code, env) == [[0, 1], 2, [6, True], [6, True]]

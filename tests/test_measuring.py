@@ -27,6 +27,7 @@ from tvm_dsm.space.choice import apply, recorded
 from tvm_dsm.tuner.measure import forker
 from tvm_dsm.tuner.measure.bench import Bench
 from tvm_dsm.tuner.measure.difference import GpuDifference
+from tvm_dsm.tuner.measure.in_order import fastest_in_turn
 from tvm_dsm.tuner.measure.reference import AnyFunction, Expected
 from tvm_dsm.tuner.measure.workers import Workers
 from tvm_dsm.tuner.records.store import Record, Records
@@ -92,7 +93,7 @@ def test_a_record_survives_reopening_and_gives_the_same_plan(seed, tmp_path):
     program, plan, sch = sample(seed)
     Records(tmp_path, private_copy(program.mod), TARGET).add([Record(sch.trace, each) for each in (5.0, None, 3.0)], [])
     result = tvm_dsm.tune(program.mod, HOPPER, work_dir=tmp_path, cache="only", deterministic=False)
-    assert (result.plan, result.time_us, result.trials, result.measured) == (plan, pytest.approx(3), 3, True)
+    assert (result.plan, result.time_us, result.trials, result.measured) == (plan, pytest.approx(3), 1, True)
 
 
 def test_a_mutated_trace_is_the_schedule_of_the_mutated_choice_or_is_pruned(space):
@@ -156,3 +157,12 @@ def test_a_full_cache_keeps_its_newer_half(tmp_path, monkeypatch):
         os.utime(tmp_path / name, (0, 100 - age))
         trim(tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["a", "b"]
+
+
+def test_plans_change_one_function_at_a_time_and_a_lucky_graph_does_not_count():
+    lucky = iter([50.0])
+
+    def time_us(picks):
+        return next(lucky, 200) if picks[1] == 2 else 100 - 4 * (picks[0] == 1) - 6 * (picks[:2] == [1, 1])
+
+    assert fastest_in_turn(time_us, [3, 3, 1], [2, 3, 1]) == [(1, 2), (1, 2), (0, 0)]

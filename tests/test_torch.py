@@ -28,12 +28,13 @@ def rewritten_on_cpu(module, served, whole=True, graphs=None, **options):
 
     def serve(layers):
         served.extend(map(str, layers))
-        if layers[0].products and not layers[0].part.reason:
-            calls_in_pytorch(layers[0], lambda shape, dtype: torch.zeros(shape, dtype=dtype), 1)[0]()
-        return tvm_dsm.tune(layers[0].func, "llvm")
+        distinct = {layer.func: layer for layer in layers}
+        for layer in (each for each in distinct.values() if each.products and not each.part.reason):
+            calls_in_pytorch(layer, lambda shape, dtype: torch.zeros(shape, dtype=dtype), 1)[0]()
+        return {func: tvm_dsm.tune(func, "llvm") for func in distinct}
 
     def inner(graph, examples, **_):
-        replace_layers(graph, lambda groups: list(map(serve, groups)))
+        replace_layers(graph, serve)
         assert whole != any("mm" in str(node.target).replace("bmm", "") for node in graph.graph.nodes)
         if graphs is not None:
             graphs.append(graph)

@@ -39,7 +39,8 @@ def on_cpu(function, replaced, inductor=False):
     """The backend's rewriting, with CPU kernels for the layers."""
 
     def inner(graph, examples, **how):
-        replaced.extend(replace_layers(graph, lambda groups: [tvm_dsm.tune(x[0].func, "llvm") for x in groups]))
+        tuned = functools.cache(functools.partial(tvm_dsm.tune, target="llvm"))
+        replaced.extend(replace_layers(graph, lambda layers: {each.func: tuned(each.func) for each in layers}))
         replaced.append(sum("tvm_dsm._layers" in str((node.target, node.args[:1])) for node in graph.graph.nodes))
         if inductor:
             return compile_fx_inner(graph, examples, **how)

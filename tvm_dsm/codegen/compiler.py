@@ -16,11 +16,13 @@ from .launches import with_named_kernels
 _NAME, _SUFFIX = "tvm_dsm.name", "tvm_dsm.suffix"
 
 
-def generate(program: Program, target: Target, name: str = "main") -> Binary:
-    """Needs no GPU. CUDA is compiled all the same, so that an error shows now."""
+def generate(program: Program, target: Target, name: str = "main", suffix: str = "") -> Binary:
+    """Needs no GPU. CUDA is compiled all the same, so that an error shows now.
+
+    Functions that are linked into one library each need a `suffix` for the names of their kernels.
+    """
     architecture, func = program.signature.architecture, program.func.with_attr("global_symbol", name)
-    # The functions of a model are linked into one library, where their kernels need names of their own.
-    func = func.with_attr({_NAME: program.name, _SUFFIX: "" if name == "main" else f"_{name}"})
+    func = func.with_attr({_NAME: program.name, _SUFFIX: suffix})
     try:
         with compiling_for(architecture), target:
             pipeline = _naming_kernels(program.pipeline) if architecture else program.pipeline

@@ -1,7 +1,7 @@
 """The stages of a function that is to be tuned, and what its candidates are run on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,14 @@ class StagesProblem:
     mod: tvm.IRModule
 
     def case(self) -> Case:
-        graph = read_stages(entry(self.mod))
+        case = self._operands(graph := read_stages(entry(self.mod)))
+        return replace(case, expected=reference(graph, case.arrays))
+
+    def operands(self) -> Case:
+        """With nothing expected, for plans that have been verified."""
+        return self._operands(read_stages(entry(self.mod)))
+
+    def _operands(self, graph: StageGraph) -> Case:
         matrices = [part for stage in graph.contractions for weights in stage.weights for part in weights.parts]
         scales = {each: 1.0 for matrix in matrices if matrix.decoding for each in matrix.arrays}
         scales |= {matrix.buffer: matrix.cols**-0.5 for matrix in matrices if not matrix.decoding}
@@ -57,8 +64,7 @@ class StagesProblem:
             _fill_codes(matrix, dict(zip(graph.params, arrays, strict=True)))
         cold = scales.keys() or {max(graph.stages[0].reads, key=size_of, default=None)}
         positions = {i for i, param in enumerate(graph.params) if param in cold}
-        expected, is_part = reference(graph, arrays), CANONICAL in entry(self.mod).attrs
-        return Case(arrays, expected, positions, tolerance=_tolerance(graph), follows_ours=is_part)
+        return Case(arrays, {}, positions, tolerance=_tolerance(graph), follows_ours=CANONICAL in entry(self.mod).attrs)
 
 
 def _tolerance(graph: StageGraph) -> float | None:

@@ -134,7 +134,7 @@ class Contraction(_Planned):
     def values(self) -> list[Expr]:
         return [value for store in self.stores for value in store.values]
 
-    @property
+    @functools.cached_property
     def others(self) -> tuple[Buffer, ...]:
         """What it reads beside its input: any scales of that, the weights, and what its epilogue loads."""
         weights = (array for each in self.weights for part in each.parts for array in part.arrays)

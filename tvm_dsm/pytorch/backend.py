@@ -12,6 +12,7 @@ import tvm_ffi
 from torch import fx
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch.utils._pytree import tree_leaves
+from tvm import tirx
 
 from ..errors import BuildError, OptionError, ScheduleError, TuningError
 from ..ir.expressions import HALVES
@@ -19,6 +20,9 @@ from ..layers.parts import Layer
 from ..layers.translation import Value
 from ..runtime.driver import can_run
 from ..runtime.target import HOPPER, parse_target
+from ..tuner.jobs import Job
+from ..tuner.measure import forker
+from ..tuner.neighbours import among_neighbours
 from ..tuner.result import Result
 from ..tuner.settings import Settings
 from ..tuner.side_by_side import Tuning, side_by_side
@@ -44,6 +48,8 @@ def backend(
         reason = None if how.get("is_inference") else "it is compiled for training"
         if any(op_name(node).startswith("as_strided") for node in graph.graph.nodes):
             reason = reason or "the graph has an as_strided, which depends on how results lie in memory"
+        if not reason and settings.max_trials and settings.cache != "only" and can_run(HOPPER):
+            forker.start()
         contests = _Contests(settings, reason)
         contests.report(replace_layers(graph, contests.serve))
         return compile_fx_inner(graph, examples, **how)
@@ -72,20 +78,27 @@ class _Contests:
     def __init__(self, settings: Settings, reason: str | None) -> None:
         self._settings, self._reason = settings, reason
         self._known: dict[int, tuple[Result | None, Outcome]] = {}
+        self._jobs: dict[int, Job] = {}
 
-    def serve(self, groups: Sequence[Sequence[Layer]]) -> list[Result | None]:
-        keys, new = [tvm_ffi.structural_hash(layers[0].func) for layers in groups], dict[int, Layer]()
-        for key, layers in zip(keys, groups, strict=True):
-            reason = self._reason or next(filter(None, map(_obstacle, layers)), None)
+    def serve(self, layers: Sequence[Layer]) -> dict[tirx.PrimFunc, Result | None]:
+        groups, new = dict[tirx.PrimFunc, list[Layer]](), dict[int, Layer]()
+        for layer in layers:
+            groups.setdefault(layer.func, []).append(layer)
+        keys = {func: tvm_ffi.structural_hash(func) for func in groups}
+        for key, group in zip(keys.values(), groups.values(), strict=True):
+            reason = self._reason or next(filter(None, map(_obstacle, group)), None)
             if key not in self._known:
-                self._known[key] = None, Outcome(str(layers[0]), len(layers), reason)
-                new |= {} if reason else {key: layers[0]}
+                self._known[key] = None, Outcome(str(group[0]), len(group), reason)
+                new |= {} if reason else {key: group[0]}
             elif reason and (self._known[key][0] or new.pop(key, None)):
                 self._known[key] = None, replace(self._known[key][1], reason=reason)
-        tunings = side_by_side([functools.partial(self._tuned, each) for each in new.values()], self._settings)
+        tunings = side_by_side([functools.partial(self._tuned, *each) for each in new.items()], self._settings)
         for (key, layer), tuned in zip(new.items(), tunings, strict=True):
             self._known[key] = _contest(layer, tuned, self._known[key][1])
-        return [self._known[key][0] for key in keys]
+        if new:
+            with torch.cuda.device(_device(next(iter(new.values())))):
+                self._time_together([keys[layer.func] for layer in layers])
+        return {func: self._known[key][0] for func, key in keys.items()}
 
     def report(self, replaced: Sequence[Layer]) -> None:
         counts = Counter(tvm_ffi.structural_hash(layer.func) for layer in replaced)
@@ -93,10 +106,18 @@ class _Contests:
             if counts[key] or outcome.reason:
                 note(replace(outcome, count=counts[key] or outcome.count))
 
-    def _tuned(self, layer: Layer) -> Result:
+    def _tuned(self, key: int, layer: Layer) -> Result:
         with torch.cuda.device(_device(layer)):
-            mod, target = tvm.IRModule({"main": layer.func}), parse_target(f"cuda -arch={HOPPER}")
-            return Unit.of(mod, target, self._settings).tune(self._settings)
+            unit = Unit.of(tvm.IRModule({"main": layer.func}), parse_target(f"cuda -arch={HOPPER}"), self._settings)
+            self._jobs |= {key: unit.jobs[0]} if unit.is_one_job else {}
+            return unit.tune(self._settings)
+
+    def _time_together(self, order: Sequence[int]) -> None:
+        ours = {key: result for key in self._jobs if (result := self._known[key][0])}
+        numbers = {key: i for i, key in enumerate(ours)}
+        jobs, calls = [self._jobs[key] for key in ours], list(map(numbers.get, order))
+        for key, result in zip(ours, among_neighbours(jobs, [*ours.values()], calls, self._settings), strict=True):
+            self._known[key] = result, self._known[key][1]
 
 
 def _contest(layer: Layer, tuned: Tuning, outcome: Outcome) -> tuple[Result | None, Outcome]:
@@ -108,7 +129,7 @@ def _contest(layer: Layer, tuned: Tuning, outcome: Outcome) -> tuple[Result | No
                 return None, replace(outcome, reason=result.fallback_reason)
             if has_experts or not layer.products:
                 return result, outcome
-            ours, theirs = compare(result.build(), layer)
+            ours, theirs = compare(result, layer)
     except (BuildError, ScheduleError, TuningError, torch.OutOfMemoryError) as error:
         return None, replace(outcome, reason=f"it could not be tuned: {error}")
     outcome = replace(outcome, time_us=ours, torch_us=theirs)

@@ -16,35 +16,40 @@ from ..ir.expressions import bytes_of
 from ..ir.stages import Contraction
 from ..layers.parts import Layer
 from ..runtime.device import current_gpu
-from ..runtime.kernel import Kernel
 from ..runtime.timing import replayed_us
+from ..tuner.result import Result
 from .reading import is_attention, op_name
 
 _USUAL_ROWS = 128
 _MOST_COPIES = 64
 
 
-def compare(kernel: Kernel, layer: Layer) -> tuple[float, float]:
+def compare(result: Result, layer: Layer) -> tuple[float, float]:
     """Our microseconds and PyTorch's. Rows that vary are timed as they were when the graph was traced."""
     example = tree_leaves(layer.products[0].meta["val"])[0]
     random, rows = torch.Generator(example.device), _traced(example.shape)[0]  # the user's own sequence must not move
     cold_bytes = sum(size_of(each.buffer) * bytes_of(each.dtype) for each in layer.weights)
-    copies = range(max(2, min(_MOST_COPIES, ceil_div(2 * current_gpu().l2_bytes, cold_bytes))))
+    copies = max(2, min(_MOST_COPIES, ceil_div(2 * current_gpu().l2_bytes, cold_bytes)))
 
     def made(shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
         shape = [extent if isinstance(extent, int) else rows for extent in shape]
         values, scale = torch.zeros(shape, dtype=dtype, device=example.device), max(shape, default=1) ** -0.5
         return values.normal_(0, scale, generator=random) if dtype.is_floating_point and dtype.itemsize > 1 else values
 
+    ours = (result.measured and result.time_us) or replayed_us(_our_calls(result, layer, made, copies))
+    return ours, replayed_us(calls_in_pytorch(layer, made, copies))
+
+
+def _our_calls(result: Result, layer: Layer, made: Callable[..., torch.Tensor], copies: int) -> list[Callable[[], Any]]:
+    kernel = result.build()
     arrays = [made(param.shape or (), getattr(torch, param.dtype)) for param in kernel.params]
     if not any(each.varies for each in layer.inputs):
         graph = read_stages(layer.func)
         for param, values in steering_values(graph).items():
             arrays[list(graph.params).index(param)].copy_(torch.as_tensor(values))
     is_cold = [each in layer.weights for each in (*layer.inputs, *layer.outputs)]
-    cold = ([each.clone() if flag else each for each, flag in zip(arrays, is_cold, strict=True)] for _ in copies)
-    ours = replayed_us([functools.partial(kernel, *each) for each in cold])
-    return ours, replayed_us(calls_in_pytorch(layer, made, len(copies)))
+    cold = ([each.clone() if flag else each for each, flag in zip(arrays, is_cold, strict=True)] for _ in range(copies))
+    return [functools.partial(kernel, *each) for each in cold]
 
 
 def calls_in_pytorch(layer: Layer, made: Callable[..., torch.Tensor], copies: int) -> list[Callable[[], Any]]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ from .operators import inference_op, raise_counts
 from .reading import layers_of, op_name
 from .runs import Run, runs_of
 
-Serve = Callable[[Sequence[Sequence[Layer]]], Sequence[Result | None]]
-"""Tunes the function that each group of layers shares, or gives None to leave that group as it is."""
+Serve = Callable[[Sequence[Layer]], Mapping[tirx.PrimFunc, Result | None]]
+"""Takes the layers in order. It tunes each function that they share, or gives None to leave its layers as they are."""
 
 aten = torch.ops.aten
 _OUT_OF_RANGE = "index out of bounds: a write lies beyond its tensor, as when a static cache is full"
@@ -57,10 +57,7 @@ def replace_layers(module: fx.GraphModule, serve: Serve) -> list[Layer]:
 def _served(graph: fx.Graph, serve: Serve) -> dict[Layer, Result]:
     left: set[fx.Node] = set()
     while True:
-        layers, groups = layers_of(graph, left), dict[tirx.PrimFunc, list[Layer]]()
-        for layer in _worth_it(layers):
-            groups.setdefault(layer.func, []).append(layer)
-        results = dict(zip(groups, serve(list(groups.values())), strict=True))
+        results = serve(_worth_it(layers := layers_of(graph, left)))
         wanted = _worth_it([layer for layer in layers if results.get(layer.func)])
         refused = {node for layer in layers if layer not in wanted for node in layer.products} - left
         # A layer may take an array that only another of ours makes. If that one is left, the graph is cut anew.

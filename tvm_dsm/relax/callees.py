@@ -77,7 +77,7 @@ def with_kernels(mod: tvm.IRModule, callees: Sequence[Callee], results: Sequence
             program = callee.unit.program(tasks)
             digest = hashlib.sha256(tvm.ir.save_json(program.func).encode()).hexdigest()[:12]
             symbol = f"tvm_dsm_{len(libraries)}_{digest}"
-            binary = generate(program, tasks[0].target, symbol)
+            binary = generate(program, tasks[0].target, symbol, f"_{symbol}")
             libraries.append(binary.module)
             built |= {binding.var: (symbol, binary) for binding in callee.bindings}
 

@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -22,7 +22,7 @@ from ..tuner.jobs import Job
 from ..tuner.result import Combined
 from ..tuner.settings import Settings
 from .fusing import LAYER
-from .rewriting import op_name
+from .rewriting import bindings_of, op_name
 
 # Rough rates, which only have to give proportions. A step is one term of a sum, or one element.
 _GPU_LAUNCH_US, _GPU_STEPS_PER_US = 2.0, 5e6
@@ -79,7 +79,7 @@ def stock_parts(
 ) -> list[StockPart]:
     """`reasons` are for the calls that are tasks: None for those that have a plan."""
     calls = collections.Counter[tuple[tvm.ir.GlobalVar, str | None]]()
-    for binding in _bindings(mod):
+    for binding in bindings_of(mod):
         if op_name(binding.value).startswith("call_tir") and reasons.get(binding.var, "") is not None:
             calls[binding.value.args[0], reasons.get(binding.var)] += 1
     found = []
@@ -91,17 +91,6 @@ def stock_parts(
         found.append((_name(var, func), count, reason, has_product, count * _estimate_us(steps, target)))
     total = tuned_us + sum(each[-1] for each in found)
     return [StockPart(*each, each[-1] / total) for each in found]
-
-
-def _bindings(mod: tvm.IRModule) -> Iterator[relax.Binding]:
-    def inside(body: relax.SeqExpr) -> Iterator[relax.Binding]:
-        for binding in (binding for block in body.blocks for binding in block.bindings):
-            yield binding
-            if isinstance(choice := binding.value, relax.If):
-                yield from (*inside(choice.true_branch), *inside(choice.false_branch))
-
-    for func in mod.functions.values():
-        yield from inside(func.body) if isinstance(func, relax.Function) else ()
 
 
 def _reason(func: tirx.PrimFunc, target: Target) -> str:

@@ -1,6 +1,6 @@
 """What our passes share: replacing some bindings of each dataflow block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,17 @@ def op_name(expr: relax.Expr) -> str:
 
 def is_constant(expr: relax.Expr) -> bool:
     return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
+
+
+def bindings_of(mod: tvm.IRModule) -> Iterator[relax.Binding]:
+    def inside(body: relax.SeqExpr) -> Iterator[relax.Binding]:
+        for binding in (binding for block in body.blocks for binding in block.bindings):
+            yield binding
+            if isinstance(choice := binding.value, relax.If):
+                yield from (*inside(choice.true_branch), *inside(choice.false_branch))
+
+    for func in mod.functions.values():
+        yield from inside(func.body) if isinstance(func, relax.Function) else ()
 
 
 def rewritten(

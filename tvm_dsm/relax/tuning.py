@@ -1,6 +1,7 @@
 """`tune` for a Relax module: its tasks, their shares of the budget, and one executable."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import fields, replace
 
 import tvm
@@ -10,10 +11,11 @@ from tvm.target import Target
 from ..runtime.binary import Binary, describer
 from ..runtime.target import gpu_architecture
 from ..tuner.jobs import Job
+from ..tuner.neighbours import among_neighbours
 from ..tuner.result import Combined, Result
 from ..tuner.settings import Settings
-from ..tuner.units import tune_all
-from .callees import find_callees, with_kernels, with_opaque_chains
+from ..tuner.units import Unit, tune_all
+from .callees import Callee, find_callees, with_kernels, with_opaque_chains
 from .compiling import compiled, legalized
 from .fusing import fuse_chains
 from .interface import INITIAL_STATE
@@ -21,6 +23,7 @@ from .model import Model, signature_of
 from .outputs import without_checks
 from .pruned import sparse_where_faster
 from .remainder import ModelResult, StockPart, stock_parts
+from .rewriting import bindings_of, op_name
 
 
 def tune_model(mod: tvm.IRModule, target: Target, settings: Settings) -> Result:
@@ -38,7 +41,7 @@ def tune_model(mod: tvm.IRModule, target: Target, settings: Settings) -> Result:
         # Whatever their times, each range of rows is as likely to be the one that is used.
         weights += [count * own[len(own) // 2].estimate_us() / len(own)] * len(own)
         names += [f"{number}. {count} x {callee.name}. {each}".strip() for each in callee.unit.names()]
-    results = tune_all(jobs, weights, settings)
+    results = among_neighbours(jobs, tune_all(jobs, weights, settings), _order(mod, callees), settings)
     tasks = iter(results)
     by_callee = [list(itertools.islice(tasks, len(callee.unit.jobs))) for callee in callees]
 
@@ -55,6 +58,17 @@ def tune_model(mod: tvm.IRModule, target: Target, settings: Settings) -> Result:
     is_fixed = len(jobs) == len(callees)
     whole = Combined.of(dict(zip(names, results, strict=True)), target, build, calls if is_fixed else None)
     return ModelResult(**{each.name: getattr(whole, each.name) for each in fields(whole)}, _stock=stock)
+
+
+def _order(mod: tvm.IRModule, callees: Sequence[Callee]) -> list[int | None]:
+    """The job of each call in turn, or None for other kernels."""
+    orders, first = dict[relax.Var, list[int | None]](), 0
+    for callee in callees:
+        own = callee.unit.order() if isinstance(callee.unit, Unit) else [None]
+        orders |= {each.var: [None if i is None else first + i for i in own] for each in callee.bindings}
+        first += len(callee.unit.jobs)
+    calls = (each for each in bindings_of(mod) if op_name(each.value).startswith("call_"))
+    return [job for call in calls for job in orders.get(call.var, [None])]
 
 
 def _without_state(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[tvm.runtime.Tensor]]:

@@ -34,6 +34,8 @@ class Family:
     """The plan of a scheduled function, and the bytes that it moves."""
     conversion_us: Callable[[Any], float] | None = None
     """Times the one-off work that a plan needs on its constant operands."""
+    floor_holds: bool = False
+    """Whether no plan can be timed much under the floor, as it could with its operands in a cache."""
 
 
 class Lowering(Protocol):

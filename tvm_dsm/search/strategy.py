@@ -21,6 +21,7 @@ from .traces import TraceSearch
 
 _FIRST_ROUNDS = (8, 8)  # short, since the model learns the most from its first mistakes
 _OVERSAMPLING = 3
+_NEAR_FLOOR = 1.02
 
 
 @derived_object
@@ -87,6 +88,7 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
 
     def _search_of(self, task: Task, database: Any) -> ChoiceSearch:
         shared = surrogate_in(self._model, self._context, task)
+        self._enough_us = _NEAR_FLOOR * (task.floor_us or 0)
         self._reranks = shared is None and self._model is not None
         search = ChoiceSearch(shared or first_surrogate(None, task.space), self._seed, task.hints)
         stored = self._stored(database) if task.past is None else ()
@@ -105,6 +107,8 @@ class DQNAnnealing(ms.search_strategy.PySearchStrategy):
 
     def _from_choices(self, search: ChoiceSearch, count: int) -> list[Schedule]:
         """A cost model of another kind is too slow to walk on, and has the last word instead."""
+        if self._stop_early and min(search.surrogate.times_us.values(), default=np.inf) <= self._enough_us:
+            return []
         choices = search.propose(count * (_OVERSAMPLING if self._reranks else 1))
         if self._stop_early and search.is_settled():
             return []

@@ -16,6 +16,8 @@ class Task:
     """The trials that count as done, with None for a failure. Without it, those of the task's database do."""
     hints: Sequence[Choice] = ()
     """Choices to measure first, such as the best of outdated records."""
+    floor_us: float | None = None
+    """A time that no plan beats."""
 
 
 # MetaSchedule hands its parts only bare handles of each other, so they meet here.

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -127,7 +127,16 @@ class Job:
                 raise TuningError(f"None of {len(trials.records)} candidates worked. The first failure: {reason}")
             if settled and len(records) < max_trials and not trials.out_of_time:
                 store.settle(settled, max_trials)
+            return replace(self.best(records, borrowed, store, settings), _has_new_trials=True)
         return self.best(records, borrowed, store, settings)
+
+    @_for_its_gpu
+    def preferring(self, result: Result, sch: Schedule, saved_us: float, settings: Settings) -> Result:
+        """For a plan that has been tried. Its new record has the best time so far, less what it saves on that."""
+        record = Record(sch.trace, max((time_us := result.time_us or 0) - saved_us, time_us / 2))
+        result._store.add([record], ms.arg_info.ArgInfo.from_entry_func(self.mod, False))
+        preferred = self.best([record], [], result._store, settings)
+        return replace(preferred, trials=result.trials, _measured=result._measured)
 
     def workers(self, settings: Settings, count: int) -> AbstractContextManager[tuple[ms.Builder, ms.Runner]]:
         if self.measure:
@@ -163,10 +172,11 @@ class Job:
         return allowed_choice(self.family.space, record.trace) if self.family else None
 
     def sorted_out(self, stored: list[Record]) -> tuple[list[Record], list[Record]]:
-        """The records that count as trials, and the ones that worked on other models of GPU."""
+        """Each plan's fastest record, which counts as its trial, and those that worked on other models of GPU."""
         current = list(filter(self.is_current, stored))
         borrowed = [record for record in current if record.is_borrowed and record.time_us]
-        return [record for record in current if not record.is_borrowed], borrowed
+        slowest_first = sorted((x for x in current if not x.is_borrowed), key=lambda x: -(x.time_us or math.inf))
+        return list({self.choice_of(record) or record: record for record in slowest_first}.values()), borrowed
 
     def is_current(self, record: Record) -> bool:
         found = recorded(record.trace)
@@ -186,7 +196,8 @@ class Job:
             return None
         stale = [self.choice_of(record) for record in stored if record.time_us and record not in records]
         past = {choice: record.time_us for record in records if (choice := self.choice_of(record))}
-        return Task(self.family.space, past, [choice for choice in stale if choice])
+        hints = [choice for choice in stale if choice and choice not in past]
+        return Task(self.family.space, past, hints, self.family.floor_us if self.family.floor_holds else None)
 
     def best(self, records: list[Record], borrowed: list[Record], store: Records, settings: Settings) -> Result:
         sch = Schedule(tvm.IRModule(private_copy(self.mod).functions, attrs=self.attrs))

@@ -42,6 +42,7 @@ class Result:
     _measured: Any = field(default=None, repr=False)
     """The space and the times of its choices, for a cost model to learn from."""
     _store: Any = field(default=None, repr=False)
+    _has_new_trials: bool = field(default=False, repr=False)
 
     @cached_property
     def database(self) -> ms.Database:

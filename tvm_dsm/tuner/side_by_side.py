@@ -16,7 +16,7 @@ from .result import Result
 from .settings import Settings
 
 Tuning = Callable[[], Result]
-_CORES_EACH, _MOST = 4, 4  # more would only queue for Python's lock, which the searches hold
+_CORES_EACH, _MOST = 3, 6  # more would only queue for Python's lock, which the searches hold
 
 
 def side_by_side(tunings: Sequence[Tuning], settings: Settings) -> Sequence[Tuning]:

@@ -25,6 +25,7 @@ from ..runtime.kernel import Kernel
 from ..runtime.target import HOPPER, gpu_architecture, gpu_of
 from .building import build, lower
 from .jobs import Job
+from .neighbours import among_neighbours
 from .result import Combined, Partition, Result
 from .settings import Settings
 from .side_by_side import side_by_side
@@ -69,6 +70,10 @@ class Unit:
     def jobs(self) -> list[Job]:
         return list({id(use.job): use.job for uses in self.ranges for use in uses}.values())
 
+    @property
+    def is_one_job(self) -> bool:
+        return not (self.varying or self.ranges[0][0].name)
+
     def names(self) -> list[str]:
         """In words, for each job."""
         return [next(name for name, use in self._named().items() if use.job is job) for job in self.jobs]
@@ -82,10 +87,16 @@ class Unit:
                 shares[id(use.job)] += (time_us + statistics.mean(times)) / (2 * sum(times) or 1)
         return list(shares.values())
 
+    def order(self) -> list[int | None]:
+        """The job of each part in turn. Where rows vary, that is not known before the call."""
+        numbers = {id(job): i for i, job in enumerate(self.jobs)}
+        return [None] if self.varying else [numbers[id(use.job)] for use in self.ranges[0]]
+
     def tune(self, settings: Settings) -> Result:
-        if not (self.varying or self.ranges[0][0].name):
+        if self.is_one_job:
             return self.jobs[0].tune(settings)
         results, target = tune_all(self.jobs, self.weights(), settings), self.jobs[0].target
+        results = among_neighbours(self.jobs, results, self.order(), settings)
         by_job = dict(zip(map(id, self.jobs), results, strict=True))
         tasks = {name: by_job[id(use.job)] for name, use in self._named().items()}
         if self.varying:

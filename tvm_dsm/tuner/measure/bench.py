@@ -1,33 +1,27 @@
 """Verifies and times built candidates, on arrays that stay in place between them."""
 
-import contextlib
 import functools
 import math
-import os
 import statistics
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import tvm
 import tvm_ffi
-from filelock import FileLock
 
 from ...ir.arithmetic import ceil_div
 from ...runtime.arrays import upload
 from ...runtime.binary import Binary
-from ...runtime.driver import api, attribute, checked, gpu_that_runs, uuid
-from ...runtime.nvrtc import EMPTY_KERNEL, compile_cubin
+from ...runtime.driver import api, attribute, checked, gpu_that_runs
 from ...runtime.timing import cpu_time_us, gpu_time_us
 from ...search.problem import Case, Problem, random_array
 from .difference import DTYPES, GpuDifference
+from .graphs import GraphTimer, Launch, turn_on
 from .reference import Expected, poison_for
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
-_REPLAYS = 5
-_LONGEST_WAIT = 8  # seconds
 _GPU_US = 3000
 _CLOSE, _BARELY = 1.05, 0.98
 _LEADER_GRAPHS = 3
@@ -114,8 +108,8 @@ class GpuBench(Bench):
             for i, expected in self._expected.items()
             if case.arrays[i].nbytes > _SMALL_OUTPUT and case.arrays[i].dtype.name in DTYPES
         }
-        self._stream = checked(api().cuStreamCreate(0))
-        self._ordinary = None if case.follows_ours else _ordinary_launch(gpu, self._stream)
+        self._timer = GraphTimer(gpu)
+        self._ordinary = None if case.follows_ours else self._timer.ordinary
 
     def _squares(self, output: int) -> float:
         return self._differences[output].squares() if output in self._differences else super()._squares(output)
@@ -130,9 +124,9 @@ class GpuBench(Bench):
         for array in scratch:  # it may be the memory in which the last candidate left right values
             checked(cuda.cuMemsetD8(array.data_ptr(), 0xFF, array.numel() * array.dtype.itemsize))
         self._poison(binary)
-        with tvm_ffi.use_raw_stream(self._device, stream := int(self._stream)):
+        with tvm_ffi.use_raw_stream(self._device, stream := int(self._timer.stream)):
             function(*self._arrays, *scratch)
-            checked(cuda.cuStreamSynchronize(self._stream))
+            checked(cuda.cuStreamSynchronize(self._timer.stream))
             self._verify(binary)
             calls = self._calls
             if not self.case.cold:  # a slow candidate needs fewer calls
@@ -147,9 +141,9 @@ class GpuBench(Bench):
         self._leader_us = min(self._leader_us, time_us)
         return time_us
 
-    def _call_us(self, binary: Binary, calls: Sequence[Callable[[], Any]]) -> float:
+    def _call_us(self, binary: Binary, calls: Sequence[Launch]) -> float:
         """A few calls follow one another all the same, so that those knobs count which matter only then."""
-        launches: list[Callable[[], Any]] = []
+        launches: list[Launch] = []
         for i, call in enumerate(calls, 1):
             launches += [self._ordinary, call] if self._ordinary and i % _CALLS_TO_A_REPEAT else [call]
         others_us = self._ordinary_us * (len(launches) - len(calls)) if self._ordinary else 0
@@ -162,31 +156,8 @@ class GpuBench(Bench):
         assert self._ordinary
         return self._graph_us([self._ordinary] * _MOST_CALLS) / _MOST_CALLS
 
-    def _graph_us(self, launches: Sequence[Callable[[], Any]]) -> float:
-        cuda = api()
-        with tvm_ffi.use_raw_stream(self._device, stream := int(self._stream)):
-            checked(cuda.cuStreamBeginCapture(self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-            try:
-                for launch in launches:
-                    launch()
-            finally:
-                graph = checked(cuda.cuStreamEndCapture(self._stream))
-        replay = checked(cuda.cuGraphInstantiate(graph, 0))
-        try:
-            timed = functools.partial(gpu_time_us, lambda: checked(cuda.cuGraphLaunch(replay, self._stream)), stream)
-            affordable = int(_GPU_US / (1 if self.case.cold else 3) / timed(1))  # which also warms the graph
-            return timed(min(max(affordable, 1), _REPLAYS))
-        finally:
-            cuda.cuGraphExecDestroy(replay)
-            cuda.cuGraphDestroy(graph)
-
-
-def _ordinary_launch(gpu: int, stream: Any) -> Callable[[], Any]:
-    """Of a kernel that does nothing, and lets no other start early."""
-    cuda, architecture = api(), "sm_" + tvm.cuda(gpu).compute_version.replace(".", "")
-    module = checked(cuda.cuModuleLoadData(compile_cubin(EMPTY_KERNEL, architecture)))
-    function = checked(cuda.cuModuleGetFunction(module, b"empty"))
-    return lambda: checked(cuda.cuLaunchKernel(function, 1, 1, 1, 128, 1, 1, 0, stream, 0, 0))
+    def _graph_us(self, launches: Sequence[Launch]) -> float:
+        return self._timer.time_us(launches, _GPU_US / (1 if self.case.cold else 3))
 
 
 def new_bench(problem: Problem, gpu: int | None) -> Bench:
@@ -205,15 +176,3 @@ def unchecked_time_us(binary: Binary) -> float:
     architecture = binary.signature.architecture
     bench = GpuBench(case, gpu_that_runs(architecture) or 0) if architecture else Bench(case, tvm.cpu())
     return bench.time_us(binary)
-
-
-@contextlib.contextmanager
-def turn_on(gpu: int) -> Iterator[None]:
-    """A user's runs take turns on a GPU, or each would time the others' slices. None waits long for a hung one."""
-    lock = FileLock(os.path.join(tempfile.gettempdir(), f"tvm_dsm-{os.getuid()}-{uuid(gpu)}.lock"))
-    with contextlib.suppress(OSError):  # its Timeout is one
-        lock.acquire(_LONGEST_WAIT, poll_interval=0.001)
-    try:
-        yield
-    finally:
-        lock.release()

@@ -68,6 +68,10 @@ class _Forker:
                 )
         self._process, self._setting = process, setting
 
+    def start(self) -> None:
+        with self._lock:
+            self._start()
+
     def fork(self, *, to_compile: bool = False) -> tuple[Connection, psutil.Process]:
         """A worker, or a forker of those that compile."""
         pipe, theirs = Pipe()
@@ -105,6 +109,12 @@ def fork(compiles: bool) -> tuple[Connection, psutil.Process]:
         return _forkers[compiles].fork()
     except (EOFError, OSError):  # the forker may have just timed out
         return _forkers[compiles].fork()
+
+
+def start() -> None:
+    """It returns at once, and the import runs beside whatever the caller does before its first worker."""
+    with contextlib.suppress(OSError):
+        _forkers[0].start()
 
 
 def stop() -> None:
