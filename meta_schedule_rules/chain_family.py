@@ -24,14 +24,14 @@ from .chain_space import ChainSpace
 
 
 def chain_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
-    graph = check_chain(unscheduled_stages(mod, target))
-    if CANONICAL not in entry(mod).attrs and not _has_plain_loops(graph):
+    graph, is_part = check_chain(unscheduled_stages(mod, target)), CANONICAL in entry(mod).attrs
+    if not is_part and not _has_plain_loops(graph):
         raise PatternError("its blocks are not those of plain products, so it has to be partitioned first")
     try:
         normalise(Schedule(private_copy(mod)), graph)
     except StockScheduleError:
         raise PatternError("TVM cannot inline its elementwise blocks, or flatten its batch axes") from None
-    space = ChainSpace(graph, options.pins, options.deterministic)
+    space = ChainSpace(graph, options.pins, options.deterministic, follows_ours=is_part)
     return Family(space, StagesProblem(mod), floor_us(space.size), _describe, floor_holds=True)
 
 

@@ -52,11 +52,19 @@ class ChainSpace:
     version = "chain1"
 
     def __init__(
-        self, graph: StageGraph | Outline, pins: Mapping[str, Any] | None = None, deterministic: bool = True
+        self,
+        graph: StageGraph | Outline,
+        pins: Mapping[str, Any] | None = None,
+        deterministic: bool = True,
+        follows_ours: bool = False,
     ) -> None:
-        """With an outline in place of the graph, its plans can be ranked but not scheduled."""
+        """With an outline in place of the graph, its plans can be ranked but not scheduled.
+
+        `follows_ours` is as in `Case`. Other plans win behind an ordinary kernel than behind one of ours.
+        """
+        self._follows_ours = follows_ours
         self.graph, (self.size, can_share_a_kernel) = graph, graph if isinstance(graph, Outline) else outline_of(graph)
-        self.uncertainty = 0.2 if self.size[-1].softmax else 0.05  # the shipped model has seen no attention
+        self.uncertainty = 0.2 if self.size[-1].softmax else 0.05
         self._parts = ("up.", "down.") if len(self.size) == 2 else ("",)
         pins, shared = dict(pins or {}), pipeline_knobs(deterministic)
         sketches: dict[str, dict[str, tuple[int, ...]]] = {"global": {}}
@@ -96,7 +104,7 @@ class ChainSpace:
         return Estimate(*estimate(self.size, self._unchecked(choice)))
 
     def surroundings(self) -> Surroundings:
-        return Surroundings({"gpu": 1, "cores": current_gpu().sms})
+        return Surroundings(current_gpu().features | {"follows_ours": self._follows_ours})
 
     def schedule(self, sch: Schedule, knobs: Mapping[str, Expr], sketch: str) -> None:
         assert isinstance(self.graph, StageGraph)

@@ -77,7 +77,7 @@ class RowSpace:
         return Estimate(*row_estimate(self._size, self.plan(choice)))
 
     def surroundings(self) -> Surroundings:
-        return Surroundings({"gpu": 1, "cores": current_gpu().sms})
+        return Surroundings(current_gpu().features)
 
     def features(self, choice: Choice) -> Mapping[str, np.ndarray]:
         plan = self.plan(choice)

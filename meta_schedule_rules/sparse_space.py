@@ -180,7 +180,7 @@ def _plan(choice: Choice) -> SparsePlan:
 
 def _hardware(target: Target) -> dict[str, float]:
     if gpu_architecture(target):
-        return {"gpu": 1, "cores": current_gpu().sms}
+        return current_gpu().features
     gathers = int(codegen.target_has_features("fast-gather", target))
     return {"gpu": 0, "cores": cores_of(target), "vector_bytes": vector_bytes(target), "fast_gather": gathers}
 

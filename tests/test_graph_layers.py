@@ -64,7 +64,7 @@ def test_spmm_with_ties_no_edges_or_bad_ones():
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_few_edges_are_sorted_as_pytorch_sorts_them(dtype):
     edge_sorter(dtype, "sm_90a")
-    hubs = [((1, 2), 1024), ((1, 2), 1025), ((1 << 20, 3), 9000), ((1, 700), 1 << 20)]
+    hubs = [((1, 2), 1024), ((1, 2), 1025), ((1 << 19, 3), 9000), ((1, 700), 1 << 19)]
     for shape, count in (((1, 1), 1), ((33, 1024), 5000), ((70_000, 2049), 300_000), *hubs):
         ends = [edges(nodes, count, "cuda")[0].to(getattr(torch, dtype)) for nodes in shape]
         for axis in range(2):

@@ -18,6 +18,7 @@ from tvm_dsm.pytorch.comparison import compare  # noqa: E402
 from tvm_dsm.pytorch.rewriting import replace_layers  # noqa: E402
 from tvm_dsm.runtime.kernel import Kernel  # noqa: E402
 from tvm_dsm.torch import report  # noqa: E402
+from tvm_dsm.tuner import neighbours  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -170,22 +171,43 @@ def test_steps_of_generation_on_the_gpu(name, batch, padded, no_contest):
     )
 
 
+def through_relax(model, **options):
+    """It is imported and tuned at its first call."""
+    built = []
+
+    def forward(token, **named):
+        if not built:
+            mod = tvm_dsm.relax.from_torch(model, {"input_ids": token, **named})
+            built.append(tvm_dsm.tune(mod, HOPPER, **options).build())
+        return built[0](input_ids=token, **named)
+
+    return forward
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "batch", "padded"), [("llama", 1, False), ("qwen3", 3, True), ("gpt2", 2, True)])
 @torch.no_grad()
 def test_steps_of_generation_through_relax_on_the_gpu(name, batch, padded):
-    model, built = made(name, "cuda"), []
+    model = made(name, "cuda")
+    check_steps(model, through_relax(model, max_trials=0), batch, 137, padded, "cuda")
 
-    def forward(token, **named):
-        if not built:
-            built.append(
-                tvm_dsm.tune(
-                    tvm_dsm.relax.from_torch(model, {"input_ids": token, **named}), HOPPER, max_trials=0
-                ).build()
-            )
-        return built[0](input_ids=token, **named)
 
-    check_steps(model, forward, batch, 137, padded, "cuda")
+@pytest.mark.gpu
+@pytest.mark.parametrize("door", ["compile", "relax"])
+@torch.no_grad()
+def test_layers_are_timed_between_their_neighbours(door, no_contest, monkeypatch, tmp_path):
+    model, seen, timed = made("llama", "cuda"), [], neighbours._timed
+    monkeypatch.setattr(neighbours, "_CLOSE", 100)
+    monkeypatch.setattr(neighbours, "_timed", lambda *args: (seen.append((args[2], found := timed(*args))), found)[1])
+    if door == "compile":
+        forward = torch.compile(model.forward, backend="tvm_dsm", options={"max_trials": 2, "work_dir": tmp_path})
+    else:
+        forward = through_relax(model, max_trials=16, work_dir=tmp_path)
+    check_steps(model, forward, 1, 137, False, "cuda")
+    ((order, outcome),) = seen
+    *layers, head = (each for each in order if each is not None and (order.count(each) > 1 or each == order[-1]))
+    assert layers == 2 * layers[:4] and head not in layers
+    assert [saved_us >= 0 for _, saved_us in outcome] == [True] * len(set(order) - {None})
 
 
 @pytest.mark.gpu

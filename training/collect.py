@@ -19,11 +19,13 @@ import signal
 import sys
 import tempfile
 import time
+from dataclasses import replace
 
 import measurements
 import numpy as np
 import patterns
 import tasks
+import tvm
 from tvm.s_tir import Schedule
 
 from tvm_dsm.cost.model import first_surrogate
@@ -31,12 +33,12 @@ from tvm_dsm.dense.lowering import lower_dense
 from tvm_dsm.errors import BuildError, OptionError, ResourceError, TuningError
 from tvm_dsm.ir.loops import entry
 from tvm_dsm.runtime.binary import unstash
-from tvm_dsm.runtime.target import gpu_architecture, parse_target
+from tvm_dsm.runtime.target import gpu_architecture
 from tvm_dsm.search.choices import ChoiceSearch
 from tvm_dsm.space.choice import Choice, allows, apply
 from tvm_dsm.sparse.lowering import lower_plan, plan_identity
 from tvm_dsm.tuner.measure.artifacts import artifact_name, build_artifact, cached_artifact
-from tvm_dsm.tuner.measure.bench import new_bench
+from tvm_dsm.tuner.measure.bench import Bench, GpuBench
 
 HANG_SECONDS = 30
 loaded = functools.cache(unstash)
@@ -45,14 +47,17 @@ loaded = functools.cache(unstash)
 class Sampler:
     def __init__(self, name, options, known, scratch):
         self.name, self.options, self.random = name, options, np.random.default_rng()
-        self.target, self.scratch = parse_target(tasks.TARGETS[name.device]), scratch
+        self.target, self.scratch = name.target, scratch
         family = tasks.family(name, options.folder)
         self.space = family.space
         if options.sketches:
             self.space.sketches = {k: v for k, v in self.space.sketches.items() if k in options.sketches}
             self.space.searched = self.space.sketches
             self.space.starts()  # before the bench is made for nothing
-        self.bench = new_bench(family.problem, 0 if name.device == "gpu" else None)
+        case = family.problem.case()
+        self.bench = (
+            GpuBench(replace(case, follows_ours=name.device == "gpu"), 0) if name.on_gpu else Bench(case, tvm.cpu())
+        )
         self.search = ChoiceSearch(first_surrogate(None, self.space), int(self.random.integers(1 << 30)))
         self.compiled, self.seen = scratch / str(name._replace(case="")), set()
         self.compiled.touch()

@@ -19,7 +19,7 @@ PULL_TO_CURRENT = 0.1  # keeps a rate that the data says little about where it i
 def read():
     """For each chain: its size, its plans, and their times."""
     for name, table in measurements.read().items():
-        if name.op == "chain":
+        if (name.device, name.op) == ("gpu", "chain"):
             plans = list(map(table.space.plan, table.times_us))
             yield name.case, table.space.size, plans, np.array(list(table.times_us.values()))
 

@@ -19,4 +19,4 @@ def fold_of(name):
 
 
 def as_shipped(name):
-    return name.case not in patterns.REAL and name.op != "layer"
+    return name.case not in patterns.REAL

@@ -32,8 +32,8 @@ def fit(prior, names, seed=0):
     """Walks need a whole space, so only small generated patterns take part. A chain learns faster from scratch."""
     rng, by_device = np.random.default_rng(seed), {}
     for name in names:
-        if name.case.count("~") == 1 and not name.case.startswith("social"):
-            by_device.setdefault(name.device == "gpu", []).append(name)
+        if name.case.count("~") == 1 and not name.case.startswith(("social", "crowd", "volume")):
+            by_device.setdefault(name.on_gpu, []).append(name)
     policies = {}
     for own in by_device.values():
         spaces = [tasks.family(own[i], None).space for i in rng.permutation(len(own))[:TASKS]]

@@ -2,7 +2,7 @@
 
     python training/pretrain.py
 
-The real matrices and the layers are left out, so that they stay a test. The matrices' augmented copies are in.
+The real matrices are left out, so that they stay a test. Their augmented copies are in.
 """
 
 import dataclasses

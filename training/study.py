@@ -134,8 +134,8 @@ def modalities():
     variants["Real matrices, no copies"] = trainer(lambda name: not patterns.is_augmented(name.case), **QUICK), sparse
     variants["Generated patterns alone"] = trainer(lambda name: fold_of(name) is None, **QUICK), sparse
     for label, on_gpu in (("GPU", True), ("CPUs", False)):
-        prior = trainer(lambda name, on_gpu=on_gpu: as_shipped(name) and (name.device == "gpu") == on_gpu, **QUICK)
-        others = [space for space in sparse if (space.table.name.device == "gpu") != on_gpu]
+        prior = trainer(lambda name, on_gpu=on_gpu: as_shipped(name) and name.on_gpu == on_gpu, **QUICK)
+        others = [space for space in sparse if space.table.name.on_gpu != on_gpu]
         variants[f"Trained on the {label} alone"] = prior, others
     variants["SDDMM, trained on it"] = everything, sampled
     variants["SDDMM, trained without it"] = (

@@ -15,8 +15,9 @@ from ..codegen.function import Function
 
 _SERIAL = tirx.ForKind.SERIAL
 _CHUNKS = 16  # of a share
+_IN_A_LOAD = 8  # entries of a block
 _APART = 32  # counters, so that each has its cache lines to itself
-_STEALS_FROM = 1 << 16  # vectors that a thread loads; less work should stay with the core whose cache has its data
+_STEALS_FROM = 12_000  # loads by a thread; stealing costs 3 us on 16 cores, and saves about a fifth
 
 # A look first, since it leaves the line with its other readers.
 CLAIM = f"""
@@ -41,7 +42,8 @@ class Shares:
         self._steals: Expr | None = None
         if may_steal and threads > 1:
             counts = function.extent(None), tiles_of(function.width, function.plan.vector), function.batches
-            work = math.prod(cast("int64", each) for each in counts)
+            is_narrow = function.plan.level.has_blocks and not function.product.lane_index  # a load is of a block
+            work = math.prod(cast("int64", each) for each in counts) // (_IN_A_LOAD if is_narrow else 1)
             self._steals = code.let("steals", cast("int32", work >= _STEALS_FROM * threads))
             self._claims = code.registers("claims", threads * _APART, "int32")
             with code.loop_of(_SERIAL, "thread", threads * self._steals) as thread:

@@ -22,8 +22,8 @@ from tvm_dsm.runtime.target import parse_target
 
 _FAN, _THREADS = 32, 256
 _RUN = _FAN**2  # edges of the list; a row with more is long
-MOST_SORTED = _RUN**2
-"""Edges, and nodes. A long row then has a place for each run, and no thread reads over twice a run."""
+MOST_SORTED = _RUN**2 // 2
+"""Edges, and nodes. A long row then has a place for each run. From twice as many, PyTorch's sort is the faster."""
 _SPARE = 8
 _ASSERT = '__device__ void require_inside(bool inside) { assert(inside && "An edge has an end outside the graph."); }\n'
 

@@ -67,7 +67,7 @@ def _order(mod: tvm.IRModule, callees: Sequence[Callee]) -> list[int | None]:
         own = callee.unit.order() if isinstance(callee.unit, Unit) else [None]
         orders |= {each.var: [None if i is None else first + i for i in own] for each in callee.bindings}
         first += len(callee.unit.jobs)
-    calls = (each for each in bindings_of(mod) if op_name(each.value).startswith("call_"))
+    calls = (each for each in bindings_of(mod) if each.var in orders or op_name(each.value).startswith("call_tir"))
     return [job for call in calls for job in orders.get(call.var, [None])]
 
 

@@ -37,6 +37,11 @@ class Device:
     def max_cluster(self) -> int:
         return len(self.clusters_at_once)
 
+    @property
+    def features(self) -> dict[str, float]:
+        """What the cost model is told of it."""
+        return {"gpu": 1, "cores": self.sms, "dram_bytes_per_us": self.dram_bytes_per_us}
+
 
 # Capacities are from the CUDA programming guide (compute capability 9.0). The two rates were measured
 # on an H100 SXM, and the cluster counts are what cuOccupancyMaxActiveClusters reports there.
