@@ -2,6 +2,7 @@
 
 import numpy as np
 import tasks
+from folds import is_large
 
 from tvm_dsm.cost.prior import kind_of
 from tvm_dsm.cost.surrogate import Surrogate
@@ -32,7 +33,7 @@ def fit(prior, names, seed=0):
     """Walks need a whole space, so only small generated patterns take part. A chain learns faster from scratch."""
     rng, by_device = np.random.default_rng(seed), {}
     for name in names:
-        if name.case.count("~") == 1 and not name.case.startswith(("social", "crowd", "volume")):
+        if name.case.count("~") == 1 and not is_large(name):
             by_device.setdefault(name.on_gpu, []).append(name)
     policies = {}
     for own in by_device.values():

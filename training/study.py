@@ -1,6 +1,6 @@
 """Replays searches on tasks that the model has not seen, and prints the tables of docs/search.md. It needs no GPU.
 
-python training/study.py [headline] [encoder] [modalities] [layers] [walks] [evolutionary]
+python training/study.py [headline] [encoder] [modalities] [families] [walks] [evolutionary]
 """
 
 import functools
@@ -14,7 +14,7 @@ import patterns
 import pretrain
 import replay
 import tasks
-from folds import SEEDS, as_shipped, fold_of
+from folds import SEEDS, as_shipped, fold_of, is_large
 from layers import kind_of
 
 from tvm_dsm.cost.modalities import MODALITIES
@@ -23,6 +23,7 @@ from tvm_dsm.cost.prior import Prior
 from tvm_dsm.search.choices import ChoiceSearch, Effort
 
 LARGE_TABLE = 350  # plans; such a table holds nearly all of a space
+SMALL_TABLE = 16
 QUICK = {"trees": 120, "eta": 0.2, "encoder_steps": 0}  # for the ablations, which train 135 models
 PLOT = pathlib.Path(__file__).parents[1] / "docs" / "convergence.png"
 SPACES = [replay.TableSpace(table) for table in measurements.read().values()]
@@ -132,7 +133,7 @@ def modalities():
     for left_out in MODALITIES:
         variants[f"No {left_out}"] = trainer(modalities=set(MODALITIES) - {left_out}, **QUICK), TESTS
     variants["Real matrices, no copies"] = trainer(lambda name: not patterns.is_augmented(name.case), **QUICK), sparse
-    variants["Generated patterns alone"] = trainer(lambda name: fold_of(name) is None, **QUICK), sparse
+    variants["Generated patterns alone"] = trainer(lambda name: name.case.count("~") == 1, **QUICK), sparse
     for label, on_gpu in (("GPU", True), ("CPUs", False)):
         prior = trainer(lambda name, on_gpu=on_gpu: as_shipped(name) and name.on_gpu == on_gpu, **QUICK)
         others = [space for space in sparse if space.table.name.on_gpu != on_gpu]
@@ -147,17 +148,24 @@ def modalities():
         by_group(label, replayed(prior, tests), tests)
 
 
-def layers():
-    """Only dense tasks are trained on here."""
-    tests = [space for space in SPACES if space.table.name.op == "layer" and len(space.choices) >= 24]
-    kinds = np.array([kind_of(space.table.space.size) for space in tests])
-    row("", *(f"{(kinds == kind).sum()} {kind}" for kind in np.unique(kinds)))
-    variants = {"Not pretrained": untrained}
-    for label, ops in (("Trained on chains", ["chain"]), ("And on layers of other widths", tasks.DENSE)):
-        variants[label] = trainer(lambda name, ops=ops: name.op in ops, encoder_steps=0)
-    for label, prior in variants.items():
-        found = replayed(prior, tests)
-        row(label, *("; ".join(gap(found[:, kinds == kind], n) for n in (1, 8)) for kind in np.unique(kinds)))
+def families():
+    """Their tables are small, and have mostly a tuner's proposals."""
+
+    def family_of(table):
+        if table.name.op == "layer":
+            return kind_of(table.space.size)
+        if table.name.device in ("h100", "h200"):
+            kind = "Chains" if table.name.op == "chain" else "Large matrices" if is_large(table.name) else "Sparse"
+            return f"{kind}, {table.name.device.upper()}"
+        return None
+
+    tests = [space for space in SPACES if family_of(space.table) and len(space.choices) >= SMALL_TABLE]
+    kinds = np.array([family_of(space.table) for space in tests])
+    found = [replayed(prior, tests) for prior in (untrained, SHIPPED)]
+    for kind in np.unique(kinds):
+        sizes = [len(space.choices) for space, own in zip(tests, kinds, strict=True) if own == kind]
+        cells = ("; ".join(gap(each[:, kinds == kind], n) for n in (1, 8)) for each in found)
+        row(kind, f"{len(sizes)}, of {np.mean(sizes):.0f} plans", *cells)
 
 
 def walks():
@@ -201,4 +209,4 @@ SHIPPED = trainer()
 if __name__ == "__main__":
     for part in sys.argv[1:]:
         print(f"\n{part}")
-        {each.__name__: each for each in (headline, encoder, modalities, layers, walks, evolutionary)}[part]()
+        {each.__name__: each for each in (headline, encoder, modalities, families, walks, evolutionary)}[part]()

@@ -23,6 +23,9 @@ from ..tuner.building import lower
 from .parts import Layer
 from .translation import Value
 
+Launch = tuple[str, list[tuple[Buffer, Param]]]
+"""A layer's symbol, and the array for each of its parameters."""
+
 
 class Linker:
     """Equal layers are compiled once, for all its runs."""
@@ -37,7 +40,7 @@ class Linker:
 
         The kernel takes the inputs, the outputs, and as further outputs so many arrays of workspace.
         """
-        code, is_first = Code(), True
+        launches, is_first = list[Launch](), True
         arrays = {each.buffer: _array(each.buffer.shape, each.dtype) for each in (*inputs, *outputs)}
         given, workspace, parts = list(arrays.values()), _Workspace(), dict[str, Binary]()
         last_uses = {each.buffer: layer for layer, _ in calls for each in (*layer.inputs, *layer.outputs)}
@@ -51,7 +54,7 @@ class Linker:
             pairs = zip(
                 [*(arrays[each.buffer] for each in values), *scratch], signature.params + signature.scratch, strict=True
             )
-            code.do(tirx.call_packed(symbol, *(_tensor(array, param) for array, param in pairs)))
+            launches.append((symbol, list(pairs)))
             workspace.release([*scratch, *(arrays[each.buffer] for each in values if last_uses[each.buffer] is layer)])
 
         updated = {value.buffer for layer, _ in calls for value in layer.updated}
@@ -61,7 +64,7 @@ class Linker:
         ]
         signatures = [each.signature for each in parts.values()]
         signature = Signature(tuple(params), (), signatures[0].architecture, max(each.alignment for each in signatures))
-        func = tirx.PrimFunc([*given, *workspace.arrays], code.body())
+        func = _calling(launches, [*given, *workspace.arrays])
         whole = generate(Program(func, PIPELINE, signature), self._target)
         whole = replace(whole, origin=whole.digest())  # its symbols are the digests of its parts
         for part in parts.values():
@@ -93,6 +96,19 @@ class _Workspace:
 
     def release(self, arrays: Sequence[Buffer]) -> None:
         self._taken.difference_update(arrays)
+
+
+def _calling(launches: Sequence[Launch], arrays: Sequence[Buffer]) -> tirx.PrimFunc:
+    """An array that needs no other shape is passed on for its layers to check, as LLVM takes 30 ms for each check.
+
+    A call that a late layer refuses can be made again, since a run never reads what it then overwrites.
+    """
+    uses = (use for _, pairs in launches for use in pairs)
+    reshaped = {array for array, param in uses if (shape_of(array), dtype_of(array)) != (param.shape, param.dtype)}
+    code, handles = Code(), {each: tvm.ir.Var("array", "handle") for each in arrays if each not in reshaped}
+    for symbol, pairs in launches:
+        code.do(tirx.call_packed(symbol, *(handles[x] if x in handles else _tensor(x, param) for x, param in pairs)))
+    return tirx.PrimFunc([handles.get(each, each) for each in arrays], code.body())
 
 
 def _array(shape: Sequence, dtype: str) -> Buffer:

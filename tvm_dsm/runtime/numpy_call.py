@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,9 @@ def numpy_call(signature: Signature, bound: functools.partial[Any]) -> Callable[
 
 
 def _any(constant: Any) -> tuple[int, int]:
-    return (_TENSOR, constant.__chandle__()) if isinstance(constant, tvm_ffi.Tensor) else (_INT, constant)
+    return (
+        (_TENSOR, constant.__chandle__()) if isinstance(constant, tvm_ffi.Tensor) else (_INT, operator.index(constant))
+    )
 
 
 def _param(dtype: str, is_output: bool) -> tuple[int, int, int, int]:
