@@ -109,14 +109,6 @@ def in_turns(*calls):
     return [statistics.median(times) for times in zip(*[list(map(rested_us, calls)) for _ in range(3)], strict=True)]
 
 
-def copy_shard(workspace, rank, rows=slice(None)):
-    """From a peer for a gather, and to one for a scatter."""
-    gathers = workspace.operation.gathers
-    far = workspace.shard(rank, *(("gathered", rank) if gathers else ("inbox", 0)))[rows]
-    near = workspace.shard(0, "gathered" if gathers else "partial", rank)[rows]
-    near.copy_(far, non_blocking=True) if gathers else far.copy_(near, non_blocking=True)
-
-
 def in_chunks(workspace, work, out, side):
     """The same work on two PyTorch streams."""
     main, gathers = torch.cuda.current_stream(), workspace.operation.gathers
@@ -127,7 +119,9 @@ def in_chunks(workspace, work, out, side):
             side.wait_stream(main)
         with torch.cuda.stream(side):
             for rank, rows in (each for each in places if each[0] or not gathers):
-                copy_shard(workspace, rank, rows)
+                far = workspace.shard(rank, *(("gathered", rank) if gathers else ("inbox", 0)))[rows]
+                near = workspace.shard(0, "gathered" if gathers else "partial", rank)[rows]
+                near.copy_(far, non_blocking=True) if gathers else far.copy_(near, non_blocking=True)
         if gathers:
             main.wait_stream(side)
             product()
@@ -156,14 +150,9 @@ def across_pcie(workspace, plan):
     theirs, moved = operands(operation, 0, out.device)[1], workspace["gathered" if operation.gathers else "partial"]
     works = (steps(operation, 0, theirs, moved, out, pieces) for pieces in (1, 2, 4, 8))
     chunked = [functools.partial(in_chunks, workspace, work, out, side) for work in works]
-    ours, moving, plain, computing, *chunks = in_turns(
-        lambda: call(*inputs, out),
-        lambda: [copy_shard(workspace, rank) for rank in range(1, COUNT)],
-        *phases(operation),
-        *chunked,
-    )
+    ours, moving, computing, *chunks = in_turns(lambda: call(*inputs, out), *phases(operation), *chunked)
     hidden = (moving + (fastest := min(computing, alone)) - ours) / min(moving, fastest)
-    times = f"copies {moving:.0f} (as one {plain:.0f}), PyTorch {computing:.0f}, our product {alone:.0f}, in chunks {min(chunks):.0f}"
+    times = f"copy {moving:.0f}, PyTorch {computing:.0f}, our product {alone:.0f}, in chunks {min(chunks):.0f}"
     return f"{times}, ours {ours:.0f} us: {hidden:.0%} hidden"
 
 

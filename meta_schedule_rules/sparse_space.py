@@ -38,6 +38,7 @@ from tvm_dsm.sparse.formats.plan import (
 from tvm_dsm.sparse.formats.statistics import Statistics
 from tvm_dsm.sparse.gpu.cost import gpu_estimate
 from tvm_dsm.sparse.legality import check
+from tvm_dsm.sparse.notation.parser import IndexReduction, walk
 from tvm_dsm.sparse.notation.product import SparseProduct
 from tvm_dsm.sparse.schedule import state_plan
 
@@ -45,6 +46,7 @@ _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30
 _SECTOR, _LINE = 32, 64  # bytes
 _LARGE_OPERAND = 1 << 21  # bytes; a smaller one stays in a cache in any order
+_MANY_ENTRIES = 1 << 20
 _LARGE_MATRIX = 1 << 24  # bytes, from which a GPU's time goes into reading it
 
 
@@ -97,17 +99,21 @@ class SparseSpace:
         for name in ("bcsr+tensor_cores", "bcsr+warpgroups"):
             if name in sketches and product.itemsize == 2 and product.reduction:
                 sketches[f"{name}+bitmaps"] = sketches[name] | {"bitmaps": (1,)}
-        self.sketches: Mapping[str, Knobs] = narrowed(sketches, options.pins or {}, "format")
+        self.sketches: Mapping[str, Knobs] = narrowed(sketches, given := options.pins or {}, "format")
         # These have never won. They stay sketches so that their records count, and are searched only if asked for.
         pins = {"csc": "format"} | ({"bcsr+diagonals": "skew"} if self._architecture and not is_streamed else {})
         pins |= {name: "bitmaps" for name in self.sketches if name.endswith("+bitmaps")}
-        searched = [name for name in self.sketches if name not in pins or pins[name] in (options.pins or {})]
+        searched = [name for name in self.sketches if name not in pins or pins[name] in given]
         kept = {name: self.sketches[name] for name in searched or self.sketches}
         if self._architecture and (diagonals := kept.get("bcsr+diagonals")):
             # A thread reads its block alone, and should find it in one sector.
             heights = tuple(n for n in diagonals["rows"] if n * product.itemsize <= _SECTOR)
             kept["bcsr+diagonals"] = {**diagonals, "rows": heights or diagonals["rows"]}
-        if self.loads.row_bytes % _LINE and "stream" not in (options.pins or {}):  # rows would share cache lines
+        has_dots = product.score and any(isinstance(each, IndexReduction) for each in walk(product.score))
+        if self._architecture and has_dots and statistics.entries > _MANY_ENTRIES and "unroll" not in given:
+            # The registers of a second entry's rows cost more warps than its loads make up for.
+            kept = {name: {**knobs, "unroll": (1,)} for name, knobs in kept.items()}
+        if self.loads.row_bytes % _LINE and "stream" not in given:  # rows would share cache lines
             kept = {name: {**knobs, "stream": (0,)} if "stream" in knobs else knobs for name, knobs in kept.items()}
         self.searched: Mapping[str, Knobs] = kept
 

@@ -211,6 +211,7 @@ def test_a_convolution_that_leaves_the_graph_has_eagers_strides(order):
 def test_q_k_and_v_leave_inductor_with_eagers_strides(monkeypatch):
     monkeypatch.setattr("tvm_dsm.pytorch.backend.compare", lambda kernel, layer: (1.0, 2.0))
     module, x = Projections().cuda().half(), tokens(2, 50).cuda().half()
-    got = torch.compile(module, backend="tvm_dsm", options={"max_trials": 0})(x, True)
+    got = torch.compile(module, backend="tvm_dsm", options={"max_trials": 0, "force_shape_pad": True})(x, True)
     assert_laid_out_alike(got, module(x, True), 3e-3)
-    assert [outcome.replaced for outcome in report()] == [True]
+    assert [(outcome.replaced, outcome.count) for outcome in report()] == [(True, 1)], str(report())
+    assert "100 rows" in report()[0].layer

@@ -29,7 +29,7 @@ from .plan import Operation, OverlapPlan, TileOrder
 from .space import space_of
 from .workspace import Workspace
 
-_REPEATS, _GPU_REPEATS = 5, 15  # under load, a GPU's clock takes some calls to fall
+_REPEATS, _GPU_REPEATS = 5, 31  # under load, a GPU and its link take some 30 ms to slow down
 
 
 class Tuner:

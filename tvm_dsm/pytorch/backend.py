@@ -55,10 +55,12 @@ def backend(
         return compile_fx_inner(graph, examples, **how)
 
     _densify_masks(module)
-    patches = torch._inductor.list_mode_options(mode or "default") | options
+    # Inductor pads those products that it happens to time as faster so, which would cut our layers up.
+    is_training = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+    patches = ({} if is_training else {"shape_padding": False}) | torch._inductor.list_mode_options(mode or "default")
     # That cache does not know of our rewriting, and would trade graphs with plain Inductor.
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=patches)
+        return compile_fx(module, inputs, inner_compile=compile_graph, config_patches=patches | options)
 
 
 def _densify_masks(module: fx.GraphModule) -> None:
