@@ -63,7 +63,7 @@ def main():
     options, tables = parser.parse_args(), measurements.read()
     train(options.models, tables)
     jobs = [(name, options, tables[name].times_us) for name in options.names]
-    with multiprocessing.get_context("fork").Pool(options.processes) as pool:
+    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:  # CUDA may have started
         found = dict(zip(options.names, pool.starmap(gaps, jobs, 1), strict=True))
     for op in sorted({name.op for name in found}):
         means = 100 * (np.exp(np.log([each for name, each in found.items() if name.op == op]).mean(0)) - 1)

@@ -17,28 +17,23 @@ from ...runtime.timing import gpu_time_us
 
 Launch = Callable[[], Any]
 
-_REPLAYS, _STREAMS = 5, 9
+_REPLAYS = 5
 _LONGEST_WAIT = 8  # seconds
 
 
 class GraphTimer:
-    """It has a stream of its own, on a GPU where CUDA has started.
-
-    In a process that has used several streams, each kernel of a graph starts 0.2 us later. One that leaves room on an
-    SM then gets two CTAs there in some replays and not in others. So that this shows, several streams are used here.
-    """
+    """It has a stream of its own, on a GPU where CUDA has started."""
 
     def __init__(self, gpu: int) -> None:
-        cuda, self._device = api(), tvm.cuda(gpu)
-        cubin = compile_cubin(EMPTY_KERNEL, "sm_" + self._device.compute_version.replace(".", ""))
-        self._empty = checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(cubin)), b"empty"))
-        for _ in range(_STREAMS):
-            self.stream = checked(cuda.cuStreamCreate(0))
-            self.ordinary()
+        self._device, self.stream = tvm.cuda(gpu), checked(api().cuStreamCreate(0))
 
-    def ordinary(self) -> None:
-        """Launches a kernel that does nothing, and lets no other start early."""
-        checked(api().cuLaunchKernel(self._empty, 1, 1, 1, 128, 1, 1, 0, self.stream, 0, 0))
+    @functools.cached_property
+    def ordinary(self) -> Launch:
+        """Of a kernel that does nothing, and lets no other start early."""
+        cuda, architecture = api(), "sm_" + self._device.compute_version.replace(".", "")
+        module = checked(cuda.cuModuleLoadData(compile_cubin(EMPTY_KERNEL, architecture)))
+        function = checked(cuda.cuModuleGetFunction(module, b"empty"))
+        return lambda: checked(cuda.cuLaunchKernel(function, 1, 1, 1, 128, 1, 1, 0, self.stream, 0, 0))
 
     def time_us(self, launches: Sequence[Launch], budget_us: float) -> float:
         """Of them all in a new graph, which replays as often as the budget allows."""
