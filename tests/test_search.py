@@ -1,8 +1,10 @@
 """The strategy, on made-up devices: its parts, and the whole of it under MetaSchedule's scheduler."""
 
+import dataclasses
 import sys
 import types
 import zlib
+from concurrent.futures import Future
 from unittest import mock
 
 import numpy as np
@@ -28,6 +30,8 @@ from tvm_dsm.search.family import Options
 from tvm_dsm.search.qnetwork import QNetwork
 from tvm_dsm.space.choice import recorded
 from tvm_dsm.space.decisions import decisions_of, moved
+from tvm_dsm.tuner.jobs import Job
+from tvm_dsm.tuner.settings import Settings
 
 
 def spmv():
@@ -216,3 +220,17 @@ def test_our_rules_strategy_and_model_run_in_stock_tune_tir(tmp_path, monkeypatc
 def test_a_bad_seed_is_named():
     with pytest.raises(OptionError, match="seed"):
         DQNAnnealing(seed=-1)
+
+
+@pytest.mark.parametrize(("rows", "trials"), [(1, 8), (512, 16)])
+def test_a_product_that_streams_its_weights_at_the_floor_takes_no_more_trials(rows, trials, monkeypatch):
+    def at_the_floor(modules):
+        futures = [Future() for _ in modules]
+        for each in futures:
+            each.set_result(job.family.floor_us)
+        return futures
+
+    settings = Settings(max_trials=16)
+    job = Job.of(tvm_dsm.workloads.linear(rows, 1024, 4096), parse_target("cuda -arch=sm_90a"), settings)
+    monkeypatch.setattr(Job, "has_device", True)
+    assert dataclasses.replace(job, measure=at_the_floor).tune(settings).trials == trials

@@ -33,10 +33,8 @@ _TIMEOUT = 60  # seconds
 
 def among_neighbours(jobs: Sequence[Job], results: Sequence[Result], order: Order, settings: Settings) -> list[Result]:
     """`order` has the job of each call. Where a result changes, its records do too."""
-    results, order = (
-        list(results),
-        _shortened([i if i is not None and _takes_part(jobs[i], results[i]) else None for i in order]),
-    )
+    order = _shortened([i if i is not None and _takes_part(jobs[i], results[i]) else None for i in order])
+    results = list(results)
     taking = sorted({i for i in order if i is not None})
     is_here = settings.rpc is None and settings.time_budget is None
     if not (is_here and taking[1:] and any(results[i]._has_new_trials for i in taking)):
@@ -64,7 +62,7 @@ def _shortened(order: Order) -> Order:
     seen, kept = Counter[int | None](), list[int | None]()
     for i in order:
         seen[i] += 1
-        if kept[-1:] != [None] if i is None else seen[i] <= _MOST_USES:
+        if (i is None and kept[-1:] != [None]) or (i is not None and seen[i] <= _MOST_USES):
             kept.append(i)
     return kept
 
