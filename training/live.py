@@ -60,6 +60,7 @@ def main():
     parser.add_argument("models", type=pathlib.Path)
     parser.add_argument("names", nargs="*", type=tasks.Name.of)
     parser.add_argument("--processes", type=int, default=1)
+    parser.set_defaults(sketches=None)
     options, tables = parser.parse_args(), measurements.read()
     train(options.models, tables)
     jobs = [(name, options, tables[name].times_us) for name in options.names]
