@@ -12,7 +12,7 @@ from tvm_dsm.dense.chains import chain_size, check_chain
 from tvm_dsm.dense.plan import Plan
 from tvm_dsm.dense.problem import StagesProblem, unscheduled_stages
 from tvm_dsm.dense.recognition import read_stages
-from tvm_dsm.dense.traffic import Traffic, floor_us, least_bytes, traffic
+from tvm_dsm.dense.traffic import Traffic, floor_us, least_bytes, least_weight_bytes, traffic
 from tvm_dsm.errors import PatternError
 from tvm_dsm.ir.definitions import shape_of, size_of
 from tvm_dsm.ir.loops import entry, private_copy
@@ -35,8 +35,7 @@ def chain_family(mod: tvm.IRModule, target: Target, options: Options) -> Family:
         raise PatternError("TVM cannot inline its elementwise blocks, or flatten its batch axes") from None
     space = ChainSpace(graph, options.pins, options.deterministic, follows_ours=is_part)
     # Only the weights are timed cold, and a mask may spare attention's.
-    weights = sum(stage.weight_bytes // stage.weight_sharers for stage in space.size)
-    holds = weights > _NEARLY_ALL * least_bytes(space.size) and not space.size[-1].softmax
+    holds = least_weight_bytes(space.size) > _NEARLY_ALL * least_bytes(space.size) and not space.size[-1].softmax
     return Family(space, StagesProblem(mod), floor_us(space.size), _describe, floor_holds=holds)
 
 

@@ -36,7 +36,11 @@ def least_bytes(size: ChainSize) -> int:
     """Each operand read once, and the output written once."""
     first = size[0]
     inputs = first.transform.input_bytes if first.transform else min(first.input_bytes, first.image_bytes or 2**63)
-    return inputs + size[-1].result_bytes + sum(stage.weight_bytes // stage.weight_sharers for stage in size)
+    return inputs + size[-1].result_bytes + least_weight_bytes(size)
+
+
+def least_weight_bytes(size: ChainSize) -> int:
+    return sum(stage.weight_bytes // stage.weight_sharers for stage in size)
 
 
 def floor_us(size: ChainSize) -> float:

@@ -23,7 +23,7 @@ from ..tuner.building import lower
 from .parts import Layer
 from .translation import Value
 
-Launch = tuple[str, list[tuple[Buffer, Param]]]
+LayerCall = tuple[str, list[tuple[Buffer, Param]]]
 """A layer's symbol, and the array for each of its parameters."""
 
 
@@ -40,7 +40,7 @@ class Linker:
 
         The kernel takes the inputs, the outputs, and as further outputs so many arrays of workspace.
         """
-        launches, is_first = list[Launch](), True
+        launches, is_first = list[LayerCall](), True
         arrays = {each.buffer: _array(each.buffer.shape, each.dtype) for each in (*inputs, *outputs)}
         given, workspace, parts = list(arrays.values()), _Workspace(), dict[str, Binary]()
         last_uses = {each.buffer: layer for layer, _ in calls for each in (*layer.inputs, *layer.outputs)}
@@ -98,7 +98,7 @@ class _Workspace:
         self._taken.difference_update(arrays)
 
 
-def _calling(launches: Sequence[Launch], arrays: Sequence[Buffer]) -> tirx.PrimFunc:
+def _calling(launches: Sequence[LayerCall], arrays: Sequence[Buffer]) -> tirx.PrimFunc:
     """An array that needs no other shape is passed on for its layers to check, as LLVM takes 30 ms for each check.
 
     A call that a late layer refuses can be made again, since a run never reads what it then overwrites.
