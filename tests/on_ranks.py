@@ -29,7 +29,7 @@ from tvm_dsm.runtime.device import H100
 from tvm_dsm.space.choice import Choice
 from tvm_dsm.tuner.settings import Settings
 
-SAMPLED = range(10)
+SAMPLED, CALLS = range(10), int(os.environ.get("CALLS", 20))
 WAYS = [
     {"engine": engine, "pull": pull, "interleaved": interleaved}
     for engine, pull, interleaved in itertools.product(("sm", "copy"), (0, 1), (0, 1))
@@ -55,13 +55,15 @@ def check(ranks, layer, calls=2, **options):
     op.close()
 
 
+def scatters_with_a_lead(ranks):
+    for pull in (0, 1) * (ranks.on_gpu and not any(ranks.hosts)):
+        check(ranks, whole_layers.scatter, CALLS, space={"lead": 2, "tile": 64, "pull": pull})
+
+
 def every_way_of_a_block(ranks):
     for way in ways_of(ranks):
         check(ranks, whole_layers.block, space={"tile": 32} | way)
-    for pull in (0, 1) * (ranks.on_gpu and not any(ranks.hosts)):
-        pins = {"lead": 2, "tile": 64, "pull": pull}
-        op = overlap.gemm_reduce_scatter(ranks, 200 * ranks.count, 64, 328, max_trials=2, space=pins)
-        assert op.trials == 2 and op.plan.lead == 2
+    scatters_with_a_lead(ranks)
     # A GPU stores whole tiles by TMA, and a trial checks its result.
     op = overlap.all_gather_gemm(ranks, 256 * ranks.count, 64, 328, activation="relu", max_trials=1)
     assert op.time_us and (not ranks.on_gpu or op.plan.gemm.staging)
@@ -86,7 +88,7 @@ def all_reduce_and_its_norms(ranks):
 
 def many_calls_of_each_layer(ranks):
     for layer in (whole_layers.block, whole_layers.experts, whole_layers.attention, whole_layers.all_reduce):
-        check(ranks, layer, int(os.environ.get("CALLS", 20)))
+        check(ranks, layer, CALLS)
 
 
 def random_choice(seed, ranks=None, on_gpu=True):

@@ -30,6 +30,18 @@ def block(ranks, **options):
     return op, call
 
 
+def scatter(ranks, **options):
+    """It is wide enough for a lead's narrower tiles."""
+    tokens, width = 200 * ranks.count, 64 * ranks.count
+    op, w = overlap.gemm_reduce_scatter(ranks, tokens, 64, 328, **options), values(ranks, 1, 328, width, scale=0.1)
+
+    def call(seed):
+        x = values(ranks, seed, tokens, width)
+        return op(mine(ranks, x, 1), mine(ranks, w, 1)), mine(ranks, x).double() @ w.double().T
+
+    return op, call
+
+
 def experts(ranks, **options):
     """The routing is even, all on one expert, partly on none, or leaves most experts empty."""
     tokens, count, hidden = 40 * ranks.count, 5, 24 * ranks.count
