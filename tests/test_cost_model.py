@@ -145,7 +145,8 @@ def test_fine_tuning_on_no_records_is_refused(results):
 def rewritten(path, **changes):
     with zipfile.ZipFile(PRETRAINED) as source, zipfile.ZipFile(path, "w") as copy:
         copy.writestr("manifest.json", json.dumps(json.loads(source.read("manifest.json")) | changes))
-        copy.writestr("stage0.ubj", changes.get("trees", source.read("stage0.ubj")))
+        for name in (each for each in source.namelist() if each.endswith(".ubj")):
+            copy.writestr(name, changes.get("trees", source.read(name)))
 
 
 DAMAGE = {

@@ -26,11 +26,15 @@ def training_set(tables):
 
 
 def train(measured, trees=TREES, seed=0, encoder_steps=3000, **options):
-    """From each task's space and times, with no policies."""
+    """From each task's space and times, with no policies. Trees that serve two kinds of space rank chains worse."""
     import encoder  # late, as the fingerprint needs no PyTorch
 
     fit_encoder = functools.partial(encoder.fit, steps=encoder_steps, seed=seed) if encoder_steps else None
-    return Prior().trained(measured, trees, fit_encoder=fit_encoder, seed=seed, **options)
+    prior = Prior()
+    for version in sorted({space.version for space, _ in measured}, reverse=True):  # the patterns' embedding is first
+        own = [(space, times) for space, times in measured if space.version == version]
+        prior = prior.trained(own, trees, fit_encoder=fit_encoder, seed=seed, **options)
+    return prior
 
 
 def fingerprint(tables):

@@ -87,7 +87,7 @@ class Prior:
                 patterned.append(groups[-1])
                 pixels.append(own if "pattern" in modalities else {})
         versions = tuple(sorted({space.version for space, _ in tasks}))
-        encoder = fit_encoder(patterned, pixels) if fit_encoder else None
+        encoder = fit_encoder(patterned, pixels) if fit_encoder and patterned else None
         stage = Correction(fit(groups, trees, **options), versions, encoder)  # type: ignore[arg-type]
         return replace(prior, stages=(*prior.stages, stage))
 

@@ -74,7 +74,7 @@ def fit(groups: Sequence[Query], trees: int, seed: int = 0, threads: int = 1, **
 
 
 def importance(group: Query) -> np.ndarray:
-    return 1 / (1 + 2 * (group.log_times - group.log_times.min()))
+    return 1 / (1 + 5 * (group.log_times - group.log_times.min()))
 
 
 def _slim(stored: bytearray) -> bytes:
