@@ -14,11 +14,12 @@ import tvm_ffi
 from ...ir.arithmetic import ceil_div
 from ...runtime.arrays import upload
 from ...runtime.binary import Binary
-from ...runtime.driver import api, attribute, checked, gpu_that_runs
+from ...runtime.driver import api, checked, gpu_that_runs
 from ...runtime.timing import cpu_time_us, gpu_time_us
 from ...search.problem import Case, Problem, random_array
 from .difference import DTYPES, GpuDifference
 from .graphs import GraphTimer, Launch, turn_on
+from .operands import cold_sets, flushing_bytes, new_scratch
 from .reference import Expected, poison_for
 
 _FEWEST_CALLS, _MOST_CALLS = 4, 256
@@ -43,9 +44,6 @@ class Bench:
 
     def _function(self, binary: Binary) -> Callable[..., Any]:
         return functools.partial(binary.module["main"], *upload(self.case.constants(binary.signature), self._device))
-
-    def _scratch(self, binary: Binary) -> list[Any]:
-        return [tvm.runtime.empty(param.shape, param.dtype, self._device) for param in binary.signature.scratch]
 
     def _poison(self, binary: Binary) -> None:
         for i, poison in self._poisons.items():
@@ -96,12 +94,9 @@ class GpuBench(Bench):
     def __init__(self, case: Case, gpu: int) -> None:
         super().__init__(case, tvm.cuda(gpu))
         cold_bytes = sum(case.arrays[i].nbytes for i in case.cold)
-        calls = ceil_div(4 * attribute(gpu, "L2_CACHE_SIZE"), cold_bytes) if cold_bytes else 20
+        calls = ceil_div(flushing_bytes(gpu), cold_bytes) if cold_bytes else 20
         with turn_on(gpu):
-            self._calls = [self._arrays] + [
-                [array.copyto(self._device) if i in case.cold else array for i, array in enumerate(self._arrays)]
-                for _ in range(min(max(calls, _FEWEST_CALLS), _MOST_CALLS) - 1)
-            ]
+            self._calls = cold_sets(self._arrays, case.cold, min(max(calls, _FEWEST_CALLS), _MOST_CALLS))
             self._device.sync()
         self._differences = {
             i: GpuDifference(expected, self._arrays[i])
@@ -120,7 +115,7 @@ class GpuBench(Bench):
             return self._time_us(binary)
 
     def _time_us(self, binary: Binary) -> float:
-        cuda, function, scratch = api(), self._function(binary), self._scratch(binary)
+        cuda, function, scratch = api(), self._function(binary), new_scratch(binary, self._device)
         for array in scratch:  # it may be the memory in which the last candidate left right values
             checked(cuda.cuMemsetD8(array.data_ptr(), 0xFF, array.numel() * array.dtype.itemsize))
         self._poison(binary)

@@ -11,9 +11,9 @@ import tvm_ffi
 
 from ...ir.arithmetic import ceil_div
 from ...runtime.binary import unstash
-from ...runtime.driver import attribute
 from ...search.problem import Case
 from .graphs import GraphTimer, turn_on
+from .operands import cold_sets, flushing_bytes, new_scratch
 
 Order = Sequence[int | None]
 """The function of each call. None stands for ordinary kernels."""
@@ -52,23 +52,20 @@ class _Calls:
     """A short order is repeated, and there are enough copies of the cold arrays to flush L2."""
 
     def __init__(self, cases: Sequence[Case], plans: Sequence[Sequence[Path]], order: Order, gpu: int) -> None:
-        device, flushing = tvm.cuda(gpu), 4 * attribute(gpu, "L2_CACHE_SIZE")
+        device, flushing = tvm.cuda(gpu), flushing_bytes(gpu)
         cold_bytes = sum(cases[i].arrays[n].nbytes for i in order if i is not None for n in cases[i].cold)
         repeats = min(ceil_div(flushing, cold_bytes or 1), ceil_div(_MOST_CALLS, len(order)))
-        self._order, self._copies = [None, *order] * repeats, list[list[list[Any]]]()
+        self._order, self._copies = [None, *order] * repeats, list[list[Sequence[Any]]]()
         self.counts = [self._order.count(i) for i in range(len(cases))]
         for case, count in zip(cases, self.counts, strict=True):
             first = [tvm.runtime.tensor(array, device) for array in case.arrays]
-            others = range(1, min(count, ceil_div(flushing * count, cold_bytes * repeats or 1)))
-            self._copies.append(
-                [first, *([x.copyto(device) if n in case.cold else x for n, x in enumerate(first)] for _ in others)]
-            )
+            enough = ceil_div(flushing * count, cold_bytes * repeats or 1)
+            self._copies.append(cold_sets(first, case.cold, min(count, enough)))
         self._timer, self._plans = GraphTimer(gpu), list[list[tuple[Any, list[Any]]]]()
         for paths, copies in zip(plans, self._copies, strict=True):
             self._plans.append(own := [])
             for binary in map(unstash, paths):
-                scratch = [tvm.runtime.empty(param.shape, param.dtype, device) for param in binary.signature.scratch]
-                own.append((function := binary.module["main"], scratch))
+                own.append((function := binary.module["main"], scratch := new_scratch(binary, device)))
                 with turn_on(gpu), tvm_ffi.use_raw_stream(device, int(self._timer.stream)):
                     function(*copies[0], *scratch)  # which loads it
 
