@@ -20,6 +20,7 @@ from tvm.s_tir.meta_schedule import _ffi_api
 import tvm_dsm
 from tvm_dsm.cost import MultimodalModel
 from tvm_dsm.cost.model import first_surrogate
+from tvm_dsm.cost.prior import Guesser
 from tvm_dsm.errors import OptionError
 from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats, VerifyPlan
 from tvm_dsm.runtime.target import parse_target
@@ -87,6 +88,18 @@ def test_it_stops_early_when_nothing_more_is_gained():
         return 1 if len(seen) == 1 else 1.3
 
     assert 24 <= len(search_spmv(time_us, 200)) < 100
+
+
+def test_the_estimates_favourite_gets_a_trial_though_the_trees_rule_it_out():
+    space, guess = SparseFormats().family(spmv(), parse_target(HOPPER), Options()).space, Guesser.__call__
+    favourite = min(space.starts(), key=lambda choice: space.estimate(choice).time_us).sketch
+
+    def prejudiced(self, choices):
+        return guess(self, choices) + [5 * (choice.sketch == favourite) for choice in choices]
+
+    with mock.patch.object(Guesser, "__call__", prejudiced):
+        one, eight = (ChoiceSearch(first_surrogate(None, space), 0).propose(count) for count in (1, 8))
+    assert [choice.sketch == favourite for choice in one + eight] == [False] * 8 + [True]
 
 
 def test_it_follows_times_that_contradict_the_model():

@@ -14,6 +14,7 @@ from .annealer import Annealer
 _PARENTS = 6
 _SHORTLIST, _PER_SKETCH = 400, 24
 _OPTIMISM = 2.0  # standard deviations
+_FEWEST_TO_HEDGE = 8
 _FEWEST_TRIALS, _PATIENCE = 24, 16
 _WORTHWHILE = 0.004  # the expected gain of the best next trial, in log time
 
@@ -95,7 +96,13 @@ class ChoiceSearch:
             total = math.hypot(spread[best], self.surrogate.noise)
             explained[n] = (covariance[best] - explained[:, best] @ explained) / total
             variance -= explained[n] ** 2
-        return [choices[i] for i in picked]
+        picks = [choices[i] for i in picked]
+        return picks if self._tried or len(picks) < _FEWEST_TO_HEDGE else self._hedged(picks)
+
+    def _hedged(self, picks: list[Choice]) -> list[Choice]:
+        """The sketch that the estimate alone prefers gets a trial. The trees may have seen it only where it is slow."""
+        favourite = min(self._space.starts(), key=lambda choice: self._space.estimate(choice).time_us)
+        return picks if any(each.sketch == favourite.sketch for each in picks) else [*picks[:-1], favourite]
 
     def _best_gain(self, mean: np.ndarray, variance: np.ndarray) -> float:
         if not (times := self.surrogate.times_us):
