@@ -18,7 +18,7 @@ from ...runtime.timing import gpu_time_us
 Launch = Callable[[], Any]
 
 _REPLAYS = 5
-_SWITCHES = 24  # an H100 or an H200 takes 16
+_SWITCHES = 24  # an H200 takes 16
 _LONGEST_WAIT = 8  # seconds
 
 
