@@ -57,7 +57,10 @@ def check(ranks, layer, calls=2, **options):
 
 def scatters_with_a_lead(ranks):
     for pull in (0, 1) * (ranks.on_gpu and not any(ranks.hosts)):
-        check(ranks, whole_layers.scatter, CALLS, space={"lead": 2, "tile": 64, "pull": pull})
+        pins = {"lead": 2, "tile": 64, "pull": pull}
+        op = overlap.gemm_reduce_scatter(ranks, 200 * ranks.count, 64, 328, max_trials=2, space=pins)
+        assert op.trials == 2 and op.plan.lead == 2
+        check(ranks, whole_layers.scatter, CALLS, space=pins)
 
 
 def every_way_of_a_block(ranks):
