@@ -30,9 +30,11 @@ def train(measured, trees=TREES, seed=0, encoder_steps=3000, **options):
     import encoder  # late, as the fingerprint needs no PyTorch
 
     fit_encoder = functools.partial(encoder.fit, steps=encoder_steps, seed=seed) if encoder_steps else None
-    prior = Prior()
-    for version in sorted({space.version for space, _ in measured}, reverse=True):  # the patterns' embedding is first
-        own = [(space, times) for space, times in measured if space.version == version]
+    prior, by_version = Prior(), {}
+    # The first stage learns the patterns' embedding, so it needs the tasks that have one.
+    for space, times in sorted(measured, key=lambda task: task[0].surroundings().images is None):
+        by_version.setdefault(space.version, []).append((space, times))
+    for own in by_version.values():
         prior = prior.trained(own, trees, fit_encoder=fit_encoder, seed=seed, **options)
     return prior
 
