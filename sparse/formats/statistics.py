@@ -43,6 +43,11 @@ class Statistics:
         self._ask: Callable[..., list[float]] = functools.cache(self._answer)
         self.rows, self.entries, self.longest, self.used_cols = map(int, self._ask("counts"))
 
+    @property
+    def variation(self) -> float:
+        """The standard deviation of the rows' lengths, over their mean."""
+        return self._ask("spread")[0]
+
     def between(self, shortest: int, longest: int | None) -> Load:
         """The rows with these lengths, as CSR."""
         return Load(*self._ask("between", min(shortest, self.longest + 1), self._bounded(longest)))

@@ -12,6 +12,7 @@ from tvm_dsm.runtime.device import current_gpu
 
 from ..formats.levels import QUAD
 from ..formats.loads import Loads
+from ..formats.ordering import BY_LENGTH, BY_LOCAL_LENGTH
 from ..formats.plan import (
     WARP,
     WARPGROUP,
@@ -76,9 +77,45 @@ def gpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float
     }
     total = _LAUNCH_US + 0.3 * (plan.cluster > 1) + math.hypot(*limits.values())
     total *= _BARRIER_STALLS if loads.product.projection else 1
-    fit = {"ctas": ctas, "waves": warps / (current_gpu().sms * resident), "held": registers, "steps": main.steps}
-    fit |= {"strips": main.strips, "group": plan.lanes * plan.sharers, "ahead": plan.sharers * plan.unroll}
+    waves = warps / (current_gpu().sms * resident)
+    # Unless the rows are in order of length, a long one may be among the last to start.
+    last_us = _LOAD_US if plan.sort == BY_LENGTH else next((work for work in works if work.warps), main).path_us
+    fit = {"warps": warps, "waves": waves, "steps": main.steps, "tail": last_us * max(0, min(1, waves - 1)) / total}
+    fit |= {"group": plan.lanes * plan.sharers, "ahead": plan.sharers * plan.unroll, "l2_share": l2 / max(1, l1)}
+    fit |= _occupancy(loads, plan, ctas, registers) | _tiling(loads, *found[works.index(main)], main.strips)
     return total, loads.counts(found) | fit | {name: each / total for name, each in limits.items()}
+
+
+def _occupancy(loads: Loads, plan: SparsePlan, ctas: float, registers: float) -> dict[str, float]:
+    """For the learned model: an SM holds whole CTAs, and the last wave may be nearly empty."""
+    room = int(4 * current_gpu().registers_per_partition / (8 * math.ceil(registers / 8) * plan.threads))
+    at_once, on_sm = max(1, min(room, 2048 // plan.threads)), max(1, ctas) / current_gpu().sms
+    return {
+        "ctas": ctas,
+        "held": registers,
+        "resident": at_once * plan.threads,
+        "in_flight": at_once * plan.threads * plan.unroll * plan.vector * plan.repeat * loads.itemsize,
+        "whole_waves": (waves := on_sm / at_once),
+        "rounded_waves": math.ceil(waves) / waves,
+        "rounded_ctas": math.ceil(on_sm) / on_sm,
+    }
+
+
+def _tiling(loads: Loads, plan: SparsePlan, load: Load, strips: int) -> dict[str, float]:
+    """For the learned model: what L1 would have to keep, and how much short rows wait for long ones beside them."""
+    group, skew = plan.lanes * plan.sharers, load.longest / max(1, load.gathers / max(1, load.tiles))
+    uneven = 0 if plan.sort in (BY_LENGTH, BY_LOCAL_LENGTH) else min(skew - 1, 3 * loads.statistics.variation)
+    return {
+        "strips": strips,
+        "strip_bytes": loads.row_bytes / strips,
+        "strip_operand": loads.statistics.used_cols * loads.row_bytes / strips,
+        "lane_bytes": plan.vector * plan.repeat * loads.itemsize,
+        "line_bytes": plan.vector * plan.lanes * loads.itemsize,
+        "rows_in_cta": plan.threads / group * plan.rows,
+        "skew": skew,
+        "idle_lanes": uneven * math.log2(max(1, WARP / group)),
+        "idle_warps": uneven * math.log2(max(1, plan.threads / group)),
+    }
 
 
 def _dense_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float]]:
