@@ -101,7 +101,8 @@ class ChainSpace:
         return plan
 
     def estimate(self, choice: Choice) -> Estimate:
-        return Estimate(*estimate(self.size, self._unchecked(choice)))
+        plan = self._unchecked(choice)
+        return Estimate(*estimate(self.size, plan), is_steady=not self._crowds(plan))
 
     def surroundings(self) -> Surroundings:
         return Surroundings(current_gpu().features | {"follows_ours": self._follows_ours})
@@ -166,6 +167,8 @@ class ChainSpace:
             timed = {}
             for choice in choices:
                 try:
+                    if self._crowds(self._unchecked(choice)):
+                        choice = choice.but({"up.release": int(Release.AFTER_WAIT)})
                     timed[choice] = self.estimate(choice).time_us
                 except ScheduleError:
                     continue
@@ -204,6 +207,16 @@ class ChainSpace:
             if min(places) < _PAIRS_OF_BEST:
                 parts = [each[i] for each, i in zip(ranked, places, strict=True)]
                 yield Choice.of("global", parts[0] | parts[-1])
+
+    def _crowds(self, plan: Plan) -> bool:
+        """Whether the second kernel arrives while the first is ending, unless the user has asked for that.
+
+        Where the first leaves room on its SMs, the earliest of them to empty may then take two CTAs each.
+        """
+        if plan.placement != "global" or Release.AFTER_WAIT not in self.searched["global"].get("up.release", ()):
+            return False
+        first = plan.kernels[0]
+        return first.pipeline.release == Release.AFTER_LOADS and footprints(self.size, plan)[0].per_sm > 1
 
 
 def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict[str, int]]]:

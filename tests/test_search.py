@@ -21,6 +21,7 @@ import tvm_dsm
 from tvm_dsm.cost import MultimodalModel
 from tvm_dsm.cost.model import first_surrogate
 from tvm_dsm.cost.prior import Guesser
+from tvm_dsm.dense.footprint import footprints
 from tvm_dsm.errors import OptionError
 from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats, VerifyPlan
 from tvm_dsm.runtime.target import parse_target
@@ -102,6 +103,18 @@ def test_the_estimates_favourite_gets_a_trial_though_the_trees_rule_it_out():
     assert [choice.sketch == favourite for choice in one + eight] == [False] * 8 + [True]
 
 
+@pytest.mark.parametrize("pins", [{}, {"up.release": 2}])
+def test_a_first_kernel_that_leaves_room_releases_the_second_late_only_on_request(pins):
+    space = FuseChain().family(tvm_dsm.workloads.ffn(128, 768, 3072), parse_target(HOPPER), Options(pins)).space
+    search, crowding = ChoiceSearch(first_surrogate(None, space), 0), []
+    first = next(each for each in space.starts() if dict(each.values).get("up.shared_kb") == 113)
+    search.note(first.but({"up.release": 2}), 1.0)  # an old record's, which was timed at its best
+    for choice in search.propose(24):
+        leaves_room = footprints(space.size, space.plan(choice))[0].per_sm > 1
+        crowding.append(leaves_room and dict(choice.values).get("up.release") == 2)
+    assert len(crowding) == 24 and any(crowding) == bool(pins)
+
+
 def test_it_follows_times_that_contradict_the_model():
     space = FuseChain().family(tvm_dsm.workloads.ffn(128, 256, 512), parse_target(HOPPER), Options()).space
 
@@ -124,7 +137,7 @@ def test_a_sketch_that_the_model_never_saw_is_tried_and_then_judged_by_its_times
     searcher = ChoiceSearch(surrogate := first_surrogate(None, space), 0)
     known = surrogate.guess
     surrogate.guess = mock.Mock(
-        unseen={"coo"}, side_effect=lambda cs: known(cs) + [0.3 * (c.sketch == "coo") for c in cs]
+        unseen={"coo"}, unsteady=(), side_effect=lambda cs: known(cs) + [0.3 * (c.sketch == "coo") for c in cs]
     )
     for _ in range(3):
         for choice in searcher.propose(8):

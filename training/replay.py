@@ -26,7 +26,8 @@ class TableSpace:
         self.searched = space.sketches  # all that was measured
         self.estimate, self.features = functools.cache(space.estimate), functools.cache(space.features)
         self.surroundings, self.schedule = functools.cache(space.surroundings), space.schedule
-        self.choices, self.best_us = list(table.times_us), min(table.times_us.values())
+        self.choices = [each for each in table.times_us if self.estimate(each).is_steady]
+        self.best_us = min(table.times_us[each] for each in self.choices)
         self.members = {sketch: [c for c in self.choices if c.sketch == sketch] for sketch in self.sketches}
         self.grids = {sketch: np.array(list(map(self.indices, each))) for sketch, each in self.members.items()}
 
@@ -66,7 +67,7 @@ def ours(space, prior, seed, trials):
 
 def uniform(space, seed, trials):
     """From the table's random draws if it has any, as the rest are mostly a tuner's picks."""
-    times = [time_us for choice, time_us in space.table.times_us.items() if choice in (space.table.drawn or [choice])]
+    times = [space.table.times_us[choice] for choice in space.choices if choice in (space.table.drawn or [choice])]
     return curve(space, np.random.default_rng(seed).permutation(times), trials)
 
 

@@ -102,6 +102,8 @@ class Guesser:
         self.is_trained = bool(self._stages)
         self.unseen = {x for x in space.sketches if self._stages and not any(y.has_seen(x) for y in self._stages)}
         """The sketches that it was not trained on."""
+        self.unsteady: set[Choice] = set()
+        """Among the choices that it has been asked about."""
         if prior.stages and not self._stages:
             _log.info("The cost model was not trained on the space %s, and starts from its estimates.", space.version)
 
@@ -113,6 +115,7 @@ class Guesser:
                     estimates[choice] = self._space.estimate(choice)
                 except ScheduleError:
                     self._known[choice] = math.inf
+        self.unsteady.update(choice for choice, estimate in estimates.items() if not estimate.is_steady)
         logs = np.log([estimate.time_us for estimate in estimates.values()])
         if estimates and self._stages:
             rows = [of_choice(*each) for each in estimates.items()]

@@ -54,7 +54,7 @@ class ChoiceSearch:
 
     def costs(self, states: Sequence[Choice]) -> np.ndarray:
         mean, deviation = self.surrogate.marginal(states)
-        return mean - deviation
+        return np.where([each in self.surrogate.guess.unsteady for each in states], math.inf, mean - deviation)
 
     def newcomers(self) -> list[Choice]:
         """What a round considers before it walks: at first the starts, and then crosses of the fastest choices.
@@ -119,7 +119,7 @@ class ChoiceSearch:
         parents, is_first = self._parents(), not self._found
         known = list(dict.fromkeys([*self._leaders(_SHORTLIST), *self.newcomers(), *parents]))
         self._found = {c: cost for c, cost in zip(known, self.costs(known).tolist(), strict=True) if cost < math.inf}
-        effort = self._effort
+        effort, parents = self._effort, [each for each in parents if each in self._found]
         starts = list(dict.fromkeys([*parents[: effort.walkers // 2], *self._varied(self._leaders(_SHORTLIST))]))
         self._found |= self._annealer.explore(
             starts[: effort.walkers], effort.first_steps if is_first else effort.steps

@@ -51,6 +51,8 @@ class Estimate(NamedTuple):
     """The terms behind that time, for a learned model to weigh anew."""
     has_analogy: bool = True
     """Whether a ranker that never saw its sketch can correct it from the others."""
+    is_steady: bool = True
+    """A plan whose speed jumps from one graph to the next may be timed at its best, and so is never proposed."""
 
 
 @dataclass(frozen=True, eq=False)
