@@ -27,7 +27,7 @@ class TableSpace:
         self.estimate, self.features = functools.cache(space.estimate), functools.cache(space.features)
         self.surroundings, self.schedule = functools.cache(space.surroundings), space.schedule
         self.choices = [each for each in table.times_us if self.estimate(each).is_steady]
-        self.best_us = min(table.times_us[each] for each in self.choices)
+        self.best_us = min((table.times_us[each] for each in self.choices), default=math.inf)
         self.members = {sketch: [c for c in self.choices if c.sketch == sketch] for sketch in self.sketches}
         self.grids = {sketch: np.array(list(map(self.indices, each))) for sketch, each in self.members.items()}
 
