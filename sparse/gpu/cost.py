@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tvm_dsm.dense.cost import estimate
 from tvm_dsm.dense.plan import GlobalPlan, Pipelining
 from tvm_dsm.dense.sizes import GemmSize
-from tvm_dsm.ir.arithmetic import ceil_div
+from tvm_dsm.ir.arithmetic import ceil_div, round_up
 from tvm_dsm.runtime.device import current_gpu
 
 from ..formats.levels import QUAD
@@ -88,7 +88,7 @@ def gpu_estimate(loads: Loads, plan: SparsePlan) -> tuple[float, dict[str, float
 
 def _occupancy(loads: Loads, plan: SparsePlan, ctas: float, registers: float) -> dict[str, float]:
     """For the learned model: an SM holds whole CTAs, and the last wave may be nearly empty."""
-    room = int(4 * current_gpu().registers_per_partition / (8 * math.ceil(registers / 8) * plan.threads))
+    room = 4 * current_gpu().registers_per_partition // (round_up(math.ceil(registers), 8) * plan.threads)
     at_once, on_sm = max(1, min(room, 2048 // plan.threads)), max(1, ctas) / current_gpu().sms
     return {
         "ctas": ctas,
