@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import programs
@@ -25,7 +26,7 @@ from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search.family import Options
 from tvm_dsm.space.choice import apply, recorded
 from tvm_dsm.tuner.measure import forker
-from tvm_dsm.tuner.measure.bench import Bench
+from tvm_dsm.tuner.measure.bench import Bench, GpuBench
 from tvm_dsm.tuner.measure.difference import GpuDifference
 from tvm_dsm.tuner.measure.in_order import fastest_in_turn
 from tvm_dsm.tuner.measure.reference import AnyFunction, Expected
@@ -73,6 +74,14 @@ def test_a_slow_spell_of_the_machine_does_not_hide_a_faster_candidate(monkeypatc
     clock = iter([100, *[135, 150] * 7, 300, 150, *[60, 100] * 7])
     monkeypatch.setattr("tvm_dsm.tuner.measure.bench.cpu_time_us", lambda *_: next(clock))
     assert [bench.time_us(binary) for _ in range(4)] == pytest.approx([100, 98, 196, 60])
+
+
+@pytest.mark.parametrize(("follows_ours", "order"), [(False, "-a-b-c-d-e-fgh"), (True, "abcdefgh")])
+def test_a_function_on_its_own_follows_ordinary_kernels_and_then_itself(follows_ours, order):
+    bench = mock.Mock(**{"case.follows_ours": follows_ours, "_timer.ordinary": "-", "_ordinary_us": 1})
+    bench._graph_us.side_effect = lambda launches: sum(1 if each == "-" else 5 for each in launches)
+    assert GpuBench._call_us(bench, None, "abcdefgh") == 5
+    bench._graph_us.assert_called_once_with(list(order))
 
 
 @pytest.mark.gpu

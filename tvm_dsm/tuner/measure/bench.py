@@ -26,7 +26,7 @@ _FEWEST_CALLS, _MOST_CALLS = 4, 256
 _GPU_US = 3000
 _CLOSE, _BARELY = 1.05, 0.98
 _LEADER_GRAPHS = 3
-_CALLS_TO_A_REPEAT = 4
+_BACK_TO_BACK = 0.25  # of the calls of a function that stands alone
 _LEAST_SHARE = 0.25  # of a graph's time, whatever noise has made the ordinary kernels seem to take
 _HOPELESS = (1.8, 1.3, 1.1, 1.0, 1.0, 1.0, 1.0)  # after each turn, in times the leader's
 _TURN_SECONDS, _LONGEST_COMPARED_US = 0.002, 5e4
@@ -104,7 +104,6 @@ class GpuBench(Bench):
             if case.arrays[i].nbytes > _SMALL_OUTPUT and case.arrays[i].dtype.name in DTYPES
         }
         self._timer = GraphTimer(gpu)
-        self._ordinary = None if case.follows_ours else self._timer.ordinary
 
     def _squares(self, output: int) -> float:
         return self._differences[output].squares() if output in self._differences else super()._squares(output)
@@ -137,19 +136,20 @@ class GpuBench(Bench):
         return time_us
 
     def _call_us(self, binary: Binary, calls: Sequence[Launch]) -> float:
-        """A few calls follow one another all the same, so that those knobs count which matter only then."""
-        launches: list[Launch] = []
-        for i, call in enumerate(calls, 1):
-            launches += [self._ordinary, call] if self._ordinary and i % _CALLS_TO_A_REPEAT else [call]
-        others_us = self._ordinary_us * (len(launches) - len(calls)) if self._ordinary else 0
+        """The last calls follow one another all the same, so that those knobs count which matter only then.
+
+        They are all in one run: an early release costs nothing in a pair of calls, and up to a quarter in a longer run.
+        """
+        apart = 0 if self.case.follows_ours else len(calls) - int(_BACK_TO_BACK * len(calls))
+        launches = [each for call in calls[:apart] for each in (self._timer.ordinary, call)] + [*calls[apart:]]
+        others_us = apart and apart * self._ordinary_us
         self._poison(binary)
         total_us = self._graph_us(launches)
         return max(total_us - others_us, _LEAST_SHARE * total_us) / len(calls)
 
     @functools.cached_property
     def _ordinary_us(self) -> float:
-        assert self._ordinary
-        return self._graph_us([self._ordinary] * _MOST_CALLS) / _MOST_CALLS
+        return self._graph_us([self._timer.ordinary] * _MOST_CALLS) / _MOST_CALLS
 
     def _graph_us(self, launches: Sequence[Launch]) -> float:
         return self._timer.time_us(launches, _GPU_US / (1 if self.case.cold else 3))
