@@ -223,3 +223,12 @@ def test_complex_arrays_of_any_layout_and_numbers():
 def test_a_mistake_is_named(text, operands, message):
     with pytest.raises(ExpressionError, match=message):
         compute(text, A=scipy.sparse.eye_array(3), **operands)
+
+
+@pytest.mark.parametrize("name", ["csr", "sell"])
+def test_a_kernel_that_needs_only_a_pattern_fetches_no_values(name):
+    a = matrix(np.random.default_rng(0), 90, "float64")
+    mods = compute("C[i,j] = A[i,k] * A[k,j]", A=a), compute("y[i] = A[i,k] * x[k]", A=a, x=(90,))
+    square, plain = (tvm_dsm.tune(each, HOPPER, max_trials=0, space={"format": name}).build().source for each in mods)
+    assert "prefetch_global_L1((&(values" in plain
+    assert "prefetch_global_L1((&(index" in square and "values" not in square

@@ -71,8 +71,9 @@ class Chunk:
 
     def prefetch(self) -> None:
         """As `RowTile.prefetch`. A chunk has an entry."""
-        for each in (self._at("col0", self.start), self._value_at(self.start)):
-            self._code.ptx("prefetch.global.L1", T.address_of(each))
+        self._code.ptx("prefetch.global.L1", T.address_of(self._at("col0", self.start)))
+        if self._product.reads_values:
+            self._code.ptx("prefetch.global.L1", T.address_of(self._value_at(self.start)))
 
     def finish(self, position: Expr, stored: Expr, total: Expr) -> None:
         product = self._product

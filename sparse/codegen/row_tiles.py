@@ -84,6 +84,10 @@ class RowTile:
     def stored(self, array: str, i: Expr) -> Expr:
         return self.function.values[self.noted(array) + i]
 
+    def value_if_read(self, i: Expr) -> list[Expr]:
+        """Nothing, if the expression needs only the pattern."""
+        return [self.stored("values", i)] if self.product.reads_values else []
+
     def prefetch(self, share: Share) -> None:
         """On a GPU, while the launch ahead still runs. ptxas would move a load whose value is not yet used."""
         if slots := self.plan.level.first_slots(self, first := self.start + share.me):

@@ -85,7 +85,7 @@ class Entries(Level):
         out.add_entries(tuple(axis[order] for axis in entries.cols), entries.positions[order])
 
     def first_slots(self, tile: RowTile, step: Expr) -> list[Expr]:
-        return [*tile.cols_at(step), tile.stored("values", step)]
+        return [*tile.cols_at(step), *tile.value_if_read(step)]
 
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
         is_along = tile.fills_lanes and tile.plan.rows == 1 and tile.reduction.op == "sum"
@@ -175,7 +175,7 @@ class Slices(Level):
 
     def first_slots(self, tile: RowTile, step: Expr) -> list[Expr]:
         first = step * tile.plan.rows
-        return [*([] if tile.plan.has_offsets else tile.cols_at(first)), tile.stored("values", first)]
+        return [*([] if tile.plan.has_offsets else tile.cols_at(first)), *tile.value_if_read(first)]
 
     def iterate(self, tile: RowTile, share: Share, exact: bool) -> None:
         if not tile.plan.has_offsets:

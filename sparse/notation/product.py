@@ -91,6 +91,11 @@ class SparseProduct:
     def reads_entries(self) -> bool:
         return any(None in self.axes(each) for each in self.dense_operands)
 
+    @cached_property
+    def reads_values(self) -> bool:
+        """Or else only the sparse operand's pattern."""
+        return _reads(self.value, self.sparse.name)
+
     @property
     def shows_entries(self) -> bool:
         return self.reduction is None
@@ -300,6 +305,12 @@ def is_over_entries(node: Node, sparse_name: str) -> bool:
         return False
     uses = (x.indices for x, bound in free_accesses(node.body) if x.name == sparse_name and bound.isdisjoint(x.indices))
     return any(set(indices) & set(node.indices) for indices in uses)
+
+
+def _reads(node: Node, name: str) -> bool:
+    if isinstance(node, Access):
+        return node.name == name
+    return any(_reads(each, name) for each in children(node)[isinstance(node, Apply) and node.op == "on" :])
 
 
 def analyze(
