@@ -16,7 +16,8 @@ _SHORTLIST, _PER_SKETCH = 400, 24
 _OPTIMISM = 2.0  # standard deviations
 _FEWEST_TO_HEDGE = 8
 _FEWEST_TRIALS, _PATIENCE = 24, 16
-_WORTHWHILE = 0.004  # the expected gain of the best next trial, in log time
+_STALLED = 0.98  # the best time over that of `_PATIENCE` trials before
+_WORTHWHILE = 0.01  # the expected gain of the best next trial, in log time
 
 
 class Effort(NamedTuple):
@@ -76,8 +77,8 @@ class ChoiceSearch:
         self._bests.append(min([time_us or math.inf, *self._bests[-1:]]))
 
     def is_settled(self) -> bool:
-        """Whether the latest trials gained under 1%, and the next ones promise little."""
-        stalled = len(self._bests) >= _FEWEST_TRIALS and self._bests[-1] > 0.99 * self._bests[-1 - _PATIENCE]
+        """Whether the latest trials gained little, and the next ones promise little."""
+        stalled = len(self._bests) >= _FEWEST_TRIALS and self._bests[-1] > _STALLED * self._bests[-1 - _PATIENCE]
         return stalled and self.expected_gain < _WORTHWHILE
 
     def propose(self, count: int) -> list[Choice]:
