@@ -211,12 +211,14 @@ class ChainSpace:
     def _crowds(self, plan: Plan) -> bool:
         """Whether the second kernel arrives while the first is ending, unless the user has asked for that.
 
-        Where the first leaves room on its SMs, the earliest of them to empty may then take two CTAs each.
+        Where the first has one CTA on an SM that holds more, the earliest SMs to empty may then take two each.
         """
         if plan.placement != "global" or Release.AFTER_WAIT not in self.searched["global"].get("up.release", ()):
             return False
-        first = plan.kernels[0]
-        return first.pipeline.release == Release.AFTER_LOADS and footprints(self.size, plan)[0].per_sm > 1
+        if plan.kernels[0].pipeline.release != Release.AFTER_LOADS:
+            return False
+        first = footprints(self.size, plan)[0]
+        return first.per_sm > 1 and first.ctas <= current_gpu().sms
 
 
 def _varied(timed: list[tuple[float, dict[str, int]]]) -> list[tuple[float, dict[str, int]]]:

@@ -24,6 +24,7 @@ from tvm_dsm.cost.prior import Guesser
 from tvm_dsm.dense.footprint import footprints
 from tvm_dsm.errors import OptionError
 from tvm_dsm.meta_schedule_rules import FuseChain, SparseFormats, VerifyPlan
+from tvm_dsm.runtime.device import H100
 from tvm_dsm.runtime.target import parse_target
 from tvm_dsm.search import DQNAnnealing
 from tvm_dsm.search.annealer import Annealer
@@ -110,7 +111,8 @@ def test_a_first_kernel_that_leaves_room_releases_the_second_late_only_on_reques
     first = next(each for each in space.starts() if dict(each.values).get("up.shared_kb") == 113)
     search.note(first.but({"up.release": 2}), 1.0)  # an old record's, which was timed at its best
     for choice in search.propose(24):
-        leaves_room = footprints(space.size, space.plan(choice))[0].per_sm > 1
+        size = footprints(space.size, space.plan(choice))[0]
+        leaves_room = size.per_sm > 1 and size.ctas <= H100.sms
         crowding.append(leaves_room and dict(choice.values).get("up.release") == 2)
     assert len(crowding) == 24 and any(crowding) == bool(pins)
 
