@@ -2,6 +2,8 @@
 
 import pickle
 import re
+from concurrent.futures import Future
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -19,6 +21,8 @@ from tvm_dsm.sparse.logical import module_of, workload_of
 from tvm_dsm.sparse.notation.gradients import gradient_program, with_values_as_operand
 from tvm_dsm.sparse.reference import reference
 from tvm_dsm.sparse.workload import Workload
+from tvm_dsm.tuner import jobs
+from tvm_dsm.tuner.measure.delegating import delegating_to
 
 torch = pytest.importorskip("torch")
 from sparse_programs import Program, check, with_random_plans  # noqa: E402
@@ -134,6 +138,21 @@ def test_a_layer_may_keep_its_rows_on_chip_and_has_a_true_reference(seed):
         tvm_dsm.tune(case.mod, "llvm", space={"placement": "shared"})
 
 
+@pytest.mark.parametrize(("trials", "steps"), [(2, 2), (5, 1)])
+def test_a_layer_stays_on_chip_only_if_a_trial_has_shown_that_to_be_faster(trials, steps, monkeypatch, tmp_path):
+    each_takes_50_us = Future()
+    each_takes_50_us.set_result(50.0)
+
+    def workers_for(*_):
+        return nullcontext(delegating_to(lambda modules: [each_takes_50_us] * len(modules)))
+
+    monkeypatch.setattr(jobs, "workers_for", workers_for)
+    monkeypatch.setattr(jobs.Job, "has_device", True)
+    mod = compute(GCN, A=A, X=(30, 16), W=(16, 8), b=(8,), dtype="float16")
+    result = tvm_dsm.tune(mod, HOPPER, max_trials=trials, work_dir=tmp_path)
+    assert len(result.tasks) == steps and result.tasks[-1].time_us == pytest.approx(50)
+
+
 @pytest.mark.gpu
 @pytest.mark.digest(seed=range(2))
 @pytest.mark.parametrize("seed", range(24))
@@ -194,8 +213,8 @@ def check_work_on_vectors(target, device, seed):
 
 @pytest.mark.parametrize("target", ["llvm", pytest.param(HOPPER, marks=pytest.mark.gpu)])
 def test_a_program_is_tuned_and_serves_other_values_and_sizes_after_an_export(target, tmp_path):
-    result = tvm_dsm.tune(compute(GCN, A=A, X=(30, 16), W=(16, 8), b=(8,), dtype="float16"), target, max_trials=2)
-    assert result.measured
+    result = tvm_dsm.tune(compute(GCN, A=A, X=(30, 16), W=(16, 8), b=(8,), dtype="float16"), target, max_trials=5)
+    assert result.measured  # every step of either way has had a trial
     result.build().export(tmp_path / "k.so")
     kernel, other = pickle.loads(pickle.dumps(tvm_dsm.load(tmp_path / "k.so"))), scipy.sparse.eye_array(70, 95, k=2)
     for each, a in ((kernel, A), (kernel.with_values(-A.data), -A), (kernel.with_matrix(other), other)):

@@ -162,13 +162,15 @@ class ProgramUnit(Linked):
             return link(whole, way.steps, lowered, target)
 
     def _best(self, results: Sequence[Result]) -> _Cut:
-        """A stock kernel has no time, and counts as slow."""
+        """A stock kernel has no time, and counts as slow. Otherwise a way with no trial yields to one with some."""
         by_unit, common = self._by_unit(results), set.intersection(*(set(way.units) for way in self.cuts))
 
-        def time_us(way: _Cut) -> float:
-            return sum(each.time_us or math.inf for n in way.units if n not in common for each in by_unit[n])
+        def rank(way: _Cut) -> tuple[bool, bool, float]:
+            own = [each for n in way.units if n not in common for each in by_unit[n]]
+            time_us = sum(each.time_us or math.inf for each in own)
+            return time_us == math.inf, not any(each.measured for each in own), time_us
 
-        return min(self.cuts[::-1], key=time_us)
+        return min(self.cuts[::-1], key=rank)
 
     def kernel(self, results: Sequence[Result]) -> ProgramKernel:
         return ProgramKernel(generate(self.program(results), self.jobs[0].target), workload_of(self.mod))
