@@ -73,7 +73,7 @@ print(json.dumps([os.getpid(), result.trials, *models]))
 
 
 SEVERAL = """
-import psutil, scipy.sparse, signal, threading, time, tvm, tvm_dsm
+import _thread, psutil, scipy.sparse, signal, threading, time, tvm, tvm_dsm
 from tvm_dsm.tuner import jobs, side_by_side
 side_by_side.usable_cores, spans, tune = (lambda: 16), [], jobs.Job.tune
 def watched(job, settings):
@@ -101,8 +101,9 @@ print(json.dumps([result.trials, result.measured, spans[1][0] < spans[0][1] < sp
 
 @fake_gpus.needs_no_driver
 def test_ctrl_c_ends_all_that_are_tuned_side_by_side(tmp_path):
+    # No real signal, which Z3 would swallow if it came while TVM proves the bounds of an uneven split.
     code = SEVERAL.replace(
-        "BEFORE", "if len(spans) == 2: threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()"
+        "BEFORE", "if spans[1:] and span is spans[1]: threading.Timer(1, _thread.interrupt_main).start()"
     )
     code += """
 signal.signal(signal.SIGINT, signal.default_int_handler)
