@@ -61,7 +61,7 @@ def main():
     parser.add_argument("names", nargs="*", type=tasks.Name.of)
     parser.add_argument("--processes", type=int, default=1)
     parser.set_defaults(sketches=None)
-    options, tables = parser.parse_args(), measurements.read()
+    options, tables = parser.parse_intermixed_args(), measurements.read()
     train(options.models, tables)
     jobs = [(name, options, tables[name].times_us) for name in options.names]
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:  # CUDA may have started
