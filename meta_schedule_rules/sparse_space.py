@@ -46,6 +46,7 @@ _POWERS = tuple(1 << n for n in range(10))
 _DRAWS, _LEGAL_DRAWS, _STARTS = 600, 80, 30
 _SECTOR, _LINE = 32, 64  # bytes
 _LARGE_OPERAND = 1 << 21  # bytes; a smaller one stays in a cache in any order
+_SMALLEST_L2 = 1 << 18  # bytes for each core of a CPU
 _MANY_ENTRIES = 1 << 20
 _LARGE_MATRIX = 1 << 24  # bytes, from which a GPU's time goes into reading it
 
@@ -113,7 +114,9 @@ class SparseSpace:
         if self._architecture and has_dots and statistics.entries > _MANY_ENTRIES and "unroll" not in given:
             # The registers of a second entry's rows cost more warps than its loads make up for.
             kept = {name: {**knobs, "unroll": (1,)} for name, knobs in kept.items()}
-        if self.loads.row_bytes % _LINE and "stream" not in given:  # rows would share cache lines
+        stays_in_l2 = self.loads.output_bytes < _SMALLEST_L2 * self._hardware["cores"]
+        rows_share_lines = self.loads.row_bytes % _LINE
+        if (stays_in_l2 or rows_share_lines) and "stream" not in given:
             kept = {name: {**knobs, "stream": (0,)} if "stream" in knobs else knobs for name, knobs in kept.items()}
         self.searched: Mapping[str, Knobs] = kept
 

@@ -242,6 +242,16 @@ def test_csc_and_a_gpus_diagonals_are_searched_only_if_asked_for():
     assert searched(HOPPER, {"skew": 1}) == {"bcsr+diagonals"}
 
 
+@pytest.mark.parametrize(
+    ("cores", "width", "pins", "wanted"),
+    [(2, 256, None, {0, 1}), (16, 256, None, {0}), (2, 264, None, {0}), (16, 256, {"stream": 1}, {1})],
+)
+def test_streaming_stores_are_searched_for_whole_lines_that_would_leave_l2(cores, width, pins, wanted):
+    mod = compute(SPMM, A=random_matrix(1000, 20), B=(20, width))
+    space = SparseFormats().family(mod, parse_target(f"llvm -num-cores={cores}"), Options(pins)).space
+    assert {dict(choice.values)["stream"] for choice in space.starts()} == wanted
+
+
 def test_a_record_of_csc_still_counts(tmp_path):
     mod = compute(SPMV, A=random_matrix(30, 20), x=(20,))
     pinned = tvm_dsm.tune(mod, "llvm", max_trials=0, space={"format": "csc"})
