@@ -89,14 +89,14 @@ def prepared(workspace, plan):
 
 
 def product_alone(workspace, plan, signals=True):
-    """The product's launch in a whole call, with the tiles already there."""
+    """The product's launches in a whole call, with the tiles already there. A lead takes the same arguments."""
     call, inputs, out = prepared(workspace, plan)
     watched = call._kernels["product"] = mock.Mock(wraps=call._kernels["product"])
     call(*inputs, out)
     verify(out, expected(workspace.operation, 0, out.device))
-    kernel = kernels_of(workspace.order)["product"]
-    launch = built(kernel if signals else WithNoSignals(kernel), workspace.ranks.target)
-    return functools.partial(launch, *watched.call_args.args)
+    kernels = filter(None, map(kernels_of(workspace.order).get, ("lead", "product")))
+    launches = [built(each if signals else WithNoSignals(each), workspace.ranks.target) for each in kernels]
+    return lambda: [launch(*watched.call_args.args) for launch in launches]
 
 
 def in_turns(*calls):
